@@ -1,0 +1,36 @@
+"""Test training kernels in the context of real training (PEAT, arXiv 2609.13544)."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from peat_lightning.faults.fault import Fault
+    from peat_lightning.faults.window import Window
+    from peat_lightning.recording.reader import Recording
+    from peat_lightning.recording.sample import Sample
+    from peat_lightning.training.peat_callback import PEATCallback
+    from peat_lightning.training.recorder import PlaybackRecorder
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the `peat` command starts without torch or a trainer.
+_HOMES = {
+    "Fault": "faults.fault",
+    "PEATCallback": "training.peat_callback",
+    "PlaybackRecorder": "training.recorder",
+    "Recording": "recording.reader",
+    "Sample": "recording.sample",
+    "Window": "faults.window",
+}
+
+__all__ = ["Fault", "PEATCallback", "PlaybackRecorder", "Recording", "Sample", "Window"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

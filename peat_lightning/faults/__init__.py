@@ -1,0 +1,1 @@
+"""Error models, and where and when they strike."""

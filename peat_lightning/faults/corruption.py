@@ -1,0 +1,54 @@
+"""Programming errors: new values for a few elements of a tensor.
+
+Draws come from `random.Random`, so a seed strikes the same elements on every device and leaves torch's RNG alone.
+"""
+
+from collections.abc import Callable
+from random import Random
+
+import torch
+from torch import Tensor
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def take(tensor: Tensor, positions: list[int]) -> Tensor:
+    return tensor.take(torch.tensor(positions, dtype=torch.int64, device=tensor.device))
+
+
+def _random_value(tensor: Tensor, positions: list[int], random: Random, bit: int | None) -> Tensor:
+    return take(tensor, [random.randrange(tensor.numel()) for _ in positions])
+
+
+def _stealthy_value(tensor: Tensor, positions: list[int], random: Random, bit: int | None) -> Tensor:
+    values = tensor.flatten()
+    deviation, mean = torch.std_mean(values.float(), correction=0)
+    distance = (values.float() - mean).abs()
+    # The nearest element always qualifies, whatever rounding or a NaN did to the deviation.
+    near = values[~(distance > torch.maximum(deviation, distance.min()))]
+    return _random_value(near, positions, random, bit)
+
+
+def _zero(tensor: Tensor, positions: list[int], random: Random, bit: int | None) -> Tensor:
+    return tensor.new_zeros(len(positions))
+
+
+def _nan(tensor: Tensor, positions: list[int], random: Random, bit: int | None) -> Tensor:
+    return tensor.new_full((len(positions),), torch.nan)
+
+
+def _bitflip(tensor: Tensor, positions: list[int], random: Random, bit: int | None) -> Tensor:
+    width, integer = 8 * tensor.element_size(), _INTEGERS[tensor.element_size()]
+    bits = [random.randrange(width) if bit is None else bit for _ in positions]
+    masks = [-(1 << chosen) if chosen == width - 1 else 1 << chosen for chosen in bits]
+    flipped = take(tensor, positions).view(integer) ^ torch.tensor(masks, dtype=integer, device=tensor.device)
+    return flipped.view(tensor.dtype)
+
+
+CORRUPTIONS: dict[str, Callable[[Tensor, list[int], Random, int | None], Tensor]] = {
+    "rv": _random_value,
+    "rz": _zero,
+    "rv_stealthy": _stealthy_value,
+    "bitflip": _bitflip,
+    "nan": _nan,
+}

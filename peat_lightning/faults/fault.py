@@ -1,0 +1,99 @@
+"""`Fault`: what goes wrong, where and when."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from peat_lightning.faults.precision import PRECISIONS
+from peat_lightning.faults.strike import CUSTOM, ERRORS, PHASES, CustomError
+from peat_lightning.faults.window import Window
+from peat_lightning.messages import PeatError, listing, require_choice, require_integer
+from peat_lightning.selection import Names, as_names
+
+_PAPER_OPERANDS = {
+    "fwd": ("weight", "activation"),
+    "input_grad": ("weight", "grad_output"),
+    "weight_grad": ("activation", "grad_output"),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Fault:
+    """An error in the kernels of some layers, for `PEATCallback` to inject.
+
+    Args:
+        error: `fp64`, `fp16`, `bf16`, `tf32`, `fp8_e4m3`, `fp8_e5m2`, `rv`, `rz`, `rv_stealthy`, `bitflip`, `nan`,
+            or a function `(tensor, generator) -> tensor`.
+        layers: Globs over module names. The default is every layer.
+        op: Op names, or `"all"`. The default is convolutions, linear layers and norms.
+        phase: `fwd` (the default), `input_grad` or `weight_grad`. A precision error covers all three by default.
+        operand: `activation`, `weight` or `grad_output`. The default is `weight`, and `activation` for `weight_grad`.
+        num_pos: How many elements are struck in each call.
+        window: When the fault is active. The default is the whole run.
+        every: Strike on every n-th optimizer step of the window.
+        bit: For `bitflip`, the bit to flip, where 0 is the least significant. The default is a random one.
+        ranks: The processes that are struck. The default is all.
+    """
+
+    error: str | CustomError
+    _: KW_ONLY
+    layers: str | Sequence[str] | None = None
+    op: str | Sequence[str] | None = None
+    phase: str | None = None
+    operand: str | None = None
+    num_pos: int = 1
+    window: Window | None = None
+    every: int = 1
+    bit: int | None = None
+    ranks: int | Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.error):
+            require_choice("error", self.error, ERRORS)
+        if self.phase is not None:
+            require_choice("phase", self.phase, PHASES)
+        object.__setattr__(self, "num_pos", require_integer("num_pos", self.num_pos, 1))
+        check_scope(self.layers, self.op, self.window, self.ranks)
+        require_integer("every", self.every, 1)
+        self._check_bit()
+        self._check_site()
+
+    def __repr__(self) -> str:
+        defaults = {"num_pos": 1, "every": 1}
+        settings = {key: value for key, value in vars(self).items() if key != "error" and value != defaults.get(key)}
+        error = self.error if isinstance(self.error, str) else getattr(self.error, "__name__", CUSTOM)
+        return f"Fault({', '.join([repr(error), *(f'{key}={value!r}' for key, value in settings.items())])})"
+
+    def _check_bit(self) -> None:
+        if self.bit is not None:
+            if self.error != "bitflip":
+                raise PeatError(f"bit={self.bit!r} applies only to 'bitflip', not to {self.error!r}; drop it")
+            object.__setattr__(self, "bit", require_integer("bit", self.bit, 0))
+
+    def _check_site(self) -> None:
+        if self.num_pos != 1 and (callable(self.error) or self.error in PRECISIONS):
+            raise PeatError(f"num_pos={self.num_pos} means nothing to {self}, which takes a whole tensor; drop it")
+        if self.operand is None:
+            return
+        if isinstance(self.error, str) and self.error in PRECISIONS:
+            raise PeatError(f"{self.error!r} rounds every operand, so operand={self.operand!r} means nothing; drop it")
+        phase = self.phase or "fwd"
+        # Other ops declare operands of their own; those are checked once the layers are known.
+        if self.op is None and self.operand not in _PAPER_OPERANDS[phase]:
+            raise PeatError(
+                f"phase={phase!r} does not read operand={self.operand!r}; choose from {listing(_PAPER_OPERANDS[phase])}"
+            )
+
+
+def check_scope(layers: Names, op: Names, window: object, ranks: int | Sequence[int] | None) -> None:
+    as_names("layers", layers)
+    as_names("op", op)
+    as_ranks(ranks)
+    if window is not None and not isinstance(window, Window):
+        raise PeatError(f"window={window!r} is not a Window; use Window.epochs, Window.steps or Window.fraction")
+
+
+def as_ranks(ranks: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    if ranks is None:
+        return None
+    listed = ranks if isinstance(ranks, Sequence) and ranks and not isinstance(ranks, str) else [ranks]
+    return tuple(sorted({require_integer("ranks", rank, 0) for rank in listed}))

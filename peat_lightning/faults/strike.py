@@ -1,0 +1,84 @@
+"""One error, at one site of one call. Everything random about it follows from its seed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from peat_lightning.faults.corruption import CORRUPTIONS
+from peat_lightning.faults.precision import PRECISIONS
+from peat_lightning.messages import PeatError
+
+PHASES = ("fwd", "input_grad", "weight_grad")
+ERRORS = (*PRECISIONS, *CORRUPTIONS)
+CUSTOM = "custom"
+
+CustomError = Callable[[Tensor, torch.Generator], Tensor]
+
+
+@dataclass(frozen=True)
+class Strike:
+    error: str
+    phase: str
+    operand: str | None = None
+    num_pos: int = 1
+    bit: int | None = None
+    seed: int = 0
+    #: The label of the runtime fault that it belongs to.
+    fault: str | None = None
+    function: CustomError | None = None
+
+    @property
+    def is_precision(self) -> bool:
+        return self.error in PRECISIONS
+
+    def draw(self, tensor: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """The indices of the struck elements, and their new values."""
+        random = Random(self.seed)
+        positions = random.sample(range(tensor.numel()), min(self.num_pos, tensor.numel()))
+        values = CORRUPTIONS[self.error](tensor, positions, random, self.bit)
+        indices = torch.as_tensor(np.stack(np.unravel_index(positions, tensor.shape)), device=tensor.device)
+        return indices.unbind(), values
+
+    def corrupt(self, tensor: Tensor) -> Tensor:
+        """A struck copy. The tensor itself is never written."""
+        struck = tensor.detach().clone()
+        if self.function is not None:
+            return self._apply_custom(self.function, struck)
+        return struck.index_put_(*self.draw(struck)) if struck.numel() else struck
+
+    def check(self, tensor: Tensor, layer: str) -> None:
+        """Raise unless the tensor has the elements and the bit to be struck."""
+        if self.error in CORRUPTIONS and self.num_pos > tensor.numel():
+            raise PeatError(
+                f"num_pos={self.num_pos} is more than the {tensor.numel()} elements of the {self.operand} "
+                f"of {layer!r}; lower num_pos or leave that layer out"
+            )
+        if self.bit is not None and self.bit >= (width := 8 * tensor.element_size()):
+            raise PeatError(
+                f"bit={self.bit} does not exist in the {self.operand} of {layer!r}, which is {tensor.dtype}; "
+                f"choose a bit from 0 to {width - 1}"
+            )
+
+    def _apply_custom(self, function: CustomError, tensor: Tensor) -> Tensor:
+        # A function that ignores its generator must not shift the run's dropout masks.
+        with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []):
+            struck = function(tensor, torch.Generator(tensor.device).manual_seed(self.seed))
+        if not isinstance(struck, Tensor) or struck.shape != tensor.shape:
+            received = tuple(struck.shape) if isinstance(struck, Tensor) else type(struck).__name__
+            raise PeatError(f"fault {self.fault!r} returned {received}; return a tensor of shape {tuple(tensor.shape)}")
+        return struck.detach().to(tensor)
+
+
+def derive_seed(
+    seed: int, *, step: int, layer: str, rank: int, site: tuple[str, str, str | None], draw: int, micro_batch: int = 0
+) -> int:
+    """Stateless, so a checkpoint's second forward pass, a resumed run and playback all draw alike.
+
+    `site` is the error, the phase and the operand.
+    """
+    return xxhash.xxh3_64_intdigest(repr((seed, step, micro_batch, layer, rank, site, draw)).encode()) >> 11

@@ -1,0 +1,1 @@
+"""Replays samples and scores their errors."""

@@ -1,0 +1,36 @@
+"""Whether a faulty run lines up with its golden one."""
+
+from peat_lightning.messages import PeatError
+from peat_lightning.recording.format import SampleEntry, StepEntry
+
+_SAME_DATA = "give both runs the same seed, data and batch size"
+
+
+def pair_samples(golden: StepEntry, faulty: StepEntry) -> list[tuple[SampleEntry, SampleEntry]]:
+    """The calls that both runs hold at one step. Raises where they cannot be compared."""
+    calls = {(sample.layer, sample.call): sample for sample in golden.samples}
+    pairs = [(calls[key], sample) for sample in faulty.samples if (key := (sample.layer, sample.call)) in calls]
+    for ours, theirs in pairs:
+        check_layer(ours, theirs.op, _shape(theirs, "weight"))
+    if golden.batch and faulty.batch and golden.batch != faulty.batch:
+        raise PeatError(f"the runs do not line up: they saw other batches at step {golden.step}; {_SAME_DATA}")
+    for ours, theirs in pairs:
+        for name in ours.tensors.keys() & theirs.tensors.keys():
+            if _shape(ours, name) != _shape(theirs, name):
+                raise PeatError(
+                    f"the runs do not line up: at step {golden.step} the {name} of {ours.layer!r} has the shape "
+                    f"{_shape(ours, name)} in the golden run and {_shape(theirs, name)} in the other; {_SAME_DATA}"
+                )
+    return pairs
+
+
+def check_layer(golden: SampleEntry, op: str, weight_shape: tuple[int, ...] | None) -> None:
+    if (golden.op, _shape(golden, "weight")) != (op, weight_shape):
+        raise PeatError(
+            f"the runs do not line up: {golden.layer!r} is {golden.op} with weight shape {_shape(golden, 'weight')} "
+            f"in the golden run and {op} with {weight_shape} in the other; the golden run must train the same model"
+        )
+
+
+def _shape(sample: SampleEntry, name: str) -> tuple[int, ...] | None:
+    return sample.tensors[name].shape if name in sample.tensors else None

@@ -1,0 +1,1 @@
+"""The recording format, its writer and reader, and the byte budget."""

@@ -1,0 +1,92 @@
+"""Fits a recording into `max_bytes` by thinning its layers, never its steps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+
+import humanfriendly
+import msgspec
+
+from peat_lightning.messages import PeatError
+from peat_lightning.recording.format import SampleEntry
+from peat_lightning.recording.tensors import stored_bytes
+
+#: Once layers must go, this share of the room is planned for, since later batches may be longer.
+PLANNED_SHARE = 0.8
+_STEP_BYTES = 160
+
+#: What each layer adds to the rest of the recording, by file. A file that layers share counts once.
+Costs = Mapping[str, Mapping[Hashable, int]]
+
+
+def parse_bytes(value: int | float | str) -> int:
+    try:
+        size = humanfriendly.parse_size(value) if isinstance(value, str) else value
+        if isinstance(size, int | float) and not isinstance(size, bool) and int(size) >= 1:
+            return int(size)
+    except (humanfriendly.InvalidSize, ValueError, OverflowError):
+        pass
+    raise PeatError(f"max_bytes={value!r} is not a size; give a number of bytes, or text such as '8GiB' or '500MB'")
+
+
+def format_bytes(nbytes: float) -> str:
+    return humanfriendly.format_size(int(nbytes), binary=True)
+
+
+def priorities(kinds: Mapping[str, Hashable], named: Collection[str]) -> list[str]:
+    """The layers, most wanted first: the named ones, then one of each kind in turn.
+
+    A kind is an op with a weight shape. Each kind starts at another depth and fills in evenly.
+    """
+    members = defaultdict(list)
+    for name, kind in kinds.items():
+        members[kind].append(name)
+    turn: dict[str, int] = {}
+    for offset, names in enumerate(members.values()):
+        depths = (_bit_reversed(offset) + _bit_reversed(index) for index in range(2 * len(names)))
+        order = dict.fromkeys(names[int(depth % 1 * len(names))] for depth in depths)
+        turn |= {name: position for position, name in enumerate(order)}
+    return sorted(kinds, key=lambda name: (name not in named, turn[name]))
+
+
+def _bit_reversed(index: int) -> float:
+    """0, 1/2, 1/4, 3/4, ...: every prefix of this sequence is evenly spread."""
+    return int(f"{index:032b}"[::-1], 2) / 2**32
+
+
+def measured_costs(samples: Sequence[SampleEntry], steps_left: int, is_stored: Callable[[str], bool]) -> Costs:
+    """One step's samples, projected over the steps that are left."""
+    costs: dict[str, dict[Hashable, int]] = defaultdict(dict)
+    for index, sample in enumerate(samples):
+        weight = sample.tensors.get("weight")
+        costs[sample.layer] |= {index: (len(msgspec.json.encode(sample)) + 1) * steps_left}
+        costs[sample.layer] |= {"step": _STEP_BYTES * steps_left}
+        for entry in sample.stored():
+            frozen = entry is weight and not entry.requires_grad
+            repeats = int(not is_stored(entry.file)) if frozen else steps_left
+            # Equal values are no promise of equal values later: new norms' weights are all ones.
+            shared = frozen or entry is not weight
+            costs[sample.layer][entry.file if shared else (sample.layer, "weight")] = stored_bytes(entry) * repeats
+    return costs
+
+
+def total(costs: Costs, layers: Collection[str]) -> int:
+    return sum({file: size for layer in layers for file, size in costs.get(layer, {}).items()}.values())
+
+
+def thin(order: Sequence[str], costs: Costs, room: float) -> list[str]:
+    """Each layer in turn is kept if it still fits."""
+    if total(costs, order) <= room:
+        return list(order)
+    return _fill(order, costs, PLANNED_SHARE * room) or _fill(order, costs, room)
+
+
+def _fill(order: Sequence[str], costs: Costs, room: float) -> list[str]:
+    kept: list[str] = []
+    counted: set[Hashable] = set()
+    for layer in order:
+        files = costs.get(layer, {})
+        if (added := sum(size for file, size in files.items() if file not in counted)) <= room:
+            kept.append(layer)
+            counted.update(files)
+            room -= added
+    return kept

@@ -1,0 +1,96 @@
+"""Tensors on disk: one safetensors file each, named by its checksum, so that repeats are stored once."""
+
+import math
+from pathlib import Path
+from typing import Protocol, cast
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from peat_lightning.messages import PeatError
+from peat_lightning.recording.format import DtypeName, TensorEntry, span, span_is_reasonable
+
+_KEY = "tensor"
+
+
+class DamagedTensor(PeatError):
+    """One file is unreadable. The rest of the recording is not affected."""
+
+
+class TensorSource(Protocol):
+    def get(self, entry: TensorEntry, device: torch.device) -> Tensor:
+        """A fresh copy, with the strides that the tensor had in training."""
+
+
+class TensorSink(Protocol):
+    def put(self, tensor: Tensor) -> TensorEntry:
+        """Keep the tensor's values as they are now."""
+
+
+def dtype_name(dtype: torch.dtype) -> DtypeName:
+    return cast(DtypeName, str(dtype).removeprefix("torch."))
+
+
+def checksum(values: Tensor) -> str:
+    """XXH3-128 of the dtype, the shape and the bytes of a contiguous CPU tensor."""
+    digest = xxhash.xxh3_128(f"{dtype_name(values.dtype)}{list(values.shape)}".encode())
+    if values.numel():
+        digest.update(values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def describe(tensor: Tensor, name: str, rank: int) -> TensorEntry:
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    if not span_is_reasonable(shape, strides):
+        strides = torch.empty(shape, device="meta").stride()
+    file = f"tensors/rank{rank}/{name}.safetensors"
+    return TensorEntry(file, dtype_name(tensor.dtype), shape, strides, tensor.requires_grad)
+
+
+def stored_bytes(entry: TensorEntry) -> int:
+    """An upper bound on the file's size, header included."""
+    return math.prod(entry.shape) * getattr(torch, entry.dtype).itemsize + 112 + 12 * len(entry.shape)
+
+
+def with_strides(values: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:
+    """A copy of `values` laid out with `strides`. Gaps hold zeros."""
+    size = span(tuple(values.shape), strides)
+    allocate = torch.empty if size == values.numel() else torch.zeros
+    restored = allocate(size, dtype=values.dtype, device=device).as_strided(values.shape, strides)
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)  # expanded dimensions overlap
+    restored[once].copy_(values[once])
+    return restored
+
+
+def save_values(values: Tensor, path: Path) -> None:
+    """Written under another name first, so that a killed run leaves no half file."""
+    partial = path.with_suffix(".partial")
+    save_file({_KEY: values}, partial)
+    partial.replace(path)
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def get(self, entry: TensorEntry, device: torch.device) -> Tensor:
+        return with_strides(self.read(entry), entry.strides, device)
+
+    def read(self, entry: TensorEntry) -> Tensor:
+        path = self.folder / entry.file
+        if not path.resolve().is_relative_to(self.folder.resolve()):
+            raise DamagedTensor(f"{str(path)!r} is a link that points outside the recording")
+        if not path.is_file():
+            raise DamagedTensor(f"{str(path)!r} is missing")
+        try:
+            values = load_file(path)[_KEY]
+        except (SafetensorError, KeyError, OSError) as error:
+            raise DamagedTensor(f"{str(path)!r} is truncated or damaged ({error})") from None
+        if tuple(values.shape) != entry.shape or dtype_name(values.dtype) != entry.dtype:
+            raise DamagedTensor(f"{str(path)!r} does not hold the {entry.dtype} {entry.shape} that its step claims")
+        if checksum(values) != path.stem:
+            raise DamagedTensor(f"{str(path)!r} is damaged: its checksum does not match")
+        return values

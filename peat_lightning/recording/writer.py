@@ -1,0 +1,161 @@
+"""Writes one rank's part of a recording. Whenever the process dies, the finished steps open."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from peat_lightning.messages import PeatError, listing, log
+from peat_lightning.recording.format import MANIFEST, Manifest, StepEntry, TensorEntry, read_manifest, read_steps
+from peat_lightning.recording.spool import Spool
+from peat_lightning.recording.tensors import checksum, describe, save_values, stored_bytes
+
+_OWN_FILE = re.compile(
+    r"(manifest|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.(safetensors|partial)"
+    r"|tensors/rank\d+/\.tmp\w+"  # safetensors' own temporary file
+)
+_LOCK_FILE = re.compile(r"rank\d+\.lock")
+
+
+def check_folder(folder: Path, *, continuing: bool, overwrite: bool) -> None:
+    """Raise unless a run may record here. Nothing is changed."""
+    name = repr(str(folder))
+    if folder.exists() and not folder.is_dir():
+        raise PeatError(f"{name} is a file; give PlaybackRecorder a folder")
+    if (folder / MANIFEST).exists():
+        if not (continuing or overwrite):
+            raise PeatError(f"{name} already holds a recording; choose another folder or pass overwrite=True")
+        read_manifest(folder)  # so that another program's manifest.json is never removed
+    elif not overwrite and folder.exists():
+        others = [path.name for path in folder.iterdir() if not _is_leftover(path)]
+        if others:
+            raise PeatError(
+                f"{name} is not empty: it holds {listing(sorted(others), most=3)}; choose an empty folder, "
+                "or pass overwrite=True to record beside those files"
+            )
+
+
+def _is_leftover(path: Path) -> bool:
+    return bool(_LOCK_FILE.fullmatch(path.name)) or path.name == "manifest.partial"
+
+
+def clear_folder(folder: Path) -> None:
+    """Remove a recording's own files, and no others. Steps go first, so that what remains always opens."""
+    for pattern in ("steps/*", "tensors/*/*", "manifest.*"):
+        for path in folder.glob(pattern):
+            if _OWN_FILE.fullmatch(path.relative_to(folder).as_posix()):
+                path.unlink()
+
+
+class Writer:
+    def __init__(self, folder: Path, rank: int, max_bytes: int) -> None:
+        self.folder, self.rank, self.max_bytes = folder, rank, max_bytes
+        self._sizes: dict[str, int] = {}
+        self._unfinished: set[str] = set()
+        self._waiting: dict[str, TensorEntry] = {}
+        self._spool = Spool()
+        self.nbytes = 0
+        # One lock per process: a run that died of an exception must not lock out its own resumption.
+        self._lock = FileLock(folder / f"rank{rank}.lock", is_singleton=True, thread_local=False)
+
+    def lock(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise PeatError(f"another run is recording to {str(self.folder)!r}; choose another folder") from None
+        except OSError as error:
+            raise PeatError(f"{str(self.folder)!r} cannot be written ({error}); choose another folder") from None
+
+    def unlock(self) -> None:
+        self._lock.release(force=True)
+
+    def continue_from(self, first_step: int) -> list[StepEntry]:
+        """Take over this rank's steps before `first_step`. Later ones are about to be trained again."""
+        steps = read_steps(self.folder, self.rank)
+        kept = [step for step in steps if step.step < first_step]
+        for step in steps[len(kept) :]:
+            log.info(f"step {step.step} of the recording lies past the checkpoint, and is recorded again")
+            (self.folder / step.file).unlink()
+        for folder in ("steps", f"tensors/rank{self.rank}"):
+            (self.folder / folder).mkdir(parents=True, exist_ok=True)
+        files = {file for step in kept for file in step.files()}
+        for path in (self.folder / f"tensors/rank{self.rank}").iterdir():
+            file = path.relative_to(self.folder).as_posix()
+            if file not in files and _OWN_FILE.fullmatch(file):
+                path.unlink()
+        for file in files:
+            with suppress(FileNotFoundError):  # a damaged old step is no reason to stop recording
+                self._account(file, (self.folder / file).stat().st_size)
+        return kept
+
+    def put(self, tensor: Tensor) -> TensorEntry:
+        values = tensor.detach().cpu().contiguous()
+        entry = describe(tensor, checksum(values), self.rank)
+        if entry.file in self._sizes or entry.file in self._waiting:
+            return entry
+        if self.nbytes + stored_bytes(entry) > self.max_bytes:
+            # Thinning may yet make room for it. Until then it waits outside the recording.
+            self._waiting[entry.file] = self._spool.put(values)
+        else:
+            self._save(entry, values)
+        return entry
+
+    def holds(self, file: str) -> bool:
+        """Whether a finished step has this tensor already."""
+        return file in self._sizes and file not in self._unfinished
+
+    @property
+    def room(self) -> int:
+        """The bytes that the finished steps leave."""
+        return self.max_bytes - self.nbytes + sum(self._sizes.get(file, 0) for file in self._unfinished)
+
+    def commit(self, step: StepEntry) -> None:
+        self._remove(self._unfinished - step.files())
+        for entry in (entry for sample in step.samples for entry in sample.stored()):
+            if entry.file not in self._sizes:
+                self._save(entry, self._spool.get(self._waiting[entry.file], torch.device("cpu")))
+        self._write_json(step.file, msgspec.json.encode(step))
+        self._unfinished.clear()
+        self.discard_unfinished()
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        self._write_json(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
+
+    def discard_unfinished(self) -> None:
+        """Give back the space of the tensors that no finished step refers to."""
+        self._waiting.clear()
+        self._spool.clear()
+        self._remove(set(self._unfinished))
+
+    def _save(self, entry: TensorEntry, values: Tensor) -> None:
+        self._require_room(stored_bytes(entry))
+        self._unfinished.add(entry.file)
+        save_values(values, self.folder / entry.file)
+        self._account(entry.file, (self.folder / entry.file).stat().st_size)
+
+    def _remove(self, files: set[str]) -> None:
+        for file in files:
+            (self.folder / file).unlink(missing_ok=True)
+            (self.folder / file).with_suffix(".partial").unlink(missing_ok=True)
+            self.nbytes -= self._sizes.pop(file, 0)
+        self._unfinished -= files
+
+    def _write_json(self, file: str, content: bytes) -> None:
+        self._require_room(len(content))
+        partial = (self.folder / file).with_suffix(".partial")
+        partial.write_bytes(content)
+        partial.replace(self.folder / file)
+        self._account(file, len(content))
+
+    def _require_room(self, nbytes: int) -> None:
+        if self.nbytes + nbytes > self.max_bytes:
+            raise PeatError("max_bytes is reached; raise it, or choose fewer layers or steps")
+
+    def _account(self, file: str, size: int) -> None:
+        self.nbytes += size - self._sizes.get(file, 0)
+        self._sizes[file] = size

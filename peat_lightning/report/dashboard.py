@@ -1,0 +1,96 @@
+"""Turns each observed step's profile rows into a bounded set of TensorBoard scalars."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from peat_lightning.analyzer.correlation import spearman
+from peat_lightning.messages import log
+from peat_lightning.profiler.profile import METRICS, SCORES, Row
+from peat_lightning.profiler.replay import DRIFT
+from peat_lightning.report.names import slug
+from peat_lightning.selection import spread
+
+MAX_STRUCK_CURVES = 16
+MAX_OTHER_CURVES = 6
+
+
+class Dashboard:
+    def __init__(self, prefix: str, observed: Sequence[str], struck: Sequence[str]) -> None:
+        self.prefix = prefix
+        others = [name for name in observed if name not in set(struck)]
+        self.curves = {*spread(struck, MAX_STRUCK_CURVES), *spread(others, MAX_OTHER_CURVES)}
+        self._history: dict[str, list[list[float]]] = defaultdict(list)
+        if len(self.curves) < len({*observed, *struck}):
+            log.info(f"{len(self.curves)} layers get curves of their own; the summaries and the profile cover all")
+
+    def remember(self, rows: Iterable[Row]) -> set[str]:
+        """Add observations for Spearman. Returns the series that grew."""
+        grown = set()
+        for row in rows:
+            if row["layer"] in self.curves and (row["fault"] or row["phase"] == "fwd"):
+                grown.add(series := f"{slug(row['layer'])}/{_series(row)}")
+                self._history[series].append([row[column] for column in ("top10", *METRICS)])
+        return grown
+
+    def scalars(self, rows: Sequence[Row]) -> dict[str, float]:
+        scalars = {**self._summaries(rows), **self._curves(rows), **dict(self._correlations(self.remember(rows)))}
+        return {f"{self.prefix}_{tag}": float(value) for tag, value in scalars.items()}
+
+    def layout(self, *, has_faults: bool, has_golden: bool, ops: Iterable[str]) -> dict[str, dict[str, list]]:
+        """For the Custom Scalars tab, which opens its categories in this order."""
+
+        def chart(pattern: str) -> list:
+            return ["Multiline", [f"^{re.escape(self.prefix)}{pattern}$"]]
+
+        def user_chart(word: str) -> list:
+            return ["Multiline", [f"^(?!peat).*{word}"]]
+
+        first = {}
+        if has_faults:
+            first["Fault active"] = chart("/fault_active")
+            first["Injected error, top 10%, worst layer"] = chart("_ops/[^/]+/fault_.*/top10_worst")
+        if has_golden:
+            first["Drift from the golden run, top 10%, worst layer"] = chart("_ops/[^/]+/drift/O/top10_worst")
+        first |= {"Loss": user_chart("loss"), "Accuracy": user_chart("(acc|f1)")}
+        return {
+            f"{self.prefix} 1: the run": first,
+            f"{self.prefix} 2: forward error by op, top 10%, median layer": {
+                f"{op} {error}": chart(f"_ops/{re.escape(slug(op))}/{error}/O/top10_median")
+                for op in ops
+                for error in ("fp16", "fp64")
+            },
+            f"{self.prefix} 3: Spearman of the FP16 error, by layer": {
+                metric: chart(f"_spearman/[^/]+/fp16/O/{metric}") for metric in METRICS
+            },
+        }
+
+    def _summaries(self, rows: Sequence[Row]) -> dict[str, float]:
+        groups = defaultdict(list)
+        for row in rows:
+            groups[f"ops/{slug(row['op'])}/{_series(row)}"].append(row["top10"])
+        medians = {f"{tag}/top10_median": np.median(values) for tag, values in groups.items()}
+        return medians | {f"{tag}/top10_worst": np.max(values) for tag, values in groups.items()}
+
+    def _curves(self, rows: Sequence[Row]) -> dict[str, float]:
+        groups = defaultdict(list)
+        for row in rows:
+            if row["layer"] in self.curves:
+                section = "fault" if row["fault"] else "drift" if row["error"] == DRIFT else "layers"
+                for name in SCORES if row["fault"] or row["phase"] == "fwd" else ("top10",):
+                    groups[f"{section}/{slug(row['layer'])}/{_series(row)}/{name}"].append(row[name])
+        return {tag: np.max(calls) for tag, calls in groups.items()}  # a layer called twice shows its worse call
+
+    def _correlations(self, grown: Iterable[str]) -> Iterator[tuple[str, float]]:
+        for series in sorted(grown):
+            top10, *metrics = np.array(self._history[series], dtype=float).T
+            for name, metric in zip(METRICS, metrics, strict=True):
+                if not math.isnan(rho := spearman(top10, metric).rho):
+                    yield f"spearman/{series}/{name}", rho
+
+
+def _series(row: Row) -> str:
+    return f"{slug('fault_' + row['fault']) if row['fault'] else row['error']}/{slug(row['output'])}"

@@ -1,0 +1,13 @@
+"""Users' text, made safe for tags and file names."""
+
+import re
+
+import xxhash
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|^[.-]|\.$|\.(?=\.)")
+
+
+def slug(text: str) -> str:
+    """Ordinary layer names stay as they are. Any other gets a digest, so that two names never merge."""
+    safe = _UNSAFE.sub("_", text)[:120]
+    return safe if safe == text and text else f"{safe}-{xxhash.xxh32_hexdigest(text.encode())[:6]}"

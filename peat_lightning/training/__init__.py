@@ -1,0 +1,1 @@
+"""The callbacks, an adapter for each trainer, and the interception of layers."""

@@ -1,0 +1,129 @@
+"""The adapter for `transformers.Trainer`.
+
+That trainer has no event for an exception, and shows callbacks neither the batch nor the loss. So the callbacks stand
+in for the trainer instance's `training_step`, and are attached to the model only inside it.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Sized
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from peat_lightning.messages import PeatError
+from peat_lightning.training.override import Override
+from peat_lightning.training.run import Position, Run, is_compiled
+from peat_lightning.training.session import Session
+
+
+def calling_trainer(state: Any) -> Any:
+    """Events do not carry the trainer, but it is the caller."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        candidate = frame.f_locals.get("self")
+        if hasattr(type(candidate), "training_step") and getattr(candidate, "state", None) is state:
+            return candidate
+    raise PeatError("on_train_begin was not called by a transformers.Trainer; pass the callback in its callbacks=")
+
+
+class HuggingFaceRun(Run):
+    def __init__(self, trainer: Any, loader: Any) -> None:
+        self._trainer = trainer
+        args, state = trainer.args, trainer.state
+        self.model, self.callbacks = trainer.model, list(trainer.callback_handler.callbacks)
+        self.rank, self.world_size = args.process_index, args.world_size
+        self.first_step, self.resumed = state.global_step, state.global_step > 0
+        self.compiled = bool(args.torch_compile) or is_compiled(trainer.model_wrapped)
+        if args.n_gpu > 1:
+            raise PeatError(
+                f"the Trainer would use nn.DataParallel on {args.n_gpu} GPUs, whose replicas cannot be intercepted; "
+                "launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
+            )
+        batches = _length(loader)
+        self._per_epoch = math.ceil(batches / args.gradient_accumulation_steps) if batches else None
+        self.total_steps = state.max_steps
+        self.total_epochs = math.ceil(state.max_steps / self._per_epoch) if self._per_epoch else None
+        self._epoch = state.global_step // self._per_epoch - 1 if self._per_epoch else -1
+        self._epoch_start = self._micro_batch = 0
+        self._last_step = -1
+
+    def begin_epoch(self) -> None:
+        """`state.epoch` misleads on iterable data, so epochs are counted here."""
+        self._epoch += 1
+        step = self._trainer.state.global_step
+        if self._per_epoch and self._last_step < 0:
+            self._epoch_start = step - step % self._per_epoch
+        else:
+            self._epoch_start = step if self._epoch else 0
+
+    def next_position(self) -> Position:
+        step = self._trainer.state.global_step
+        self._micro_batch = self._micro_batch + 1 if step == self._last_step else 0
+        self._last_step = step
+        # The trainer counts a step before it logs its loss.
+        return Position(step, self._epoch, step - self._epoch_start, self._micro_batch, axis=step + 1)
+
+    def drive(self, callback: object, session: Session) -> Callable[[], None]:
+        """Have the trainer's steps run through `session`. Returns the function that undoes it."""
+        return _TrainingStep.join(self._trainer, (callback, self, session))
+
+    def is_driving(self, callback: object) -> bool:
+        """False for what an earlier, interrupted `train()` left behind."""
+        return any(callback is other for other in self._trainer.callback_handler.callbacks)
+
+    def scaler(self) -> Any:
+        return getattr(self._trainer.accelerator, "scaler", None)
+
+    def tensorboard(self) -> Any:
+        return next((writer for callback in self.callbacks if (writer := getattr(callback, "tb_writer", None))), None)
+
+    def own_log_dir(self) -> Path:
+        return Path(self._trainer.args.output_dir, "runs", f"peat_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}")
+
+    def earlier_profile(self, file: str) -> Path | None:
+        profiles = Path(self._trainer.args.output_dir, "runs").glob(f"*/{file}")
+        return max(profiles, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def _length(loader: Sized) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):
+    attribute = "training_step"
+
+    def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        for member in self.members:
+            if not member[1].is_driving(member[0]):
+                self._drop(member)
+        try:
+            for _, run, session in self.members:
+                session.begin(run.next_position(), dict(inputs) if hasattr(inputs, "keys") else inputs)
+            loss = self.__wrapped__(model, inputs, *args, **kwargs)
+        except BaseException:
+            for member in self.members:
+                self._drop(member)
+            raise
+        for _, _, session in self.members:
+            session.release()
+        for _, _, session in self.members:
+            session.see_loss(loss)
+        return loss
+
+    def _drop(self, member: tuple[object, HuggingFaceRun, Session]) -> None:
+        self.leave(member)
+        member[2].abort()
+
+
+def tensorboard_names(logs: dict[str, Any]) -> dict[str, float]:
+    """The trainer's logs, under the tags that its own TensorBoard callback would use."""
+    renamed = {}
+    for name, value in logs.items():
+        if isinstance(value, int | float):
+            split, _, rest = name.partition("_")
+            renamed[f"{split}/{rest}" if split in ("eval", "test") else f"train/{name}"] = value
+    return renamed

@@ -1,0 +1,140 @@
+"""`PEATCallback`: runtime fault injection and live scores."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+
+from peat_lightning.faults.fault import Fault
+from peat_lightning.messages import PeatError, require_integer
+from peat_lightning.ops.registry import choose_ops
+from peat_lightning.profiler.profile import load_profile, to_frame
+from peat_lightning.training.callback import TrainerCallback
+from peat_lightning.training.hugging_face_run import tensorboard_names
+from peat_lightning.training.lightning_run import LightningRun
+from peat_lightning.training.live_session import LiveSession, LiveSettings
+from peat_lightning.training.recorder import PlaybackRecorder
+from peat_lightning.training.run import Run
+from peat_lightning.training.session import Origin, Session
+
+_CHECKPOINT_KEY = "peat_log_dirs"
+
+
+class PEATCallback(TrainerCallback):
+    """Injects faults into training, and logs error scores and Spearman correlations to TensorBoard.
+
+    It works in Lightning's and Hugging Face's `Trainer`. With no fault it only observes.
+
+    Args:
+        faults: One `Fault`, or a list.
+        layers: The layers to observe besides the struck ones. With no fault, the default is all.
+        op: The ops to observe, or `"all"`. The default is convolutions, linear layers and norms.
+        every: `"epoch"`, or a number of optimizer steps. The default is once an epoch, or ten times in a short run.
+        golden: A clean run's recording, to measure this run's drift from.
+        seed: Decides which elements are struck. The run's own random numbers are never touched.
+        log_dir: A folder for a TensorBoard run of its own. The default is the trainer's run.
+        ranks: The processes that observe and log. The default is rank 0.
+    """
+
+    def __init__(
+        self,
+        faults: Fault | Sequence[Fault] = (),
+        *,
+        layers: str | Sequence[str] | None = None,
+        op: str | Sequence[str] | None = None,
+        every: int | str | None = None,
+        golden: str | PathLike | None = None,
+        seed: int = 0,
+        log_dir: str | PathLike | None = None,
+        ranks: int | Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(layers, op, every, ranks)
+        self._faults = _as_faults(faults)
+        if golden is not None and not isinstance(golden, str | PathLike):
+            raise PeatError(f"golden={golden!r} is not a recording; give a Recording or the path of its folder")
+        self._golden = None if golden is None else Path(golden).expanduser().absolute()
+        self._seed = require_integer("seed", seed, 0)
+        self._log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        self._chunks: list[pd.DataFrame] = []
+        self._mailbox: TemporaryDirectory[str] | None = None
+        self._parent_mailbox: str | None = None
+
+    @property
+    def profile(self) -> pd.DataFrame:
+        """The scores so far: one row for each error in each output of each observed call."""
+        notes = sorted(Path(self._mailbox.name).iterdir()) if self._mailbox and not self._chunks else []
+        paths = [path for note in notes if (path := Path(note.read_text("utf-8"))).is_file()]
+        return pd.concat([to_frame([]), *self._chunks, *map(load_profile, paths)], ignore_index=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Under ddp_spawn a pickled copy does the training. It leaves word here of where its profile is.
+        self._mailbox = self._mailbox or TemporaryDirectory(prefix="peat-")
+        return {**super().__getstate__(), "_mailbox": None, "_parent_mailbox": self._mailbox.name}
+
+    def _open(self, run: Run, origin: Origin) -> Session:
+        for other in run.callbacks:
+            if isinstance(other, PlaybackRecorder) and self._golden and other.path.resolve() == self._golden.resolve():
+                raise PeatError(f"golden={str(other.path)!r} is where this run records; record to another folder")
+        ours = [other for other in run.callbacks if isinstance(other, PEATCallback)]
+        earlier = ours[: ours.index(self)]
+        settings = LiveSettings(
+            faults=self._faults,
+            earlier_faults=[fault for other in earlier for fault in other._faults],
+            layers=self._layers,
+            op=self._op,
+            golden=self._golden,
+            seed=self._seed,
+            log_dir=self._log_dir,
+            prefix=f"peat{len(earlier) + 1}" if earlier else "peat",
+        )
+        session = LiveSession(run, origin, self._every, self._ranks, settings, self._chunks)
+        if session.logs and self._parent_mailbox and Path(self._parent_mailbox).is_dir():
+            Path(self._parent_mailbox, f"{run.rank:06d}").write_text(str(session.logs.profile_path), "utf-8")
+        return session
+
+    # Loss and accuracy are copied into a TensorBoard run of our own.
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        if isinstance(self._session, LiveSession):
+            self._session.mirror(tensorboard_names(logs or {}), state.global_step)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
+            self._mirror_lightning()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._mirror_lightning()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._mirror_lightning()  # the last epoch's metrics are complete only now
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._mirror_lightning()
+        super().on_train_end(*args, **kwargs)
+
+    def _mirror_lightning(self) -> None:
+        session = self._session
+        if isinstance(session, LiveSession) and isinstance(session.run, LightningRun) and session.mirrors:
+            session.mirror(session.run.new_metrics(), session.position.axis if session.position else 0)
+
+    # A resumed Lightning run logs to a new folder, and must find the profile in the old one.
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if isinstance(self._session, LiveSession):
+            checkpoint.setdefault(_CHECKPOINT_KEY, []).append(str(self._session.log_folder))
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saved_log_dirs = list(checkpoint.get(_CHECKPOINT_KEY, []))
+
+
+def _as_faults(faults: Fault | Sequence[Fault] | None) -> list[Fault]:
+    listed = list(faults) if isinstance(faults, list | tuple) else [] if faults is None else [faults]
+    for fault in listed:
+        if not isinstance(fault, Fault):
+            raise PeatError(f"faults holds {fault!r}, which is not a Fault; write, for instance, Fault('rv')")
+        choose_ops(fault.op)
+    return listed  # type: ignore[return-value]

@@ -1,0 +1,1 @@
+"""Scripts to run and copy. They use only the public names."""

@@ -1,0 +1,42 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from harness import TRAINERS, Harness
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+for name in ("lightning.pytorch", "pytorch_lightning"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=TRAINERS)
+def trainer(request, tmp_path):
+    return Harness(request.param, tmp_path)
+
+
+@pytest.fixture(params=["lightning", "transformers"])
+def either(request, tmp_path):
+    """One trainer for each adapter."""
+    return Harness(request.param, tmp_path)
+
+
+@pytest.fixture
+def lightning(tmp_path):
+    return Harness("lightning", tmp_path)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("PEAT_DATA"):
+        pytest.skip("set PEAT_DATA to the folder of real data")
+    return Path(os.environ["PEAT_DATA"])

@@ -1,0 +1,301 @@
+"""Trains one network in any of the real trainers, and notes what autograd computed."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+TRAINERS = ["lightning", "pytorch_lightning", "transformers"]
+BATCH = 4
+STEPS_PER_EPOCH = 4
+
+
+class Net(nn.Module):
+    """Has every trap in small: in-place ops on views, dropout, running statistics."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 4, 3, padding=1)
+        self.bn = nn.BatchNorm2d(4)
+        self.block = nn.Sequential(nn.Linear(16, 12), nn.ReLU(inplace=True), nn.Dropout(0.3), nn.LayerNorm(12))
+        self.head = nn.Linear(48, 3)
+
+    def features(self, x):
+        return F.relu(self.bn(self.conv(x)), inplace=True).flatten(2)
+
+    def forward(self, x):
+        return self.head(self.block(self.features(x)).flatten(1))
+
+
+NET_LAYERS = ["net.conv", "net.bn", "net.block.0", "net.block.3", "net.head"]
+
+
+def seeded(build, seed=0):
+    torch.manual_seed(seed)
+    return build()
+
+
+def examples(shape=(2, 4, 4), size=BATCH * STEPS_PER_EPOCH, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return [{"x": torch.randn(shape, generator=generator), "labels": torch.tensor(index % 3)} for index in range(size)]
+
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+class Spy(nn.Module):
+    """Holds one layer, and notes its A, W, O, dO, dA, dW and dB in each training call."""
+
+    def __init__(self, layer, shape):
+        super().__init__()
+        self.gain = nn.Parameter(torch.rand(shape) + 0.5)
+        self.layer = layer
+        self.seen = defaultdict(list)
+        for name, key in (("weight", "dW"), ("bias", "dB")):
+            if (parameter := getattr(layer, name, None)) is not None:
+                parameter.register_hook(self._note(key))
+
+    def _note(self, key):
+        def note(tensor):
+            self.seen[key].append(tensor.detach().clone())
+
+        return note
+
+    def forward(self, x):
+        x = x * self.gain
+        output = self.layer(x).clone()
+        if torch.is_grad_enabled():
+            self._note("A")(x)
+            self._note("O")(output)
+            if getattr(self.layer, "weight", None) is not None:
+                self._note("W")(self.layer.weight)
+            x.register_hook(self._note("dA"))
+            output.register_hook(self._note("dO"))
+        # Linear in O, so that dO is the same whatever a fault does to O.
+        mix = torch.randn(output[0].numel(), 3, generator=torch.Generator().manual_seed(5))
+        return output.flatten(1).float() @ mix.to(output.device)
+
+
+def linear_loss(logits, labels):
+    return F.nll_loss(logits.float(), labels)
+
+
+def cross_entropy(logits, labels):
+    return F.cross_entropy(logits.float(), labels)
+
+
+class _LightningSteps:
+    def __init__(self, net, loss, lr):
+        super().__init__()
+        self.net, self.loss, self.lr = net, loss, lr
+
+    def training_step(self, batch, index):
+        loss = self.loss(self.net(batch["x"]), batch["labels"])
+        self.log("train_loss", loss)
+        return loss
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.loss(self.net(batch["x"]), batch["labels"]), batch_size=BATCH)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=self.lr, momentum=0.9)
+
+
+class LightningModel(_LightningSteps, lightning.pytorch.LightningModule):
+    pass
+
+
+class OldLightningModel(_LightningSteps, pytorch_lightning.LightningModule):
+    pass
+
+
+class HuggingFaceModel(nn.Module):
+    def __init__(self, net, loss):
+        super().__init__()
+        self.net, self.loss = net, loss
+
+    def forward(self, x, labels):
+        logits = self.net(x.to(next(self.parameters()).dtype))
+        return {"loss": self.loss(logits, labels), "logits": logits}
+
+
+@dataclass
+class Fitted:
+    net: nn.Module
+    trainer: object
+    folder: Path
+
+    @property
+    def state(self):
+        return self.net.state_dict()
+
+    def checkpoint(self, step):
+        return str(next(self.folder.rglob(f"checkpoint-{step}*")))
+
+
+class Harness:
+    def __init__(self, kind, folder):
+        self.kind, self.folder = kind, folder
+        self._runs = count()
+
+    def fit(self, *callbacks, net=None, data=None, folder=None, lr=0.05, **options):
+        """Options: epochs, steps, accumulate, precision, validate, tensorboard, save_every, resume, extra."""
+        net = seeded(Net) if net is None else net
+        folder = folder or self.folder / f"run{next(self._runs)}"
+        loss = linear_loss if isinstance(net, Spy) else cross_entropy
+        fit = self._fit_hugging_face if self.kind == "transformers" else self._fit_lightning
+        torch.manual_seed(2)
+        trainer = fit(list(callbacks), net, loss, examples() if data is None else data, folder, lr, **options)
+        return Fitted(net, trainer, folder)
+
+    def _fit_lightning(
+        self,
+        callbacks,
+        net,
+        loss,
+        data,
+        folder,
+        lr,
+        *,
+        epochs=2,
+        steps=None,
+        accumulate=1,
+        precision=None,
+        validate=False,
+        tensorboard=False,
+        save_every=None,
+        resume=None,
+        extra=(),
+    ):
+        package = lightning.pytorch if self.kind == "lightning" else pytorch_lightning
+        if save_every:
+            saver = package.callbacks.ModelCheckpoint(
+                folder,
+                "checkpoint-{step}",
+                every_n_train_steps=save_every,
+                save_top_k=-1,
+                auto_insert_metric_name=False,
+            )
+            callbacks = [*callbacks, saver]
+        settings = {
+            "max_epochs": -1 if steps else epochs,
+            "max_steps": steps or -1,
+            "logger": package.loggers.TensorBoardLogger(folder) if tensorboard else False,
+            "accelerator": "cpu",
+            "precision": precision,
+        }
+        trainer = package.Trainer(
+            callbacks=callbacks,
+            default_root_dir=folder,
+            accumulate_grad_batches=accumulate,
+            log_every_n_steps=1,
+            limit_val_batches=1.0 if validate else 0,
+            enable_checkpointing=bool(save_every),
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **settings | dict(extra),
+        )
+        model = (LightningModel if self.kind == "lightning" else OldLightningModel)(net, loss, lr)
+        loader = DataLoader(data, batch_size=BATCH)
+        trainer.fit(model, loader, loader if validate else None, ckpt_path=resume)
+        return trainer
+
+    def _fit_hugging_face(
+        self,
+        callbacks,
+        net,
+        loss,
+        data,
+        folder,
+        lr,
+        *,
+        epochs=2,
+        steps=None,
+        accumulate=1,
+        precision=None,
+        validate=False,
+        tensorboard=False,
+        save_every=None,
+        resume=None,
+        extra=(),
+    ):
+        import transformers
+
+        settings = {"use_cpu": True, "bf16": precision == "bf16-mixed", "fp16": precision == "16-mixed"}
+        arguments = transformers.TrainingArguments(
+            output_dir=str(folder),
+            num_train_epochs=epochs,
+            max_steps=steps or -1,
+            per_device_train_batch_size=BATCH,
+            gradient_accumulation_steps=accumulate,
+            learning_rate=lr,
+            lr_scheduler_type="constant",
+            optim="sgd",
+            logging_steps=1,
+            eval_strategy="epoch" if validate else "no",
+            save_strategy="steps" if save_every else "no",
+            save_steps=save_every or 500,
+            report_to="tensorboard" if tensorboard else "none",
+            disable_tqdm=True,
+            **settings | dict(extra),
+        )
+        model = HuggingFaceModel(net.bfloat16() if precision == "bf16-true" else net, loss)
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=data, eval_dataset=data if validate else None, callbacks=callbacks
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+
+def same_bits(first, second):
+    """For two state dicts."""
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def footprint(model):
+    """Everything that a callback could leave on a model."""
+    return {
+        name: (
+            type(module),
+            sorted(key for key in vars(module) if key != "_is_hf_initialized"),
+            [len(value) for key, value in sorted(vars(module).items()) if "hooks" in key and isinstance(value, dict)],
+            [(id(p), len(p._backward_hooks or ())) for p in module.parameters(recurse=False)],
+        )
+        for name, module in model.named_modules()
+    }
+
+
+def scalars(folder):
+    """The scalars of the one TensorBoard run under `folder`, as {tag: {step: value}}."""
+    (run,) = {path.parent for path in Path(folder).rglob("events.out.tfevents.*")}
+    events = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
+    return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
+
+
+def top10(error):
+    values = error.double().abs().flatten().sort(descending=True).values
+    return values[: -(-len(values) // 10)].mean().item()
+
+
+def replay_gradients(sample):
+    """O, dA and dW of a sample, with torch alone."""
+    args = [arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in sample.args]
+    weight = args[{"batch_norm": 3, "layer_norm": 2, "rms_norm": 2, "group_norm": 2}.get(sample.op, 1)]
+    leaves = [tensor.requires_grad_() for tensor in (args[0], weight) if tensor is not None]
+    with torch.autocast("cpu", sample.autocast, enabled=sample.autocast is not None):
+        output = getattr(F, sample.op)(*args, **sample.kwargs)
+    return output.detach(), *torch.autograd.grad(output, leaves, sample.grad_output.to(output.dtype))
