@@ -37,7 +37,7 @@ def test_random_values_come_from_the_tensor(shape, num_pos, seed):
     tensor = distinct(shape) ** 3
     for error in ("rv", "rv_stealthy"):
         struck = strike(error, tensor, num_pos=num_pos, seed=seed)
-        assert torch.isin(struck, tensor).all()
+        assert set(struck.flatten().tolist()) <= set(tensor.flatten().tolist())
         assert (struck != tensor).sum() <= num_pos
     assert (np.abs(struck[struck != tensor].numpy() - tensor.numpy().mean()) <= tensor.numpy().std() * 1.0001).all()
 

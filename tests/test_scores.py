@@ -64,3 +64,16 @@ def test_moments_agree_with_numpy(seed, size, shift):
     array = (np.random.default_rng(seed).standard_normal(size) + shift).astype(np.float32)
     exact = array.astype(np.float64)
     assert moments(torch.from_numpy(array)) == pytest.approx((exact.mean(), exact.var(), np.abs(exact).max()))
+
+
+def test_a_threshold_that_proves_too_high_changes_nothing(monkeypatch):
+    monkeypatch.setattr("peat_lightning.profiler.scores._CANDIDATE_SHARE", 0.01)
+    check(np.random.default_rng(0).standard_normal(100_000).astype(np.float32), np.zeros(100_000, np.float32))
+
+
+@given(st.sampled_from([3, 50, 20_000]), st.sampled_from([1, 2, 9, 11, 300]))
+def test_a_part_scores_as_the_whole_with_zeros_around_it(length, times):
+    part = np.random.default_rng(length).standard_normal(length).astype(np.float32)
+    whole = np.pad(part, (0, length * (times - 1)))
+    scores = score(torch.from_numpy(part), torch.zeros(length), size=whole.size)
+    assert scores == pytest.approx(by_numpy(whole, np.zeros_like(whole)))

@@ -84,9 +84,7 @@ def load_profile(path: str | PathLike[str]) -> pd.DataFrame:
 
 def _read_csv(path: Path) -> pd.DataFrame:
     # Only an empty cell is missing: a layer may be named "NA" or "0".
-    profile = pd.read_csv(
-        path, dtype=dict.fromkeys(_TEXT, str), keep_default_na=False, na_values=[""], float_precision="round_trip"
-    )
+    profile = pd.read_csv(path, dtype=dict.fromkeys(_TEXT, str), keep_default_na=False, na_values=[""])
     for name in set(_TEXT) & set(profile):
         profile[name] = profile[name].str.removeprefix("'")
     return profile

@@ -1,10 +1,21 @@
-"""The paper's four scores of an absolute error, and a tensor's own statistics."""
+"""The paper's four scores of an absolute error, and a tensor's own statistics.
+
+Large CPU tensors stream through buffers that stay in the cache, and only the errors above a threshold taken from a
+subsample are partitioned. Whenever that shortcut could be inexact, the plain formula is used.
+"""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_CHUNK = 2**16
+_SUBSAMPLE = 2**12
+#: The subsample's share above the threshold: a tenth, and four standard errors more.
+_CANDIDATE_SHARE = 0.12
 
 
 class Scores(NamedTuple):
@@ -21,18 +32,105 @@ class Moments(NamedTuple):
     largest: float = math.nan
 
 
-def score(result: Tensor, golden: Tensor) -> Scores:
-    """A NaN or an infinity in either tensor shows in the scores."""
+def score(result: Tensor, golden: Tensor, size: int | None = None) -> Scores:
+    """A NaN or an infinity in either tensor shows in the scores.
+
+    With `size`, the tensors are the part of a result of that many elements outside which the error is zero.
+    """
+    size = size or result.numel()
     if result.numel() == 0:
         return Scores(0.0, 0.0, 0.0, 0.0)
-    error = (result.double() - golden.double()).abs().flatten()
-    variance = error.var(correction=0)
-    top = error.topk(math.ceil(error.numel() / 10), sorted=False).values
-    return Scores(error.max().item(), error.mean().item(), top.mean().item(), variance.item())
+    if result.is_cpu and result.numel() > _SUBSAMPLE and (streamed := _streamed(*_arrays(result, golden), size)):
+        return streamed
+    return _plain((_wide(result) - _wide(golden)).abs_().flatten(), size)
 
 
 def moments(tensor: Tensor | None) -> Moments:
     if tensor is None or tensor.numel() == 0:
         return Moments()
-    variance, mean = torch.var_mean(tensor.double(), correction=0)
-    return Moments(mean.item(), variance.item(), tensor.abs().max().item())
+    if tensor.is_cpu and tensor.numel() > _SUBSAMPLE:
+        (values,), sums = _arrays(tensor), _Sums()
+        for part in _chunks(len(values)):
+            sums.add(values[part])
+        if spread := sums.mean_and_variance(len(values)):
+            return Moments(*spread, float(max(values.max(), -values.min())))
+    wide = _wide(tensor)
+    return Moments(*torch.stack([wide.mean(), wide.var(correction=0), wide.abs().max()]).tolist())
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).detach().double()
+
+
+def _plain(error: Tensor, size: int) -> Scores:
+    count = math.ceil(size / 10)
+    mean = error.sum() / size
+    variance = ((error - mean).square().sum() + (size - error.numel()) * mean.square()) / size
+    top = error.topk(count, sorted=False).values if count < error.numel() else error
+    return Scores(*torch.stack([error.max(), mean, top.sum() / count, variance]).tolist())
+
+
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    """Flat, in the first one's memory order, which spares a channels-last tensor its copy."""
+    order = sorted(range(tensors[0].dim()), key=lambda dim: -tensors[0].stride(dim))
+    flat = (tensor.detach().permute(order).reshape(-1) for tensor in tensors)
+    return [tensor.to(torch.promote_types(tensor.dtype, torch.float32)).numpy() for tensor in flat]
+
+
+def _chunks(length: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK) for start in range(0, length, _CHUNK))
+
+
+class _Sums:
+    """The sum and the sum of squares, in FP64."""
+
+    def __init__(self) -> None:
+        self._buffer = np.empty(_CHUNK)
+        self._total = self._squares = 0.0
+
+    def add(self, values: np.ndarray) -> None:
+        if values.dtype != np.float64:
+            np.copyto(wide := self._buffer[: len(values)], values)
+            values = wide
+        self._total += float(np.einsum("i->", values))
+        shared = torch.from_numpy(values)  # NumPy's BLAS threads would fight torch's
+        self._squares += torch.dot(shared, shared).item()
+
+    def mean_and_variance(self, size: int) -> tuple[float, float] | None:
+        """None if a value was not finite, or the subtraction cancels."""
+        mean = self._total / size
+        variance = self._squares / size - mean * mean
+        return (mean, variance) if math.isfinite(variance) and variance >= 1e-6 * mean * mean else None
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _streamed(result: np.ndarray, golden: np.ndarray, size: int) -> Scores | None:
+    count = math.ceil(size / 10)
+    threshold = _threshold(result, golden, share=_CANDIDATE_SHARE * size / len(result))
+    buffer, sums, parts = np.empty(_CHUNK, np.result_type(result, golden)), _Sums(), []
+    at_least = size if threshold == 0 else 0
+    for part in _chunks(len(result)):
+        error = buffer[: len(result[part])]
+        np.abs(np.subtract(result[part], golden[part], out=error), out=error)
+        sums.add(error)
+        parts.append(error.compress(error > threshold))
+        if threshold:  # ties, as between rounded values, are counted and not gathered
+            at_least += int(np.count_nonzero(error >= threshold))
+    spread = sums.mean_and_variance(size)
+    if spread is None or at_least < count:
+        return None
+    top = np.concatenate(parts)
+    if len(top) > count:
+        top.partition(len(top) - count)
+        top = top[-count:]
+    top10 = (top.sum(dtype=np.float64) + (count - len(top)) * threshold) / count
+    return Scores(float(top.max(initial=threshold)), spread[0], float(top10), spread[1])
+
+
+def _threshold(result: np.ndarray, golden: np.ndarray, share: float) -> float:
+    if share >= 1:
+        return 0.0
+    # A prime multiplier keeps the subsample from lining up with rows or channels.
+    picks = np.arange(_SUBSAMPLE, dtype=np.int64) * 2_654_435_761 % len(result)
+    rank = int((1 - share) * _SUBSAMPLE)
+    return float(np.partition(np.abs(result[picks] - golden[picks]), rank)[rank])
