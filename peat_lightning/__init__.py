@@ -4,10 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from peat_lightning.analyzer.correlation import correlations
+    from peat_lightning.analyzer.ranges import error_ranges
+    from peat_lightning.detector.signatures import classify
     from peat_lightning.faults.fault import Fault
     from peat_lightning.faults.window import Window
+    from peat_lightning.profiler.compare import compare
+    from peat_lightning.profiler.playback import playback
     from peat_lightning.recording.reader import Recording
     from peat_lightning.recording.sample import Sample
+    from peat_lightning.report.html import write_report
     from peat_lightning.training.peat_callback import PEATCallback
     from peat_lightning.training.recorder import PlaybackRecorder
 
@@ -21,9 +27,28 @@ _HOMES = {
     "Recording": "recording.reader",
     "Sample": "recording.sample",
     "Window": "faults.window",
+    "classify": "detector.signatures",
+    "compare": "profiler.compare",
+    "correlations": "analyzer.correlation",
+    "error_ranges": "analyzer.ranges",
+    "playback": "profiler.playback",
+    "write_report": "report.html",
 }
 
-__all__ = ["Fault", "PEATCallback", "PlaybackRecorder", "Recording", "Sample", "Window"]
+__all__ = [
+    "Fault",
+    "PEATCallback",
+    "PlaybackRecorder",
+    "Recording",
+    "Sample",
+    "Window",
+    "classify",
+    "compare",
+    "correlations",
+    "error_ranges",
+    "playback",
+    "write_report",
+]
 
 
 def __getattr__(name: str) -> Any:

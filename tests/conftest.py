@@ -7,6 +7,8 @@ import torch
 from harness import TRAINERS, Harness
 from hypothesis import settings
 
+from peat_lightning import PlaybackRecorder, playback
+
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -40,3 +42,16 @@ def data():
     if not os.environ.get("PEAT_DATA"):
         pytest.skip("set PEAT_DATA to the folder of real data")
     return Path(os.environ["PEAT_DATA"])
+
+
+@pytest.fixture(scope="session")
+def golden(tmp_path_factory):
+    """A clean run of the test network, recorded at each of its 8 steps."""
+    folder = tmp_path_factory.mktemp("golden")
+    Harness("lightning", folder).fit(PlaybackRecorder(folder / "recording"))
+    return folder / "recording"
+
+
+@pytest.fixture(scope="session")
+def profile(golden):
+    return playback(golden)

@@ -1,6 +1,6 @@
 """Whether a faulty run lines up with its golden one."""
 
-from peat_lightning.messages import PeatError
+from peat_lightning.messages import PeatError, warn
 from peat_lightning.recording.format import SampleEntry, StepEntry
 
 _SAME_DATA = "give both runs the same seed, data and batch size"
@@ -22,6 +22,18 @@ def pair_samples(golden: StepEntry, faulty: StepEntry) -> list[tuple[SampleEntry
                     f"{_shape(ours, name)} in the golden run and {_shape(theirs, name)} in the other; {_SAME_DATA}"
                 )
     return pairs
+
+
+def warn_of_other_start(golden: StepEntry, faulty: StepEntry) -> None:
+    """Two recordings of step 0 name the same weights by the same checksums."""
+    for ours, theirs in pair_samples(golden, faulty) if golden.step == faulty.step == 0 else ():
+        first, second = ours.tensors.get("weight"), theirs.tensors.get("weight")
+        if first and second and first.dtype == second.dtype and first.file != second.file:
+            warn(
+                f"{ours.layer!r} starts from other weights in the two runs, so the drift is not the fault's alone; "
+                "give both the same seed before the model is built"
+            )
+            return
 
 
 def check_layer(golden: SampleEntry, op: str, weight_shape: tuple[int, ...] | None) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from operator import itemgetter
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,16 @@ _FORMULA_START = re.compile(r"^(?=[=+\-@\t\r\n'])")
 
 
 def to_frame(rows: Iterable[Row]) -> pd.DataFrame:
-    return _typed(pd.DataFrame(list(rows), columns=list(COLUMNS)))
+    return unpack([pack(rows)])
+
+
+def pack(rows: Iterable[Row]) -> list[tuple]:
+    """Tuples take a quarter of the memory of dicts."""
+    return list(map(itemgetter(*COLUMNS), rows))
+
+
+def unpack(batches: Iterable[list[tuple]]) -> pd.DataFrame:
+    return _typed(pd.DataFrame([row for batch in batches for row in batch], columns=list(COLUMNS)))
 
 
 def _typed(frame: pd.DataFrame) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from peat_lightning.faults.strike import Strike
 from peat_lightning.messages import PeatError
-from peat_lightning.ops.base import Call
+from peat_lightning.ops.base import Call, Op
 from peat_lightning.ops.registry import OPS
 from peat_lightning.recording.format import SampleEntry, StepEntry, StrikeEntry, TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor, TensorSource
@@ -57,10 +57,13 @@ class Sample:
     def _cpu_call(self) -> Call:
         return self._load_call(CPU)
 
-    def _load_call(self, device: torch.device) -> Call:
+    def _known_op(self) -> Op:
         if self.op not in OPS:
             raise PeatError(f"layer {self.layer!r} was recorded as op {self.op!r}, which is not registered")
-        op, entry = OPS[self.op], self._entry
+        return OPS[self.op]
+
+    def _load_call(self, device: torch.device) -> Call:
+        op, entry = self._known_op(), self._entry
         if {*entry.tensors, *entry.settings} != {*op.arguments} or op.operands[0].argument not in entry.tensors:
             raise PeatError(f"{self} does not hold the arguments of {self.op}: its step's file is damaged")
         tensors = {name: self._load(tensor, device) for name, tensor in entry.tensors.items()}

@@ -88,7 +88,7 @@ class Dashboard:
         for series in sorted(grown):
             top10, *metrics = np.array(self._history[series], dtype=float).T
             for name, metric in zip(METRICS, metrics, strict=True):
-                if not math.isnan(rho := spearman(top10, metric).rho):
+                if not math.isnan(rho := spearman(top10, metric)):
                     yield f"spearman/{series}/{name}", rho
 
 

@@ -11,3 +11,8 @@ def slug(text: str) -> str:
     """Ordinary layer names stay as they are. Any other gets a digest, so that two names never merge."""
     safe = _UNSAFE.sub("_", text)[:120]
     return safe if safe == text and text else f"{safe}-{xxhash.xxh32_hexdigest(text.encode())[:6]}"
+
+
+def printable(text: str) -> str:
+    """Control characters are spelt out, so that a name cannot steer a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,0 +1,35 @@
+"""Short, real training runs whose recordings the benchmarks share. A finished run is reused."""
+
+import argparse
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from peat_lightning.recipes import llama, resnet, t5
+
+WORKLOADS = {
+    "ResNet-18": (resnet, "cifar10", ["--epochs", "10", "--limit", "640"]),
+    "T5-small": (t5, "conll2003", ["--epochs", "10", "--limit", "96"]),
+    "distilgpt2": (llama, "conll2003", ["--model", "distilbert/distilgpt2", "--epochs", "1", "--limit", "160"]),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    data = os.environ.get("PEAT_DATA")
+    parser.add_argument(
+        "--data", type=Path, default=data, help="holds cifar10/ and conll2003/ (default: $PEAT_DATA, or the hub)"
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="where the recordings are kept")
+    parser.add_argument("--device", help="default: the kind that the recording was made on")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+
+def recording(name: str, args: argparse.Namespace) -> Path:
+    recipe, folder, flags = WORKLOADS[name]
+    out = args.out / name
+    if not (out / "metrics.json").exists():
+        data = ["--data", str(args.data / folder)] if args.data else []
+        with contextlib.redirect_stdout(sys.stderr):
+            recipe.main([*flags, *data, "--out", str(out), "--overwrite"])
+    return out / "recording"

@@ -1,0 +1,3 @@
+from peat_lightning.cli.main import main
+
+main()

@@ -1,0 +1,42 @@
+"""The mean and spread of the relative error over a run: the paper's Tables II and III."""
+
+import numpy as np
+import pandas as pd
+
+from peat_lightning.analyzer.grouping import block_positions, error_keys, kinds
+from peat_lightning.messages import require_choice
+from peat_lightning.profiler.profile import require_columns
+
+_LEVELS = {"layer": ["layer", "op"], "op": ["op"], "block": ["block", "position", "op"]}
+
+
+def error_ranges(profile: pd.DataFrame, by: str = "op") -> pd.DataFrame:
+    """For each error and site, the range of `relative` by `"layer"`, `"op"` or position in a repeated `"block"`.
+
+    Over a layer's observations, x is log10 of the mean and r is log10 of the variance. `xmin`, `xmax`, `rmin` and
+    `rmax` are the extremes over the group's `layers`; `mean` and `std` are the averages of their own.
+    A layer with a NaN or infinite error has infinite x and r.
+    """
+    require_choice("by", by, _LEVELS)
+    layers = layer_statistics(profile)
+    if by == "op":
+        layers["op"] = layers["kind"]
+    if by == "block":
+        layers = layers.merge(block_positions(profile), on="layer")
+    groups = layers.groupby([*error_keys(profile), *_LEVELS[by]], dropna=False, sort=False)
+    extremes = {f"{name}{end}": (name, end) for name in ("x", "r") for end in ("min", "max")}
+    return groups.agg(**extremes, mean=("mean", "mean"), std=("std", "mean"), layers=("layer", "size")).reset_index()
+
+
+def layer_statistics(profile: pd.DataFrame) -> pd.DataFrame:
+    """One row for each layer, error and site, with `mean`, `std`, `n`, `x` and `r` of its relative error."""
+    require_columns(profile, ("layer", "op", "error", "phase", "top10", "relative"))
+    broken = ~np.isfinite(profile["top10"].astype(float))
+    rows = profile.assign(kind=kinds(profile), broken=broken, relative=profile["relative"].mask(broken))
+    groups = rows.groupby([*error_keys(profile), "layer", "op", "kind"], dropna=False, sort=False)
+    layers = groups.agg(
+        mean=("relative", "mean"), std=("relative", "std"), n=("relative", "count"), broken=("broken", "any")
+    ).reset_index()
+    layers.loc[layers["broken"], ["mean", "std"]] = np.inf
+    with np.errstate(divide="ignore"):
+        return layers.assign(x=np.log10(layers["mean"]), r=2 * np.log10(layers["std"]))

@@ -1,0 +1,1 @@
+"""The `peat` command. Only `main` is imported at start, so that `--help` needs no torch."""

@@ -1,0 +1,79 @@
+"""`peat info`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from peat_lightning.cli.terminal import console, print_json, print_table, progress_bar
+from peat_lightning.messages import PeatError, listing
+from peat_lightning.recording.budget import format_bytes
+from peat_lightning.recording.format import TensorEntry
+from peat_lightning.recording.reader import Recording
+from peat_lightning.recording.tensors import DamagedTensor
+from peat_lightning.report.names import printable
+
+
+def show_info(path: Path, *, as_json: bool) -> None:
+    recording = Recording(path)
+    manifest, layers, damaged = recording._manifest, _layers(recording), _damaged(recording)
+    if as_json:
+        fields = {name: getattr(manifest, name) for name in ("version", "faults", "left_out", "environment")}
+        contents = {"nbytes": recording.nbytes, "steps": recording.steps, "layers": layers, "damaged": damaged}
+        print_json({"path": path, **fields, **contents})
+    else:
+        _print_lines(
+            f"{path}: format version {manifest.version}, {format_bytes(recording.nbytes)}",
+            f"steps: {listing(recording.steps, most=20) or 'none finished yet'}",
+            f"faults: {'; '.join(manifest.faults) or 'none, so it is a golden run'}",
+            "made with: " + ", ".join(f"{name} {value}" for name, value in manifest.environment.items()),
+        )
+        print_table(f"{len(layers)} layers", layers)
+        if manifest.left_out:
+            print_table("Left out", pd.DataFrame(manifest.left_out.items(), columns=["layer", "reason"]))
+        if damaged:
+            print_table("Damaged", pd.DataFrame(damaged))
+    if damaged:
+        first = damaged[0]
+        raise PeatError(f"{first['problem']}; {len(damaged)} samples are hit, the first in layer {first['layer']!r}")
+
+
+def _print_lines(*lines: str) -> None:
+    for line in lines:
+        console().print(printable(line), soft_wrap=True)
+
+
+def _layers(recording: Recording) -> pd.DataFrame:
+    def shape(sizes: Iterable[int]) -> str:
+        return "x".join(map(str, sizes))
+
+    rows: dict[str, dict] = {}
+    for sample in recording.samples():
+        tensors = sample._entry.tensors
+        first, weight = next(iter(tensors.values()), None), tensors.get("weight")
+        described = {
+            "layer": sample.layer,
+            "op": sample.op,
+            "input": first and shape(first.shape),
+            "weight": weight and shape(weight.shape),
+            "dtype": first and first.dtype,
+            "autocast": sample._entry.autocast,
+            "samples": 0,
+        }
+        rows.setdefault(sample.layer, described)["samples"] += 1
+    return pd.DataFrame([rows[name] for name in recording.layers])
+
+
+def _damaged(recording: Recording) -> list[dict]:
+    samples, damaged = list(recording.samples()), []
+    intact: set[TensorEntry] = set()
+    with progress_bar("Verifying") as progress:
+        for done, sample in enumerate(samples):
+            try:
+                for entry in set(sample._entry.stored()) - intact:
+                    recording._files.read(entry)
+                    intact.add(entry)
+            except DamagedTensor as error:
+                damaged.append({"layer": sample.layer, "step": sample.step, "problem": str(error)})
+            progress(done + 1, len(samples))
+    return damaged

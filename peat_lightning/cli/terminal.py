@@ -1,0 +1,84 @@
+"""Tables, progress bars and JSON on the terminal, and the process group under torchrun."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pandas as pd
+import torch.distributed as dist
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from peat_lightning.report.tables import cell
+
+_UNWRAPPED = 1000
+
+
+def console() -> Console:
+    """Markup is off, so that a layer's name is only ever text."""
+    plain = Console(markup=False, emoji=False, highlight=False)
+    if not plain.is_terminal:
+        plain.width = _UNWRAPPED
+    return plain
+
+
+def print_table(title: str, table: pd.DataFrame) -> None:
+    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name, dtype in table.dtypes.items():
+        shown.add_column(str(name), justify="right" if dtype.kind in "if" else "left", overflow="fold")
+    for values in table.itertuples(index=False):
+        shown.add_row(*map(cell, values))
+    console().print(f"\n{title}", style="bold")
+    console().print(shown)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(_plain(document), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become null and "inf"."""
+    if isinstance(value, pd.DataFrame):
+        value = value.to_dict("records")
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    errors = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=errors, transient=True, disable=not (errors.is_terminal and is_leader())) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def is_distributed() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_leader() -> bool:
+    return not is_distributed() or os.environ["RANK"] == "0"
+
+
+@contextmanager
+def shared_work(description: str) -> Iterator[dict[str, Any]]:
+    """The `progress` and `distributed` arguments of a long job."""
+    if is_distributed():
+        dist.init_process_group("gloo")
+    try:
+        with progress_bar(description) as progress:
+            yield {"progress": progress, "distributed": is_distributed()}
+    finally:
+        if is_distributed():
+            dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""The paper's signatures, and the verdict on a kernel."""

@@ -1,0 +1,111 @@
+"""Playback fault injection: the paper's Algorithm 1."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pandas as pd
+import torch
+
+from peat_lightning.faults.corruption import CORRUPTIONS
+from peat_lightning.faults.precision import PRECISIONS
+from peat_lightning.faults.strike import CUSTOM, ERRORS, CustomError, Strike, derive_seed
+from peat_lightning.messages import PeatError, require_choice, require_integer
+from peat_lightning.ops.base import GRAD_OUTPUT
+from peat_lightning.profiler.profile import Row, pack, unpack
+from peat_lightning.profiler.replay import Replay
+from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples
+from peat_lightning.recording.reader import RecordingLike, open_recording, warn_unless_golden
+from peat_lightning.recording.sample import Sample
+from peat_lightning.selection import Names
+
+Error = str | CustomError
+
+
+def playback(
+    recording: RecordingLike,
+    *,
+    errors: Error | Sequence[Error] = ("fp64", "fp16", "rv", "rz"),
+    layers: Names = None,
+    op: Names = None,
+    num_pos: int = 1,
+    trials: int = 1,
+    seed: int = 0,
+    device: Device = None,
+    bit: int | None = None,
+    progress: Progress = None,
+    distributed: bool = False,
+) -> pd.DataFrame:
+    """Replays each sample with each error, and returns the profile of the errors against the golden FP32 results.
+
+    Args:
+        recording: A `Recording` or its path.
+        errors: Error models, as for `Fault`. A precision error covers O, dA and dW; any other, all six sites.
+        layers: Globs over the recorded layers. A layer's rows do not depend on the choice.
+        op: Only these ops.
+        num_pos: How many elements each draw strikes.
+        trials: How many draws at each site.
+        seed: Decides the draws. Trial 0 strikes what a `PEATCallback` with that seed strikes.
+        device: The default is the kind it was recorded on, if present, and otherwise the CPU.
+        bit: The bit that `bitflip` flips. The default is a random one.
+        progress: Called with the samples done and their total.
+        distributed: Share the samples among the default process group. Every process must make the call.
+    """
+    templates = _templates(errors, require_integer("num_pos", num_pos, 1), bit)
+    trials, seed = require_integer("trials", trials, 1), require_integer("seed", seed, 0)
+    opened = open_recording(recording)
+    samples = list(opened.samples(layers, op))
+    chosen = choose_device(device, samples[0]._entry.device)
+    _check_sizes(samples, templates)
+    warn_unless_golden(opened)
+
+    def job(sample: Sample) -> list[tuple]:
+        replay = Replay(sample, chosen)
+        return pack(row for template in templates for row in _rows(replay, template, trials, seed))
+
+    with torch.inference_mode(False):
+        return unpack(map_samples(job, samples, progress, distributed=distributed))
+
+
+def _templates(errors: Error | Sequence[Error], num_pos: int, bit: int | None) -> list[Strike]:
+    listed = [errors] if isinstance(errors, str) or callable(errors) else list(dict.fromkeys(errors))
+    if not listed:
+        raise PeatError("errors is empty; name at least one, such as 'fp16'")
+    if bit is not None and "bitflip" not in listed:
+        raise PeatError(f"bit={bit!r} applies only to 'bitflip'; add it to errors")
+    templates = []
+    for index, error in enumerate(listed):
+        if callable(error):
+            templates.append(
+                Strike(CUSTOM, "fwd", fault=f"{getattr(error, '__name__', CUSTOM)}-{index}", function=error)
+            )
+        else:
+            require_choice("errors", error, ERRORS)
+            chosen_bit = require_integer("bit", bit, 0) if error == "bitflip" and bit is not None else None
+            templates.append(Strike(error, "fwd", num_pos=num_pos, bit=chosen_bit))
+    return templates
+
+
+def _check_sizes(samples: Sequence[Sample], templates: Sequence[Strike]) -> None:
+    """From the manifest, so that a bad `num_pos` or `bit` is refused before any work."""
+    checked = [template for template in templates if template.error in CORRUPTIONS]
+    for sample in samples:
+        entry, op = sample._entry, sample._known_op()
+        operands = {operand.name: entry.tensors.get(operand.argument) for operand in op.operands if operand.strikable}
+        for name, tensor in (operands | {GRAD_OUTPUT: entry.grad_output}).items():
+            if tensor is not None and math.prod(tensor.shape):
+                for template in checked:
+                    blank = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
+                    replace(template, operand=name).check(blank, sample.layer)
+
+
+def _rows(replay: Replay, template: Strike, trials: int, seed: int) -> Iterator[Row]:
+    if template.error in PRECISIONS:
+        yield from replay.precision_rows(template.error)
+        return
+    sample = replay.sample
+    for phase, operand in replay.op.sites():
+        site = (template.error, phase, operand)
+        for trial in range(trials):
+            drawn = derive_seed(seed, step=sample.step, layer=sample.layer, rank=sample.rank, site=site, draw=trial)
+            yield from replay.corruption_rows(replace(template, phase=phase, operand=operand, seed=drawn), trial)

@@ -1,0 +1,225 @@
+"""The paper's figures 9 to 17, for whichever of them a profile has the rows."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from peat_lightning.analyzer.correlation import correlations
+from peat_lightning.analyzer.ranges import layer_statistics
+from peat_lightning.faults.precision import PRECISIONS
+from peat_lightning.profiler.profile import METRICS
+from peat_lightning.profiler.replay import DRIFT
+from peat_lightning.report.drawing import Picture, grid, label, layer_axis, legend, log_scale, marker_size, styles
+
+_MAX_PANELS = 6
+_SITE_COLOURS = ("#d55e00", "#e69f00", "#0072b2", "#56b4e9", "#009e73", "#999933", "#882255", "#332288")
+
+
+def profile_figures(profile: pd.DataFrame) -> Iterator[Picture]:
+    drawers = (_by_epoch, _runtime, _ranges, _sites, _operand_ranges, _spearman_histograms, _spearman_of_faults)
+    return (picture for draw in drawers if len(profile) and (picture := draw(profile)))
+
+
+def _forward(profile: pd.DataFrame) -> pd.DataFrame:
+    """The paper's usual site: the forward pass, and the weight where it was struck."""
+    rows = profile[(profile["phase"] == "fwd") & (profile["error"] != DRIFT)]
+    operand = rows["operand"].fillna("")
+    usual = operand.groupby([rows["error"], rows["layer"]]).transform("max")  # "weight" sorts last
+    return rows[operand == usual]
+
+
+def _by_epoch(profile: pd.DataFrame) -> Picture | None:
+    rows = _forward(profile)
+    if rows.empty:
+        return None
+    layers = rows.drop_duplicates("op")["layer"][:_MAX_PANELS]
+    time = "epoch" if rows["epoch"].nunique() == rows["step"].nunique() else "step"
+    figure, axes = grid(1, len(layers), 3.4)
+    for axis, layer in zip(axes.flat, layers, strict=True):
+        own = rows[rows["layer"] == layer]
+        for error, style in styles(own["error"].unique()).items():
+            curve = own[own["error"] == error].groupby(time)[["top10", "max"]].mean()
+            axis.plot(curve["top10"], label=label(error), markersize=4, **style)
+            axis.plot(curve["max"], color=style["color"], linestyle=":", linewidth=1)
+        log_scale(axis, own["top10"])
+        axis.set(xlabel=f"{time}\n{label(layer)}")
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes[0, 0].set_ylabel("absolute error")
+    legend(figure)
+    caption = "The forward error of each op's first layer. Solid lines are the top 10%, dotted ones the maximum."
+    return Picture("figure09_error_by_epoch", "Error over training (figure 9)", caption, figure)
+
+
+def _runtime(profile: pd.DataFrame) -> Picture | None:
+    injected = profile["fault"].notna() & profile["fault_active"]
+    rows = profile[(profile["error"] == DRIFT) | injected]
+    if rows.empty:
+        return None
+    outputs = rows["output"].unique()[:_MAX_PANELS]
+    active = profile.groupby("step")["fault_active"].any()
+    figure, axes = grid(1, len(outputs), 3.4, sharex=True)
+    for axis, output in zip(axes.flat, outputs, strict=True):
+        own = rows[rows["output"] == output]
+        series = own["fault"].fillna(DRIFT)
+        for name, style in styles(series.unique()).items():
+            layers = own[series == name].groupby("step")["top10"]
+            axis.plot(
+                layers.median(), label=label(name if name == DRIFT else f"injected: {name}"), markersize=4, **style
+            )
+            axis.fill_between(layers.min().index, layers.min(), layers.max(), color=style["color"], alpha=0.2, lw=0)
+        _shade(axis, active)
+        log_scale(axis, own["top10"])
+        axis.set(xlabel="step", ylabel=f"top-10% error of {label(output)}")
+    legend(figure)
+    caption = "The median layer, in a band from the best to the worst. Grey marks the observations in a fault's window."
+    return Picture("figure10_runtime_error", "Runtime error (figure 10)", caption, figure)
+
+
+def _shade(axis: Any, active: pd.Series) -> None:
+    steps = active.index.to_numpy(dtype=float)
+    edges = np.concatenate([steps[:1] - 0.5, (steps[1:] + steps[:-1]) / 2, steps[-1:] + 0.5])
+    for index in np.flatnonzero(active):
+        axis.axvspan(edges[index], edges[index + 1], color="#dddddd", lw=0, zorder=0, label="fault active")
+    axis.set_xlim(edges[0], edges[-1])
+
+
+def _relative_by_layer(profile: pd.DataFrame) -> pd.DataFrame:
+    rows = _forward(profile)
+    rows = rows[rows["error"] != "fp64"]  # it is the unit
+    return layer_statistics(rows if len(rows) else profile[profile["output"] == "O"])
+
+
+def _draw_ranges(axis: Any, statistics: pd.DataFrame, most_labels: int) -> None:
+    layers = list(statistics["layer"].unique())
+    errors = styles(statistics["error"].unique())
+    for offset, (error, style) in enumerate(errors.items()):
+        own = statistics[(statistics["error"] == error) & np.isfinite(statistics["mean"])]
+        x = own["layer"].map(layers.index).astype(float) + 0.6 * (offset + 0.5) / len(errors) - 0.3
+        std = own["std"].fillna(0)
+        bars = [np.minimum(std, 0.9 * own["mean"]), std]
+        size = marker_size(len(layers))
+        axis.errorbar(x, own["mean"], bars, label=label(error), linestyle="", markersize=size, elinewidth=0.6, **style)
+    log_scale(axis, statistics["mean"])
+    layer_axis(axis, layers, most_labels)
+
+
+def _ranges(profile: pd.DataFrame) -> Picture | None:
+    statistics = _relative_by_layer(profile)
+    if statistics.empty:
+        return None
+    kinds = statistics["kind"].unique()
+    figure, axes = grid(len(kinds), 1, 3.3)
+    for axis, kind in zip(axes.flat, kinds, strict=True):
+        _draw_ranges(axis, statistics[statistics["kind"] == kind], most_labels=52)
+        axis.set_ylabel(f"{label(kind)}\nerror / FP64 error")
+    legend(figure)
+    caption = (
+        "Mean and standard deviation over training of the relative forward error. Bars stop a decade below the mean."
+    )
+    return Picture("figure11_ranges_by_layer", "Error ranges by layer (figures 11 and 12)", caption, figure)
+
+
+def side_by_side(profiles: Mapping[str, pd.DataFrame]) -> Picture | None:
+    statistics = {name: _relative_by_layer(profile) for name, profile in profiles.items() if len(profile)}
+    kinds = list(dict.fromkeys(kind for table in statistics.values() for kind in table["kind"]))
+    if not kinds:
+        return None
+    figure, axes = grid(len(kinds), len(statistics), 3.3, sharey="row")
+    for column, (name, table) in zip(axes.T, statistics.items(), strict=True):
+        for axis, kind in zip(column, kinds, strict=True):
+            if (own := table[table["kind"] == kind]).size:
+                _draw_ranges(axis, own, most_labels=44 // len(statistics))
+            axis.set_title(label(name), loc="left", fontsize=10)
+    for axis, kind in zip(axes[:, 0], kinds, strict=True):
+        axis.set_ylabel(f"{label(kind)}\nerror / FP64 error")
+    legend(figure)
+    caption = "The relative forward error of each profile, on one scale for each op."
+    return Picture("figure17_side_by_side", "Profiles side by side (figure 17)", caption, figure)
+
+
+def _sites(profile: pd.DataFrame) -> Picture | None:
+    rows = profile[~profile["error"].isin(["fp64", DRIFT])]
+    if rows["phase"].nunique() < 2:
+        return None
+    errors, layers = rows["error"].unique()[:_MAX_PANELS], list(rows["layer"].unique())
+    rows = rows.assign(site=rows["output"] + (" ← " + rows["operand"]).fillna(""))
+    sites = rows.dropna(subset="operand").drop_duplicates("site")
+    colours = dict(zip(sites["site"], _SITE_COLOURS * 4, strict=False))
+    figure, axes = grid(len(errors), 1, 2.7, sharex=True)
+    for axis, error in zip(axes.flat, errors, strict=True):
+        means = rows[rows["error"] == error].groupby(["site", "layer"], sort=False)["top10"].mean()
+        for index, (site, curve) in enumerate(means.groupby("site", sort=False)):
+            x = [layers.index(layer) for _, layer in curve.index]
+            colour = colours.get(site, _SITE_COLOURS[2 * index % len(_SITE_COLOURS)])
+            marker = "o" if site in colours else "x"
+            axis.plot(x, curve, marker, color=colour, markersize=marker_size(len(layers)), label=label(site))
+        log_scale(axis, means)
+        axis.set_ylabel(f"{label(error)}\ntop-10% error")
+    layer_axis(axes[-1, 0], layers)
+    legend(figure)
+    caption = "The absolute error, averaged over training, for each output and the operand that was struck."
+    return Picture("figure13_sites", "Error by site (figure 13)", caption, figure)
+
+
+def _operand_ranges(profile: pd.DataFrame) -> Picture:
+    layers = list(profile["layer"].unique())
+    figure, axes = grid(1, 1, 4.2)
+    for name, colour in zip(("activation", "weight", "grad_output"), _SITE_COLOURS[::2], strict=False):
+        ranges = profile.groupby("layer", sort=False)[f"{name}_max"].agg(["min", "median", "max"])
+        bars = [ranges["median"] - ranges["min"], ranges["max"] - ranges["median"]]
+        size = marker_size(len(layers))
+        axes[0, 0].errorbar(
+            range(len(layers)), ranges["median"], bars, fmt="o", color=colour, ms=size, lw=0.7, label=name
+        )
+    log_scale(axes[0, 0], profile.drop_duplicates("layer")["activation_max"])
+    axes[0, 0].set_ylabel("largest magnitude")
+    layer_axis(axes[0, 0], layers)
+    legend(figure)
+    caption = "Each operand's largest magnitude: its median over training, and its range."
+    return Picture("figure14_operand_ranges", "Operand ranges (figure 14)", caption, figure)
+
+
+def _spearman_histograms(profile: pd.DataFrame) -> Picture | None:
+    rows = _forward(profile)
+    present = [error for error in (*list(PRECISIONS)[1:], "fp64") if (rows["error"] == error).any()]
+    table = correlations(rows[rows["error"] == present[0]]).dropna(subset="rho") if present else None
+    if table is None or table.empty:
+        return None
+    ops = table["op"].unique()
+    figure, axes = grid(len(ops), len(METRICS), 1.8, sharex=True, sharey="row")
+    for row, op in zip(axes, ops, strict=True):
+        for axis, metric in zip(row, METRICS, strict=True):
+            rho = table[(table["op"] == op) & (table["metric"] == metric)]["rho"]
+            axis.hist(rho, np.linspace(-1, 1, 21), color="#0072b2")
+            axis.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+        row[0].set_ylabel(f"{label(op)}\nlayers")
+    for axis, metric in zip(axes[-1], METRICS, strict=True):
+        axis.set_xlabel(f"Spearman with {metric}")
+    caption = f"How the {present[0]} forward error follows the operands' statistics over training, layer by layer."
+    return Picture("figure15_spearman", "Spearman scores (figure 15)", caption, figure)
+
+
+def _spearman_of_faults(profile: pd.DataFrame) -> Picture | None:
+    table = correlations(
+        pd.concat([_forward(profile), profile[(profile["error"] == DRIFT) & (profile["phase"] == "fwd")]])
+    )
+    table = table[~table["error"].isin(list(PRECISIONS))].dropna(subset="rho")
+    if table.empty:
+        return None
+    ops = table["op"].unique()[:_MAX_PANELS]
+    figure, axes = grid(1, len(ops), 3.2, sharey=True)
+    errors = styles(table["error"].unique())
+    for axis, op in zip(axes.flat, ops, strict=True):
+        for index, (error, style) in enumerate(errors.items()):
+            rho = table[(table["op"] == op) & (table["error"] == error)].groupby("metric")["rho"].median()
+            x = np.arange(len(METRICS)) + 0.8 * (index + 0.5) / len(errors) - 0.4
+            axis.bar(x, rho.reindex(METRICS), 0.8 / len(errors), color=style["color"], label=label(error))
+        axis.set_xticks(range(len(METRICS)), [metric.replace("_", "\n") for metric in METRICS])
+        axis.set(xlabel=label(op), ylim=(-1, 1))
+    axes[0, 0].set_ylabel("Spearman, median layer")
+    legend(figure)
+    caption = "The same correlation for programming errors and for drift."
+    return Picture("figure16_spearman_of_faults", "Spearman scores of faults (figure 16)", caption, figure)

@@ -1,0 +1,45 @@
+"""The tables that the terminal and the HTML report both show."""
+
+import math
+
+import pandas as pd
+
+from peat_lightning.analyzer.ranges import error_ranges
+from peat_lightning.detector.signatures import classify
+from peat_lightning.profiler.replay import DRIFT
+from peat_lightning.report.names import printable
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        if math.isnan(value):
+            return "-"
+        return f"{value:.2f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
+    return "-" if value is None else printable(str(value))
+
+
+def ranges_table(profile: pd.DataFrame, by: str = "op") -> pd.DataFrame:
+    """Without the FP64 rows, which are the unit and always 0."""
+    others = profile[profile["error"] != "fp64"]
+    return error_ranges(others if len(others) else profile, by).drop(columns=["mean", "std"])
+
+
+def signatures_table(profile: pd.DataFrame) -> pd.DataFrame:
+    signatures = classify(profile)
+    return signatures[~signatures["error"].isin(["fp64", DRIFT])]
+
+
+def drift_table(profile: pd.DataFrame) -> pd.DataFrame:
+    """For each step, the top-10% drift of each output in its worst layer."""
+    rows = profile[profile["error"] == DRIFT]
+    rows = rows.assign(top10=rows["top10"].fillna(math.inf))  # a NaN must not lose to a number
+    worst = rows.pivot_table("top10", ["step", "epoch", "fault_active"], "output", "max", sort=False).reset_index()
+    forward = rows[rows["phase"] == "fwd"]
+    layers = forward.loc[forward.groupby("step")["top10"].idxmax()].query("top10 > 0")[["step", "layer"]]
+    return worst.merge(layers.rename(columns={"layer": "worst layer"}), how="left", on="step")
+
+
+def usual_site(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the paper's tables: the forward pass, and not the activation."""
+    usual = table[(table["phase"] == "fwd") & (table["operand"] != "activation")]
+    return usual if len(usual) else table
