@@ -15,5 +15,5 @@ test: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[recipes,dev]"
+	$(BIN)/python -m pip install --editable ".[recipes,kernels,dev]"
 	touch $@

@@ -4,10 +4,10 @@ import argparse
 
 import numpy as np
 import pandas as pd
-import workloads
-from tables import show
 
+import workloads
 from peat_lightning import classify, correlations, error_ranges, playback
+from tables import show
 
 ERRORS = ["fp16", "rv", "rz"]
 #: xmin, xmax, rmin and rmax for FP16, RV and RZ, from Tables II and III of arXiv 2609.13544.

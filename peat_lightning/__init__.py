@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from peat_lightning.analyzer.correlation import correlations
     from peat_lightning.analyzer.ranges import error_ranges
+    from peat_lightning.detector.check import assert_kernel, check_kernel
     from peat_lightning.detector.signatures import classify
     from peat_lightning.faults.fault import Fault
+    from peat_lightning.faults.swap import Swap
     from peat_lightning.faults.window import Window
+    from peat_lightning.ops.custom import register_op
     from peat_lightning.profiler.compare import compare
     from peat_lightning.profiler.playback import playback
     from peat_lightning.recording.reader import Recording
@@ -26,12 +29,16 @@ _HOMES = {
     "PlaybackRecorder": "training.recorder",
     "Recording": "recording.reader",
     "Sample": "recording.sample",
+    "Swap": "faults.swap",
     "Window": "faults.window",
+    "assert_kernel": "detector.check",
+    "check_kernel": "detector.check",
     "classify": "detector.signatures",
     "compare": "profiler.compare",
     "correlations": "analyzer.correlation",
     "error_ranges": "analyzer.ranges",
     "playback": "profiler.playback",
+    "register_op": "ops.custom",
     "write_report": "report.html",
 }
 
@@ -41,12 +48,16 @@ __all__ = [
     "PlaybackRecorder",
     "Recording",
     "Sample",
+    "Swap",
     "Window",
+    "assert_kernel",
+    "check_kernel",
     "classify",
     "compare",
     "correlations",
     "error_ranges",
     "playback",
+    "register_op",
     "write_report",
 ]
 

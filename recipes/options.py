@@ -5,12 +5,14 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window
+from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Swap, Window
 
 PRECISIONS = {"32": "32-true", "fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+_SWAP_FLAGS = ("layers", "op", "window")
 _FAULT_FLAGS = ("layers", "op", "phase", "operand", "num_pos", "bit", "window", "every")
 
 
@@ -28,6 +30,15 @@ def window(text: str) -> Window:
         raise argparse.ArgumentTypeError(
             f"{text!r} ({error}); write epochs:2:6, steps:100: or fraction:0:0.25"
         ) from None
+
+
+def function(text: str) -> Callable[..., Any]:
+    source, _, name = text.rpartition(":")
+    sys.path.append(str(Path(source).parent if source.endswith(".py") else Path.cwd()))
+    try:
+        return getattr(import_module(Path(source).stem if source.endswith(".py") else source), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be loaded ({error}); write module:function") from None
 
 
 def parser(description: str | None, *, model: str, epochs: int, batch_size: int, lr: float) -> argparse.ArgumentParser:
@@ -55,9 +66,14 @@ def parser(description: str | None, *, model: str, epochs: int, batch_size: int,
     add("--window", type=window, metavar="UNIT:START:STOP", help="such as epochs:2:6 or fraction:0:0.25")
     add("--every", type=positive, help="strike on every n-th step of the window")
 
+    add = parser.add_argument_group("your own kernel, in --op, --layers and --window").add_argument
+    add("--kernel", type=function, metavar="MODULE:FUNCTION", help="train through it; file.py:function works too")
+    add("--shadow", action="store_true", help="only judge it, and leave training untouched")
+
     add = parser.add_argument_group("recording and scores").add_argument
     add("--golden", type=Path, help="a clean run's recording, or its --out, to measure drift from")
     add("--observe", nargs="+", metavar="GLOB", help="the layers to record and score (default: all)")
+    add("--observe-op", nargs="+", metavar="OP", help="the ops to record and score, or all (default: the paper's)")
     add("--observe-every", type=positive, metavar="STEPS", help="default: each epoch, or ten times in a short run")
     add("--max-bytes", default="8GiB", help="the recording's size limit (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace the recording in --out")
@@ -66,21 +82,28 @@ def parser(description: str | None, *, model: str, epochs: int, batch_size: int,
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
-    if not args.fault and (given := [name for name in _FAULT_FLAGS if getattr(args, name) is not None]):
-        parser.error(f"--{given[0].replace('_', '-')} describes a fault; add --fault, such as --fault rv")
-    args.out = args.out or Path("runs", Path(args.model).name, args.fault or "clean")
+    given = [name for name in _FAULT_FLAGS if getattr(args, name) is not None]
+    if not args.fault and (idle := [name for name in given if not (args.kernel and name in _SWAP_FLAGS)]):
+        parser.error(f"--{idle[0].replace('_', '-')} describes a fault; add --fault, such as --fault rv")
+    if args.kernel and len(args.op or ()) != 1:
+        parser.error("--kernel needs the one op that it computes, such as --op linear")
+    if args.shadow and not args.kernel:
+        parser.error("--shadow judges a kernel; add --kernel")
+    args.out = args.out or Path("runs", Path(args.model).name, args.fault or ("kernel" if args.kernel else "clean"))
     if (args.out / "recording" / "manifest.json").exists() and not args.overwrite:
         parser.error(f"{args.out} already holds a recording; choose another --out, or pass --overwrite")
     return args
 
 
 def callbacks(args: argparse.Namespace, first_block: str) -> list[Any]:
-    faults = []
+    faults: list[Fault | Swap] = []
+    if args.kernel:
+        faults.append(Swap(args.kernel, op=args.op[0], layers=args.layers, window=args.window, shadow=args.shadow))
     if args.fault:
         given = {name: value for name in _FAULT_FLAGS if (value := getattr(args, name)) is not None}
         faults.append(Fault(args.fault, **{"layers": first_block} | given))
     golden = args.golden / "recording" if args.golden and (args.golden / "recording").is_dir() else args.golden
-    scope = {"layers": args.observe or "*", "every": args.observe_every}
+    scope = {"layers": args.observe or "*", "op": args.observe_op, "every": args.observe_every}
     return [
         PlaybackRecorder(args.out / "recording", max_bytes=args.max_bytes, overwrite=args.overwrite, **scope),
         PEATCallback(faults, golden=golden, seed=args.seed, **scope),

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import TRAINERS, Harness
 from hypothesis import settings
 
+from harness import TRAINERS, EveryOp, Harness, examples, seeded
 from peat_lightning import PlaybackRecorder, playback
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -55,3 +55,12 @@ def golden(tmp_path_factory):
 @pytest.fixture(scope="session")
 def profile(golden):
     return playback(golden)
+
+
+@pytest.fixture(scope="session")
+def every_op(tmp_path_factory):
+    """Four steps of a network with one layer of each op, at sizes that have sums of some length."""
+    folder = tmp_path_factory.mktemp("every_op")
+    recorder = PlaybackRecorder(folder / "recording", every=2)
+    Harness("lightning", folder).fit(recorder, net=seeded(EveryOp), data=examples((4, 12, 12)))
+    return folder / "recording"

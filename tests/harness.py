@@ -35,6 +35,20 @@ class Net(nn.Module):
         return self.head(self.block(self.features(x)).flatten(1))
 
 
+class EveryOp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image = nn.Sequential(
+            nn.Conv2d(4, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU(), nn.GroupNorm(4, 16)
+        )
+        self.tokens = nn.Sequential(nn.Linear(144, 96), nn.LayerNorm(96), nn.GELU(), nn.RMSNorm(96, eps=1e-6))
+        self.head = nn.Linear(96, 3)
+
+    def forward(self, x):
+        tokens = self.tokens(self.image(x).flatten(2))
+        return self.head((tokens * torch.linspace(0, 0.2, tokens.shape[1], device=x.device)[:, None]).sum(1))
+
+
 NET_LAYERS = ["net.conv", "net.bn", "net.block.0", "net.block.3", "net.head"]
 
 

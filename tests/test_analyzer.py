@@ -123,3 +123,8 @@ def test_analyses_take_only_profiles_and_may_be_empty(analysis, profile):
     assert analysis(profile.iloc[:0]).empty
     with pytest.raises(PeatError, match="lacks the columns"):
         analysis(pd.DataFrame({"a": [1]}))
+
+
+def test_a_layer_that_masked_every_error_is_counted_apart():
+    (row,) = error_ranges(made_up({"a": [90.0, 110.0], "b": [0.0, 0.0]})).itertuples()
+    assert (row.xmin, row.layers, row.masked) == (2, 2, 1)

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from harness import Net, Stream, examples, same_bits, seeded
 
+from harness import Net, Stream, examples, same_bits, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window
 from peat_lightning.messages import PeatError, PeatWarning
 

@@ -7,11 +7,11 @@ import sys
 
 import pandas as pd
 import pytest
-from command import peat
-from harness import Spy, examples
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from command import peat
+from harness import Spy, examples
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window, playback, write_report
 from peat_lightning.profiler.profile import load_profile, save_profile
 

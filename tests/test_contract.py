@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 import torch
-from harness import NET_LAYERS, Net, Spy, examples, footprint, replay_gradients, same_bits, seeded, top10
 from torch import nn
 
+from harness import NET_LAYERS, Net, Spy, examples, footprint, replay_gradients, same_bits, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window
 
 SITES = [

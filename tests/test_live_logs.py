@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from harness import NET_LAYERS, Net, Spy, examples, scalars, seeded, top10
 from lightning.pytorch.loggers import CSVLogger
 from scipy.stats import spearmanr
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch import nn
 
+from harness import NET_LAYERS, Net, Spy, examples, scalars, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window
 from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.profiler.profile import load_profile

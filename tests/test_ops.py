@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Spy, examples, replay_gradients, same_bits, seeded, top10
 from torch import nn
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.falcon.modeling_falcon import FalconLinear
@@ -12,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 from transformers.pytorch_utils import Conv1D
 
+from harness import Spy, examples, replay_gradients, same_bits, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording
 from peat_lightning.messages import PeatWarning
 

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
-import tiny
 import torch
 import transformers
-from harness import scalars
 from peat_lightning.recipes import cnns, llama, ner, quickstart, resnet, sweep, t5
 from safetensors.torch import save_file
 
+import tiny
+from harness import scalars
 from peat_lightning import Recording, error_ranges, playback
 from peat_lightning.training.layers import ModelLayers
 

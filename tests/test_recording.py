@@ -2,12 +2,12 @@ import json
 
 import pytest
 import torch
-from harness import Net, Spy, examples, seeded
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
 
+from harness import Net, Spy, examples, seeded
 from peat_lightning import PlaybackRecorder, Recording
 from peat_lightning.messages import PeatError
 from peat_lightning.recording import spool

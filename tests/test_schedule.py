@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from harness import Net, Stream, examples, seeded
 
+from harness import Net, Stream, examples, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window
 
 

@@ -15,7 +15,8 @@ def error_ranges(profile: pd.DataFrame, by: str = "op") -> pd.DataFrame:
 
     Over a layer's observations, x is log10 of the mean and r is log10 of the variance. `xmin`, `xmax`, `rmin` and
     `rmax` are the extremes over the group's `layers`; `mean` and `std` are the averages of their own.
-    A layer with a NaN or infinite error has infinite x and r.
+    A layer with a NaN or infinite error has infinite x and r. A layer whose error was always zero has no logarithm:
+    it is counted in `masked`, and left out of the extremes.
     """
     require_choice("by", by, _LEVELS)
     layers = layer_statistics(profile)
@@ -25,7 +26,9 @@ def error_ranges(profile: pd.DataFrame, by: str = "op") -> pd.DataFrame:
         layers = layers.merge(block_positions(profile), on="layer")
     groups = layers.groupby([*error_keys(profile), *_LEVELS[by]], dropna=False, sort=False)
     extremes = {f"{name}{end}": (name, end) for name in ("x", "r") for end in ("min", "max")}
-    return groups.agg(**extremes, mean=("mean", "mean"), std=("std", "mean"), layers=("layer", "size")).reset_index()
+    return groups.agg(
+        **extremes, mean=("mean", "mean"), std=("std", "mean"), layers=("layer", "size"), masked=("masked", "sum")
+    ).reset_index()
 
 
 def layer_statistics(profile: pd.DataFrame) -> pd.DataFrame:
@@ -38,5 +41,8 @@ def layer_statistics(profile: pd.DataFrame) -> pd.DataFrame:
         mean=("relative", "mean"), std=("relative", "std"), n=("relative", "count"), broken=("broken", "any")
     ).reset_index()
     layers.loc[layers["broken"], ["mean", "std"]] = np.inf
+    masked = layers["mean"] == 0
     with np.errstate(divide="ignore"):
-        return layers.assign(x=np.log10(layers["mean"]), r=2 * np.log10(layers["std"]))
+        return layers.assign(
+            x=np.log10(layers["mean"].mask(masked)), r=2 * np.log10(layers["std"].mask(masked)), masked=masked
+        )

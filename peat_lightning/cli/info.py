@@ -7,11 +7,11 @@ import pandas as pd
 
 from peat_lightning.cli.terminal import console, print_json, print_table, progress_bar
 from peat_lightning.messages import PeatError, listing
+from peat_lightning.names import printable
 from peat_lightning.recording.budget import format_bytes
 from peat_lightning.recording.format import TensorEntry
 from peat_lightning.recording.reader import Recording
 from peat_lightning.recording.tensors import DamagedTensor
-from peat_lightning.report.names import printable
 
 
 def show_info(path: Path, *, as_json: bool) -> None:

@@ -10,13 +10,13 @@ import pandas as pd
 
 from peat_lightning.cli.terminal import console, is_leader, print_json, print_table, shared_work
 from peat_lightning.messages import PeatError, require_choice
+from peat_lightning.names import printable
 from peat_lightning.profiler.compare import compare
 from peat_lightning.profiler.playback import playback
 from peat_lightning.profiler.profile import check_suffix, load_profile, save_profile
 from peat_lightning.recording.reader import open_recording
 from peat_lightning.report import tables
 from peat_lightning.report.html import write_report
-from peat_lightning.report.names import printable
 
 
 @dataclass(frozen=True)

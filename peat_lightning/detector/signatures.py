@@ -74,7 +74,10 @@ def classify(profile: pd.DataFrame, *, th1: float = 1.0, th2: float = 10.0) -> p
 
 def _judge(evidence: Evidence, th1: float, th2: float) -> tuple[str, str]:
     if math.isnan(evidence.xmax) or evidence.xmax == math.inf:
-        return AMBIGUOUS, "the error is not finite" if evidence.xmax == math.inf else "the FP64 error is zero"
+        return (
+            AMBIGUOUS,
+            "the error is not finite" if evidence.xmax == math.inf else "the error, or the FP64 error, is zero",
+        )
     if evidence.xmax < 1:
         return ROUNDING, "no larger than FP32's own rounding"
     if evidence.observations < MIN_OBSERVATIONS:

@@ -36,20 +36,23 @@ class Strike:
     def is_precision(self) -> bool:
         return self.error in PRECISIONS
 
-    def draw(self, tensor: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        """The indices of the struck elements, and their new values."""
+    def draw(self, tensor: Tensor) -> tuple[list[int], Tensor]:
+        """The struck elements' positions in row-major order, and their new values."""
         random = Random(self.seed)
         positions = random.sample(range(tensor.numel()), min(self.num_pos, tensor.numel()))
-        values = CORRUPTIONS[self.error](tensor, positions, random, self.bit)
-        indices = torch.as_tensor(np.stack(np.unravel_index(positions, tensor.shape)), device=tensor.device)
-        return indices.unbind(), values
+        return positions, CORRUPTIONS[self.error](tensor.detach(), positions, random, self.bit)
 
     def corrupt(self, tensor: Tensor) -> Tensor:
         """A struck copy. The tensor itself is never written."""
         struck = tensor.detach().clone()
         if self.function is not None:
             return self._apply_custom(self.function, struck)
-        return struck.index_put_(*self.draw(struck)) if struck.numel() else struck
+        if struck.numel():
+            positions, values = self.draw(struck)
+            elements = torch.atleast_1d(struck)
+            indices = np.stack(np.unravel_index(positions, elements.shape))
+            elements.index_put_(tuple(torch.as_tensor(indices, device=struck.device)), values)
+        return struck
 
     def check(self, tensor: Tensor, layer: str) -> None:
         """Raise unless the tensor has the elements and the bit to be struck."""

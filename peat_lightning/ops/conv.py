@@ -3,12 +3,16 @@
 A module with a padding mode other than zeros pads first, so the op sees the padded input and no padding.
 """
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
-from peat_lightning.ops.base import Op
+from peat_lightning.ops.base import OUTPUT, Axis, Call, Op
+from peat_lightning.ops.product_budget import product_budgets
+from peat_lightning.ops.rounding import Budget, Rounding
+from peat_lightning.ops.shapes import crop, image_axes, odd, odd_sizes
 
 
 class Conv(Op):
@@ -23,6 +27,38 @@ class Conv(Op):
 
     def normalise(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {name: self._per_dimension(arguments[name]) for name in ("stride", "padding", "dilation")}
+
+    def independent_axes(self, call: Call) -> Iterator[Axis]:
+        channel, groups = call.input.dim() - 1 - self.dimensions, call["groups"]
+        if groups == 1:
+            yield Axis({"weight": (0,), "bias": (0,), OUTPUT: (channel,)})
+            yield Axis({"input": (channel,), "weight": (1,)})
+        elif call["weight"].shape[:2] == (groups, 1):  # depthwise
+            dims = {"input": (channel,), "weight": (0,), "bias": (0,), OUTPUT: (channel,)}
+            yield Axis(dims, counted_by=("groups",), partly_reached=True)
+        if channel:
+            yield Axis({"input": (0,), OUTPUT: (0,)}, partly_reached=True)
+
+    def budgets(
+        self, call: Call, grad_output: Tensor | None, results: Mapping[str, Tensor], rounding: Rounding
+    ) -> dict[str, Budget]:
+        return product_budgets(call, grad_output, results, rounding, channel_dim=-1 - self.dimensions)
+
+    def cropped(self, call: Call) -> Call:
+        sizes, channel_dim = odd_sizes(call.input.shape), -1 - self.dimensions
+        (outputs, per_group), groups = call["weight"].shape[:2], call["groups"]
+        if groups == 1:
+            outputs, per_group = odd(outputs), odd(per_group)
+        else:
+            outputs, groups = outputs // groups * odd(groups), odd(groups)
+        sizes[channel_dim] = per_group * groups
+        weight, bias = crop(call["weight"], [outputs, per_group]), crop(call["bias"], [outputs])
+        return call.replace(input=crop(call.input, sizes), weight=weight, bias=bias, groups=groups)
+
+    def axes(self, output: str, tensor: Tensor, call: Call) -> dict[str, int]:
+        if output in ("dW", "dB"):
+            return image_axes(tensor, ("output channel", "input channel"))
+        return image_axes(tensor, ("sample", "channel")[self.dimensions + 2 - tensor.dim() :])
 
     def _per_dimension(self, value: Any) -> Any:
         if isinstance(value, str):

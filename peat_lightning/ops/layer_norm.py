@@ -1,5 +1,6 @@
 """`layer_norm` and `rms_norm`: torch's modules, and the many that models write by hand."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import partial, reduce
@@ -9,7 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from peat_lightning.ops.base import ACTIVATION, WEIGHT, Call, Formula, Op
+from peat_lightning.ops.base import ACTIVATION, OUTPUT, WEIGHT, Axis, Call, Formula
+from peat_lightning.ops.norm import Norm
+from peat_lightning.ops.norm_budget import NormLayout
+from peat_lightning.ops.shapes import crop, odd_sizes, row_axes
 
 # The name only nominates: T5LayerNorm is an RMS norm, and Gemma's multiplies by `1 + weight`.
 _NORM_NAME = re.compile(r"(RMS|Layer)_?Norm", re.IGNORECASE)
@@ -17,10 +21,10 @@ _EPS_ATTRIBUTES = ("eps", "variance_epsilon", "epsilon", "_eps")
 _WEIGHT_ATTRIBUTES = ("weight", "scale", "gamma")
 
 
-class TrailingNorm(Op):
+class TrailingNorm(Norm):
     """A norm over the last dimensions."""
 
-    by_default = True
+    centred = True
 
     def normalise(self, arguments: dict[str, Any]) -> dict[str, Any]:
         eps = arguments["eps"]
@@ -32,6 +36,22 @@ class TrailingNorm(Op):
         # Hand-written norms promote mixed dtypes; torch's functions refuse most mixtures.
         common = reduce(torch.promote_types, (tensor.dtype for tensor in call.tensors.values()))
         return super().compute(call.map(lambda tensor: tensor.to(common)))
+
+    def layout(self, call: Call) -> NormLayout:
+        columns = math.prod(call["normalized_shape"])
+        return NormLayout((call.input.numel() // columns, 1, columns, 1), (2, 3), self.centred)
+
+    def independent_axes(self, call: Call) -> Iterator[Axis]:
+        rows = tuple(range(call.input.dim() - len(call["normalized_shape"])))
+        yield Axis({"input": rows, OUTPUT: rows})
+
+    def cropped(self, call: Call) -> Call:
+        tensors = {name: crop(tensor, odd_sizes(tensor.shape)) for name, tensor in call.tensors.items()}
+        return call.replace(**tensors, normalized_shape=tuple(odd_sizes(call["normalized_shape"])))
+
+    def axes(self, output: str, tensor: Tensor, call: Call) -> dict[str, int]:
+        columns = math.prod(call["normalized_shape"])
+        return {"column": columns} if output in ("dW", "dB") else row_axes(tensor, columns)
 
     def formulas(self, module: nn.Module) -> Iterator[Formula]:
         if not _NORM_NAME.search(type(module).__name__):
@@ -66,4 +86,5 @@ class RMSNorm(TrailingNorm):
     function = staticmethod(F.rms_norm)
     arguments = dict.fromkeys(("input", "normalized_shape", "weight", "eps"))
     operands = (ACTIVATION, WEIGHT)
+    centred = False
     modules = (nn.RMSNorm,)

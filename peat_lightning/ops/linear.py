@@ -1,11 +1,14 @@
 """`linear`: `nn.Linear`, GPT-2's `Conv1D`, and subclasses that write the product out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
-from peat_lightning.ops.base import Formula, Op
+from peat_lightning.ops.base import OUTPUT, Axis, Call, Formula, Op
+from peat_lightning.ops.product_budget import product_budgets
+from peat_lightning.ops.rounding import Budget, Rounding
+from peat_lightning.ops.shapes import crop, odd_sizes, row_axes
 
 
 class Linear(Op):
@@ -20,3 +23,27 @@ class Linear(Op):
             yield Formula(lambda layer, x: self.bind(x, layer.weight, layer.bias))
         elif any(base.__name__ == "Conv1D" for base in type(module).__mro__):
             yield Formula(lambda layer, x: self.bind(x, layer.weight.t(), layer.bias), transposed=True)
+
+    def independent_axes(self, call: Call) -> Iterator[Axis]:
+        last = call.input.dim() - 1
+        yield Axis({"input": tuple(range(last)), OUTPUT: tuple(range(last))})
+        yield Axis({"weight": (0,), "bias": (0,), OUTPUT: (last,)})
+        yield Axis({"input": (last,), "weight": (1,)})
+
+    def budgets(
+        self, call: Call, grad_output: Tensor | None, results: Mapping[str, Tensor], rounding: Rounding
+    ) -> dict[str, Budget]:
+        return product_budgets(call, grad_output, results, rounding, channel_dim=-1)
+
+    def cropped(self, call: Call) -> Call:
+        weight_sizes = odd_sizes(call["weight"].shape)
+        return call.replace(
+            input=crop(call.input, odd_sizes(call.input.shape)),
+            weight=crop(call["weight"], weight_sizes),
+            bias=crop(call["bias"], weight_sizes[:1]),
+        )
+
+    def axes(self, output: str, tensor: Tensor, call: Call) -> dict[str, int]:
+        if output in ("dW", "dB"):
+            return dict(zip(("output feature", "input feature"), tensor.shape, strict=False))
+        return row_axes(tensor, tensor.shape[-1])

@@ -1,6 +1,7 @@
 """The known ops, and the `op=` argument."""
 
 from peat_lightning.messages import require_choice
+from peat_lightning.ops.attention import Attention
 from peat_lightning.ops.base import Op
 from peat_lightning.ops.batch_norm import BatchNorm
 from peat_lightning.ops.conv import Conv
@@ -10,7 +11,8 @@ from peat_lightning.ops.linear import Linear
 from peat_lightning.selection import Names, as_names
 
 OPS: dict[str, Op] = {
-    op.name: op for op in (Linear(), Conv(1), Conv(2), Conv(3), BatchNorm(), LayerNorm(), RMSNorm(), GroupNorm())
+    op.name: op
+    for op in (Linear(), Conv(1), Conv(2), Conv(3), BatchNorm(), LayerNorm(), RMSNorm(), GroupNorm(), Attention())
 }
 
 

@@ -1,7 +1,7 @@
 """Runs an op's forward and backward kernels on given operands, clean or struck. Training and playback share it."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +21,11 @@ def phase_of(op: Op, output: str) -> str:
 
 def current_autocast(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def own_randomness(device: torch.device) -> AbstractContextManager[None]:
+    """Whatever is drawn in here, the run's random numbers go on as if nothing had been."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 @contextmanager
@@ -68,25 +73,16 @@ class Inputs:
         """The operands whose gradients these phases produce. The bias's belongs to no fault."""
         if self.grad_output is None:
             return []
-        return [operand for operand in self.call.operands if operand.strikable and operand.phase in phases]
+        return [operand for operand in self.call.differentiable if operand.strikable and operand.phase in phases]
 
     def run(self, phases: Collection[str]) -> Results:
-        results = self.differentiate(self.differentiated(phases))
-        return {name: result for name, result in results.items() if name != OUTPUT or "fwd" in phases}
-
-    def differentiate(self, operands: Sequence[Operand]) -> Results:
-        """The output, and the gradients of `operands`."""
-        call = self.call.map(Tensor.detach).with_own_state()
-        leaves = [call[operand.argument].requires_grad_() for operand in operands]
-        device = call.input.device.type
-        with torch.enable_grad():
-            with torch.autocast(device, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
-                output = call.op.compute(call)
-            if not leaves or self.grad_output is None:
-                return {OUTPUT: output.detach()}
-            with torch.autocast(device, enabled=False):
-                gradients = torch.autograd.grad(output, leaves, self.grad_output.to(output.dtype))
-        return {OUTPUT: output.detach(), **{o.gradient: g for o, g in zip(operands, gradients, strict=True)}}
+        operands = self.differentiated(phases)
+        if self.call.input.dtype == torch.float64 and not self.call.op.by_default:  # it may need to work in blocks
+            results = self.call.op.reference(self.call, self.grad_output if operands else None)
+        else:
+            results = self.call.differentiate(operands, self.grad_output, self.autocast)
+        names = [*([OUTPUT] if "fwd" in phases else []), *(operand.gradient for operand in operands)]
+        return {name: results[name] for name in names}
 
     def corrupted(self, strikes: Sequence[Strike]) -> "Inputs":
         inputs = self
@@ -97,7 +93,7 @@ class Inputs:
 
     def run_in_precision(self, errors: Sequence[str], phases: Collection[str]) -> Results:
         """Operands and results are rounded, and the arithmetic between is FP32, as on a tensor core."""
-        device = self.call.input.device
+        op, device = self.call.op, self.call.input.device
         if "fp64" in errors and device.type == "mps":  # it has no FP64
             return self.to(torch.float32, torch.device("cpu")).run_in_precision(errors, phases)
 
@@ -106,7 +102,9 @@ class Inputs:
                 tensor = PRECISIONS[error](tensor)
             return tensor
 
-        call = self.call.replace(**{o.argument: rounded(self.call[o.argument]) for o in self.call.operands})
+        call = self.call.replace(
+            **{o.argument: op.rounded(o.argument, self.call[o.argument], rounded) for o in self.call.operands}
+        )
         inputs = Inputs(call, None if self.grad_output is None else rounded(self.grad_output)).to(call.input.dtype)
         with full_fp32(device):
             return {name: rounded(result) for name, result in inputs.run(phases).items()}

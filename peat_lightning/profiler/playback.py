@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import torch
@@ -15,7 +16,7 @@ from peat_lightning.ops.base import GRAD_OUTPUT
 from peat_lightning.profiler.profile import Row, pack, unpack
 from peat_lightning.profiler.replay import Replay
 from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples
-from peat_lightning.recording.reader import RecordingLike, open_recording, warn_unless_golden
+from peat_lightning.recording.reader import RecordingLike, Steps, choose_samples, open_recording, warn_unless_golden
 from peat_lightning.recording.sample import Sample
 from peat_lightning.selection import Names
 
@@ -33,6 +34,7 @@ def playback(
     seed: int = 0,
     device: Device = None,
     bit: int | None = None,
+    steps: Steps = None,
     progress: Progress = None,
     distributed: bool = False,
 ) -> pd.DataFrame:
@@ -48,13 +50,14 @@ def playback(
         seed: Decides the draws. Trial 0 strikes what a `PEATCallback` with that seed strikes.
         device: The default is the kind it was recorded on, if present, and otherwise the CPU.
         bit: The bit that `bitflip` flips. The default is a random one.
+        steps: Only these of the recorded steps.
         progress: Called with the samples done and their total.
         distributed: Share the samples among the default process group. Every process must make the call.
     """
     templates = _templates(errors, require_integer("num_pos", num_pos, 1), bit)
     trials, seed = require_integer("trials", trials, 1), require_integer("seed", seed, 0)
     opened = open_recording(recording)
-    samples = list(opened.samples(layers, op))
+    samples = choose_samples(opened, layers, op, steps)
     chosen = choose_device(device, samples[0]._entry.device)
     _check_sizes(samples, templates)
     warn_unless_golden(opened)
@@ -93,7 +96,7 @@ def _check_sizes(samples: Sequence[Sample], templates: Sequence[Strike]) -> None
         entry, op = sample._entry, sample._known_op()
         operands = {operand.name: entry.tensors.get(operand.argument) for operand in op.operands if operand.strikable}
         for name, tensor in (operands | {GRAD_OUTPUT: entry.grad_output}).items():
-            if tensor is not None and math.prod(tensor.shape):
+            if tensor is not None and "float" in tensor.dtype and math.prod(tensor.shape):
                 for template in checked:
                     blank = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
                     replace(template, operand=name).check(blank, sample.layer)
@@ -106,6 +109,6 @@ def _rows(replay: Replay, template: Strike, trials: int, seed: int) -> Iterator[
     sample = replay.sample
     for phase, operand in replay.op.sites():
         site = (template.error, phase, operand)
-        for trial in range(trials):
-            drawn = derive_seed(seed, step=sample.step, layer=sample.layer, rank=sample.rank, site=site, draw=trial)
-            yield from replay.corruption_rows(replace(template, phase=phase, operand=operand, seed=drawn), trial)
+        where = partial(derive_seed, seed, step=sample.step, layer=sample.layer, rank=sample.rank, site=site)
+        strikes = [replace(template, phase=phase, operand=operand, seed=where(draw=trial)) for trial in range(trials)]
+        yield from replay.corruption_rows(strikes)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from peat_lightning.faults.strike import CUSTOM, PHASES, Strike
+from peat_lightning.ops.base import OUTPUT
 from peat_lightning.profiler.kernels import Inputs, Results, full_fp32, phase_of
 from peat_lightning.profiler.profile import Row
 from peat_lightning.profiler.scores import Scores, moments, score
+from peat_lightning.profiler.slices import Patch, Slicer
 from peat_lightning.recording.sample import Sample
 
 DRIFT = "drift"
@@ -19,8 +21,9 @@ DRIFT = "drift"
 class Replay:
     def __init__(self, sample: Sample, device: torch.device) -> None:
         self.sample, self.device = sample, device
-        self.inputs = Inputs(sample._load_call(device), sample._load_grad_output(device), sample.autocast)
-        self.op = self.inputs.call.op
+        call = sample._load_call(device)
+        self.op = call.op
+        self.inputs = Inputs(call.op.replayable(call), sample._load_grad_output(device), sample.autocast)
 
     @cached_property
     def golden(self) -> Results:
@@ -31,21 +34,45 @@ class Replay:
             return self._rows(self._floor, error=error)
         return self._rows(self._scores(self.inputs.run_in_precision([error], PHASES), self.golden), error=error)
 
-    def corruption_rows(self, strike: Strike, trial: int) -> list[Row]:
-        if self.inputs.get(strike.operand) is None or not self._produces(strike.phase):
+    def corruption_rows(self, trials: Sequence[Strike]) -> list[Row]:
+        """For strikes that differ only in their seeds."""
+        if self.inputs.get(trials[0].operand) is None or not self._produces(trials[0].phase):
             return []
-        return self._strike_rows(strike, self._scores(self._in_fp32([strike], [strike.phase]), self.golden), trial)
+        scores = self._sliced_scores(trials) or [
+            self._scores(self._in_fp32([s], [s.phase]), self.golden) for s in trials
+        ]
+        return [row for trial, strike in enumerate(trials) for row in self._strike_rows(strike, scores[trial], trial)]
+
+    def _sliced_scores(self, trials: Sequence[Strike]) -> list[dict[str, Scores]] | None:
+        slicer = Slicer.for_strike(self.inputs, trials[0])
+        # A NaN in the golden result must show, wherever it lies.
+        if slicer is None or not math.isfinite(self._floor[slicer.output].mean):
+            return None
+        golden, scores = self.golden[slicer.output], []
+        batch = max(slicer.length // trials[0].num_pos, 1)  # never more than one whole result at a time
+        for start in range(0, len(trials), batch):
+            with full_fp32(self.device):
+                patches = slicer.patches(trials[start : start + batch], torch.float32)
+            scores += [{slicer.output: self._patch_scores(slicer.output, patch, golden)} for patch in patches]
+        return scores
+
+    def _patch_scores(self, output: str, patch: Patch | None, clean: Tensor) -> Scores:
+        if patch is None:
+            return Scores(0.0, 0.0, 0.0, 0.0)
+        return score(patch.values, clean[patch.index], clean.numel()).divided(self._loss_scale(output))
 
     def injected_rows(self) -> list[Row]:
         """What each runtime fault did, alone, in the dtypes that training ran in."""
         strikes = self.sample._load_strikes()
         clean = self.inputs.run({strike.phase for strike in strikes}) if strikes else {}
-        rows = []
-        for strike in strikes:
-            struck = self.inputs.run_struck([strike], [strike.phase])
-            scores = self._scores({name: result.to(clean[name]) for name, result in struck.items()}, clean)
-            rows += self._strike_rows(strike, scores, trial=0)
-        return rows
+        return [row for strike in strikes for row in self._strike_rows(strike, self._injected(strike, clean), trial=0)]
+
+    def _injected(self, strike: Strike, clean: Results) -> dict[str, Scores]:
+        slicer = Slicer.for_strike(self.inputs, strike)
+        if slicer and math.isfinite(self._floor[name := slicer.output].mean):
+            return {name: self._patch_scores(name, slicer.exact_patch(strike, clean[name]), clean[name])}
+        struck = self.inputs.run_struck([strike], [strike.phase])
+        return self._scores({name: result.to(clean[name]) for name, result in struck.items()}, clean)
 
     def drift_rows(self, golden: "Replay") -> list[Row]:
         """Algorithm 2's propagated error: this run's results against the golden run's."""
@@ -57,7 +84,7 @@ class Replay:
         for phase in PHASES:
             if in_phase := [strike for strike in strikes if strike.phase == phase]:
                 results |= self._in_fp32(in_phase, [phase])
-        return {name: self._unscaled(name, result) for name, result in results.items()}
+        return {name: result / self._loss_scale(name) for name, result in results.items()}
 
     def _in_fp32(self, strikes: Sequence[Strike], phases: Sequence[str]) -> Results:
         # Struck before the cast, so that a flipped bit is one of the recorded dtype's.
@@ -72,15 +99,12 @@ class Replay:
     def _floor(self) -> dict[str, Scores]:
         return self._scores(self.inputs.run_in_precision(["fp64"], PHASES), self.golden)
 
-    def _unscaled(self, output: str, result: Tensor) -> Tensor:
-        scale = self.sample._entry.loss_scale
-        if scale == 1 or phase_of(self.op, output) == "fwd":
-            return result
-        return result.to(torch.promote_types(result.dtype, torch.float32)) / scale
+    def _loss_scale(self, output: str) -> float:
+        return 1.0 if output == OUTPUT else self.sample._entry.loss_scale
 
     def _scores(self, results: Results, golden: Results) -> dict[str, Scores]:
         return {
-            name: score(self._unscaled(name, result), self._unscaled(name, golden[name].to(result.device)))
+            name: score(result, golden[name].to(result.device)).divided(self._loss_scale(name))
             for name, result in results.items()
         }
 
@@ -100,17 +124,17 @@ class Replay:
 
     @cached_property
     def _context(self) -> Row:
-        return sample_context(self.sample, self.inputs)
+        return sample_context(self.sample, self.inputs, self.sample._entry.loss_scale)
 
 
-def sample_context(sample: Sample, inputs: Inputs) -> Row:
+def sample_context(sample: Sample, inputs: Inputs, loss_scale: float) -> Row:
     """The columns that all rows of a sample share."""
     weight, activation = inputs.get("weight"), inputs.call.input
     context: Row = {name: getattr(sample, name) for name in ("layer", "op", "epoch", "step", "call", "rank")}
     for name, tensor in (("weight", weight), ("activation", activation)):
         context |= dict(zip((f"{name}_mean", f"{name}_var", f"{name}_max"), moments(tensor), strict=True))
     return context | {
-        "grad_output_max": moments(inputs.grad_output).largest / sample._entry.loss_scale,
+        "grad_output_max": moments(inputs.grad_output).largest / loss_scale,
         "fault_active": sample._step.fault_active,
         "weight_shape": None if weight is None else "x".join(map(str, weight.shape)),
         "input_shape": "x".join(map(str, activation.shape)),

@@ -25,6 +25,10 @@ class Scores(NamedTuple):
     top10: float
     variance: float
 
+    def divided(self, factor: float) -> "Scores":
+        """The scores of the error divided by `factor`, such as a loss scale."""
+        return Scores(self.max / factor, self.mean / factor, self.top10 / factor, self.variance / factor**2)
+
 
 class Moments(NamedTuple):
     mean: float = math.nan

@@ -1,15 +1,17 @@
 """`Recording`: a lazy, read-only view of a recording's folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
 from peat_lightning.messages import PeatError, listing, warn
 from peat_lightning.ops.registry import choose_ops
-from peat_lightning.recording.format import MANIFEST, read_manifest, read_steps
+from peat_lightning.recording.format import MANIFEST, StepEntry, read_manifest, read_steps
 from peat_lightning.recording.sample import Sample
 from peat_lightning.recording.tensors import TensorFiles
 from peat_lightning.selection import Names, as_names, select
+
+Steps = int | Iterable[int] | None
 
 
 class Recording:
@@ -46,12 +48,18 @@ class Recording:
         paths = [self.path / file for file in {MANIFEST}.union(*(step.files() for step in self._steps))]
         return sum(path.stat().st_size for path in paths if path.exists())
 
-    def samples(self, layers: Names = None, op: Names = None) -> Iterator[Sample]:
-        """The samples of the chosen layers and ops (default: all), by step, then rank, then order of call."""
-        chosen = set(self._select(layers, op))
-        return (
-            Sample(step, entry, self._files) for step in self._steps for entry in step.samples if entry.layer in chosen
-        )
+    def samples(self, layers: Names = None, op: Names = None, *, steps: Steps = None) -> Iterator[Sample]:
+        """The samples of the chosen layers, ops and steps (default: all), by step, then rank, then order of call."""
+        chosen, when = set(self._select(layers, op)), self._select_steps(steps)
+        return (Sample(step, entry, self._files) for step in when for entry in step.samples if entry.layer in chosen)
+
+    def _select_steps(self, steps: Steps) -> list[StepEntry]:
+        if steps is None:
+            return self._steps
+        wanted = list(steps) if isinstance(steps, Iterable) else [steps]
+        if not wanted or any(step not in self.steps for step in wanted):
+            raise PeatError(f"steps={steps!r} is not among the recorded steps, {listing(self.steps, most=20)}")
+        return [step for step in self._steps if step.step in wanted]
 
     def _select(self, layers: Names, op: Names) -> list[str]:
         names = select(as_names("layers", layers), self.layers)
@@ -81,3 +89,9 @@ def open_recording(recording: RecordingLike) -> Recording:
 def warn_unless_golden(recording: Recording) -> None:
     if faults := recording._manifest.faults:
         warn(f"{str(recording.path)!r} is not a golden run: it was trained with {', '.join(faults)}")
+
+
+def choose_samples(recording: Recording, layers: Names, op: Names, steps: Steps) -> list[Sample]:
+    if not (samples := list(recording.samples(layers, op, steps=steps))):
+        raise PeatError(f"the chosen layers have no samples at steps={steps!r}; choose others")
+    return samples

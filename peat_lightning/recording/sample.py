@@ -59,15 +59,22 @@ class Sample:
 
     def _known_op(self) -> Op:
         if self.op not in OPS:
-            raise PeatError(f"layer {self.layer!r} was recorded as op {self.op!r}, which is not registered")
+            raise PeatError(
+                f"layer {self.layer!r} was recorded as op {self.op!r}, which is not registered; "
+                "import the module that calls register_op for it (peat --import MODULE)"
+            )
         return OPS[self.op]
 
     def _load_call(self, device: torch.device) -> Call:
         op, entry = self._known_op(), self._entry
-        if {*entry.tensors, *entry.settings} != {*op.arguments} or op.operands[0].argument not in entry.tensors:
+        if {*entry.tensors, *entry.settings} != {*op.arguments} or not any(
+            tensor.dtype.count("float") for tensor in entry.tensors.values()
+        ):
             raise PeatError(f"{self} does not hold the arguments of {self.op}: its step's file is damaged")
         tensors = {name: self._load(tensor, device) for name, tensor in entry.tensors.items()}
-        return Call(op, {**entry.settings, **tensors})
+        return op.call(
+            {**entry.settings, **tensors}, [name for name, tensor in entry.tensors.items() if tensor.requires_grad]
+        )
 
     def _load_grad_output(self, device: torch.device) -> Tensor | None:
         """As the kernel received it: still multiplied by the loss scale."""

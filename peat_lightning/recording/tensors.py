@@ -59,7 +59,8 @@ def with_strides(values: Tensor, strides: tuple[int, ...], device: torch.device)
     """A copy of `values` laid out with `strides`. Gaps hold zeros."""
     size = span(tuple(values.shape), strides)
     allocate = torch.empty if size == values.numel() else torch.zeros
-    restored = allocate(size, dtype=values.dtype, device=device).as_strided(values.shape, strides)
+    # Never less than the dense size: a kernel that ignores strides must give a wrong answer, and not crash.
+    restored = allocate(max(size, values.numel()), dtype=values.dtype, device=device).as_strided(values.shape, strides)
     once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)  # expanded dimensions overlap
     restored[once].copy_(values[once])
     return restored

@@ -9,9 +9,9 @@ import numpy as np
 
 from peat_lightning.analyzer.correlation import spearman
 from peat_lightning.messages import log
+from peat_lightning.names import slug
 from peat_lightning.profiler.profile import METRICS, SCORES, Row
 from peat_lightning.profiler.replay import DRIFT
-from peat_lightning.report.names import slug
 from peat_lightning.selection import spread
 
 MAX_STRUCK_CURVES = 16
@@ -40,7 +40,9 @@ class Dashboard:
         scalars = {**self._summaries(rows), **self._curves(rows), **dict(self._correlations(self.remember(rows)))}
         return {f"{self.prefix}_{tag}": float(value) for tag, value in scalars.items()}
 
-    def layout(self, *, has_faults: bool, has_golden: bool, ops: Iterable[str]) -> dict[str, dict[str, list]]:
+    def layout(
+        self, *, has_faults: bool, has_swaps: bool, has_golden: bool, ops: Iterable[str]
+    ) -> dict[str, dict[str, list]]:
         """For the Custom Scalars tab, which opens its categories in this order."""
 
         def chart(pattern: str) -> list:
@@ -53,6 +55,9 @@ class Dashboard:
         if has_faults:
             first["Fault active"] = chart("/fault_active")
             first["Injected error, top 10%, worst layer"] = chart("_ops/[^/]+/fault_.*/top10_worst")
+        if has_swaps:
+            first["Verdict: 0 pass, 1 inconclusive, 2 imprecise, 3 fail"] = chart("_verdict/.*/status")
+            first["Share of the rounding budget used"] = chart("_verdict/.*/budget_used")
         if has_golden:
             first["Drift from the golden run, top 10%, worst layer"] = chart("_ops/[^/]+/drift/O/top10_worst")
         first |= {"Loss": user_chart("loss"), "Accuracy": user_chart("(acc|f1)")}

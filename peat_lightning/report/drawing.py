@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from peat_lightning.report.names import printable
+from peat_lightning.names import printable
 from peat_lightning.selection import spread
 
 WIDTH = 13

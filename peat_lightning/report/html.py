@@ -11,13 +11,15 @@ import pandas as pd
 from matplotlib.image import imread
 from torch.utils.tensorboard import SummaryWriter
 
+from peat_lightning.detector.verdict import Verdict
 from peat_lightning.messages import PeatError
+from peat_lightning.names import slug
 from peat_lightning.profiler.profile import COLUMNS, require_columns
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.report import tables
 from peat_lightning.report.drawing import Picture
 from peat_lightning.report.figures import profile_figures, side_by_side
-from peat_lightning.report.names import slug
+from peat_lightning.report.verdict_figures import verdict_figures
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -33,7 +35,7 @@ th, td { padding: .25em .8em; border-bottom: 1px solid #d0d7de; text-align: left
 <h1>PEAT report</h1>
 """  # noqa: E501
 
-Result = pd.DataFrame
+Result = pd.DataFrame | Verdict
 Part = str | Picture
 
 
@@ -43,7 +45,7 @@ def write_report(
     """Writes a self-contained HTML report, and returns its path.
 
     Args:
-        results: A profile, or a dict of named ones to set side by side.
+        results: A profile, a verdict, or a dict of named ones to set side by side.
         path: The HTML file.
         tensorboard: A folder for a TensorBoard run that gets the figures too.
     """
@@ -62,14 +64,25 @@ def write_report(
 
 
 def _parts(named: Mapping[str, Result]) -> Iterator[tuple[str, Part]]:
-    for result in named.values():
-        require_columns(result, COLUMNS)
-    if len(named) > 1 and (picture := side_by_side(named)):
+    profiles = {name: result.profile if isinstance(result, Verdict) else result for name, result in named.items()}
+    for profile in profiles.values():
+        require_columns(profile, COLUMNS)
+    if len(named) > 1 and (picture := side_by_side(profiles)):
         yield "", picture
     for name, result in named.items():
         if name != "":
             yield name, f"<h2>{escape(str(name))}</h2>"
-        yield from ((str(name), part) for part in _profile_parts(result))
+        parts = _verdict_parts(result) if isinstance(result, Verdict) else _profile_parts(result)
+        yield from ((str(name), part) for part in parts)
+
+
+def _verdict_parts(verdict: Verdict) -> Iterator[Part]:
+    yield f"<pre>{escape(str(verdict))}</pre>"
+    if verdict.findings:
+        yield _folded("Every finding", pd.DataFrame(map(vars, verdict.findings), dtype=object))
+    yield from verdict_figures(verdict)
+    if len(verdict.profile):
+        yield from _profile_parts(verdict.profile)
 
 
 def _profile_parts(profile: pd.DataFrame) -> Iterator[Part]:

@@ -1,5 +1,6 @@
 """A `Fault`, fitted to one run: its layers, its window in steps, and its strikes."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,9 +8,11 @@ from dataclasses import replace
 from peat_lightning.faults.fault import Fault, as_ranks
 from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.faults.strike import CUSTOM, PHASES, Strike, derive_seed
+from peat_lightning.faults.swap import Swap
 from peat_lightning.faults.window import Window, fit_to_run
 from peat_lightning.messages import PeatError, listing, log, warn
 from peat_lightning.ops.base import Op
+from peat_lightning.ops.registry import choose_ops
 from peat_lightning.training.layers import ModelLayers
 from peat_lightning.training.run import Position, Run
 
@@ -44,31 +47,49 @@ class Timing:
         self.was_due |= self.is_due
 
 
-class ActiveFault:
-    def __init__(self, fault: Fault, label: str, draw: int, model: ModelLayers, run: Run) -> None:
-        self.fault, self.label, self._draw, self._run = fault, label, draw, run
-        self._ranks = as_ranks(fault.ranks) or tuple(range(run.world_size))
-        run.check_ranks(self._ranks)
-        self.timing = Timing(fault.window, fault.every, run)
-        self.layers = model.choose(fault.layers, fault.op)
-        self.templates = {layer.name: self._templates(layer.op) for layer in self.layers}
-        self.fired: set[str] = set()
-        self._check_weights()
-        if run.rank == 0:
-            log.info(f"{fault} strikes {len(self.layers)} layers: {listing(self.templates)}")
+class Intervention(ABC):
+    """What a fault and a swap share: layers, ranks and a window."""
 
-    def strikes(self, layer: str, position: Position, seed: int) -> list[Strike]:
-        if not self.timing.is_due or self._run.rank not in self._ranks:
-            return []
-        return [replace(strike, seed=self._seed(strike, layer, position, seed)) for strike in self.templates[layer]]
+    def __init__(self, spec: Fault | Swap, label: str, model: ModelLayers, run: Run, every: int) -> None:
+        self.spec, self.label, self._run = spec, label, run
+        self._ranks = as_ranks(spec.ranks) or tuple(range(run.world_size))
+        run.check_ranks(self._ranks)
+        self.timing = Timing(spec.window, every, run)
+        self.layers = model.choose(spec.layers, spec.op)
+        self.fired: set[str] = set()
+        if run.rank == 0:
+            log.info(f"{spec} applies to {len(self.layers)} layers: {listing(layer.name for layer in self.layers)}")
+
+    @property
+    def is_here(self) -> bool:
+        """Whether it applies to this step, in this process."""
+        return self.timing.is_due and self._run.rank in self._ranks
+
+    @abstractmethod
+    def idle_reason(self) -> str: ...
 
     def warn_if_idle(self) -> None:
         if self._run.rank != self._ranks[0]:
             return
         if not self.timing.has_begun:
-            warn(f"{self.fault} never fired: training ended before its window opened")
-        elif self.timing.was_due and (idle := [name for name in self.templates if name not in self.fired]):
-            warn(f"{self.fault} never fired in {listing(idle, most=12)}: {_NEVER_FIRES[self.fault.phase or 'fwd']}")
+            warn(f"{self.spec} never fired: training ended before its window opened")
+        elif self.timing.was_due and (idle := [layer.name for layer in self.layers if layer.name not in self.fired]):
+            warn(f"{self.spec} never fired in {listing(idle, most=12)}: {self.idle_reason()}")
+
+
+class ActiveFault(Intervention):
+    def __init__(self, fault: Fault, label: str, draw: int, model: ModelLayers, run: Run) -> None:
+        super().__init__(fault, label, model, run, fault.every)
+        self.fault, self._draw = fault, draw
+        self.templates = {layer.name: self._templates(layer.op) for layer in self.layers}
+        self._check_weights()
+
+    def idle_reason(self) -> str:
+        return _NEVER_FIRES[self.fault.phase or "fwd"]
+
+    def strikes(self, layer: str, position: Position, seed: int) -> list[Strike]:
+        templates = self.templates[layer] if self.is_here else []
+        return [replace(strike, seed=self._seed(strike, layer, position, seed)) for strike in templates]
 
     def _seed(self, strike: Strike, layer: str, position: Position, seed: int) -> int:
         return derive_seed(
@@ -111,19 +132,15 @@ def _resolve_operand(op: Op, phase: str, operand: str | None) -> str:
     return operand
 
 
-def activate(faults: Sequence[Fault], model: ModelLayers, run: Run, earlier: Sequence[Fault]) -> list[ActiveFault]:
-    """Each fault gets a label, such as `rv-fwd-weight`. Those of one kind are numbered, and draw apart.
-
-    `earlier` holds the faults of the trainer's earlier callbacks.
-    """
-    seen = Counter(_kind(fault) for fault in earlier)
-    active = []
-    for fault in faults:
-        kind = _kind(fault)
-        label = f"{kind}-{seen[kind] + 1}" if seen[kind] else kind
-        active.append(ActiveFault(fault, label, seen[kind], model, run))
+def labels(specs: Sequence[Fault | Swap]) -> list[tuple[str, int]]:
+    """Each one's label, such as `rv-fwd-weight`, and its number among those of one kind, by which they draw apart."""
+    seen: Counter[str] = Counter()
+    numbered = []
+    for spec in specs:
+        kind = f"swap-{spec.op}" if isinstance(spec, Swap) else _kind(spec)
+        numbered.append((f"{kind}-{seen[kind] + 1}" if seen[kind] else kind, seen[kind]))
         seen[kind] += 1
-    return active
+    return numbered
 
 
 def _kind(fault: Fault) -> str:
@@ -131,4 +148,6 @@ def _kind(fault: Fault) -> str:
         return f"{fault.error}-{fault.phase}" if fault.phase else fault.error
     phase = fault.phase or "fwd"
     operand = fault.operand or ("activation" if phase == "weight_grad" else "weight")
-    return f"{fault.error if isinstance(fault.error, str) else CUSTOM}-{phase}-{operand}"
+    kind = f"{fault.error if isinstance(fault.error, str) else CUSTOM}-{phase}"
+    has_default = all(op.by_default for op in choose_ops(fault.op))  # other ops' default operands differ
+    return f"{kind}-{operand}" if fault.operand or has_default else kind

@@ -4,7 +4,8 @@ The module always runs its own clean kernel, so its state and every result that 
 they were. A struck result is computed beside it, and takes the clean one's place.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.base import GRAD_OUTPUT, OUTPUT, Call, Operand
-from peat_lightning.profiler.kernels import Inputs, Results, current_autocast
+from peat_lightning.profiler.kernels import Inputs, Results, current_autocast, own_randomness
+from peat_lightning.profiler.slices import Slicer
 
 
 class _Graft(torch.autograd.Function):
@@ -58,16 +60,17 @@ class Injection:
         self._grad_output: Tensor | None = None
         self._autocast: torch.dtype | None = None
         self._pending_taps = self._taps = 0
+        self._same_dropout: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def run(self, call: Call, native: Callable[[Call], Tensor]) -> Tensor:
         self._autocast = current_autocast(call.input.device)
         present = {GRAD_OUTPUT, None, *(operand.name for operand in call.operands)}
         self._strikes = [strike for strike in self._strikes if strike.operand in present]
-        tapped = self._tap(call) if torch.is_grad_enabled() else call
-        output = native(tapped)
+        if call.op.is_random(call):
+            self._same_dropout = _replayed_randomness(call.input.device)
+        output = native(self._tap(call) if torch.is_grad_enabled() else call)
         if self._in("fwd"):
-            struck = self._struck(Inputs(call, None, self._autocast), "fwd", {OUTPUT: output})
-            output = graft(struck[OUTPUT], gradient_to=output)
+            output = self._struck(Inputs(call, None, self._autocast), "fwd", {OUTPUT: output})[OUTPUT]
         return watch_gradient(output, self._keep_grad_output) if self._taps else output
 
     def _in(self, phase: str) -> list[Strike]:
@@ -78,7 +81,9 @@ class Injection:
         names = list(call.tensors)
         blank = call.replace(**dict.fromkeys(names))  # the graph must not keep activations alive by reference
         for phase in ("input_grad", "weight_grad"):
-            targets = [o for o in call.op.gradients(phase) if o in call.operands and call[o.argument].requires_grad]
+            targets = [
+                o for o in call.op.gradients(phase) if o in call.differentiable and call[o.argument].requires_grad
+            ]
             if self._in(phase) and targets:
                 saved = saved or self._snapshot(call)
 
@@ -112,19 +117,52 @@ class Injection:
         self._pending_taps -= 1
         if not self._pending_taps:
             self._grad_output = None
-        return [graft(struck[name], gradient_to=gradient) for name, gradient in clean.items()]
+        return list(struck.values())
 
     def _struck(self, inputs: Inputs, phase: str, clean: Results) -> Results:
         strikes = self._in(phase)
+        slicer = Slicer.for_strike(inputs, strikes[0]) if len(strikes) == 1 else None
         with torch.no_grad():
+            struck = self._patched(slicer, strikes[0], clean) if slicer else self._whole(inputs, phase, clean)
+        for strike in strikes:
+            self._on_fire(strike)
+        return {
+            name: kept if struck[name] is kept else graft(struck[name], gradient_to=kept)
+            for name, kept in clean.items()
+        }
+
+    def _patched(self, slicer: Slicer, strike: Strike, clean: Results) -> Results:
+        result = clean[slicer.output]
+        if patch := slicer.exact_patch(strike, result):
+            # torch's own kernels return fresh tensors, and their backward passes do not read them.
+            result = result.clone() if self._hand_written else result
+            result.data[patch.index] = patch.values
+        return {slicer.output: result}
+
+    def _whole(self, inputs: Inputs, phase: str, clean: Results) -> Results:
+        strikes = self._in(phase)
+        with self._same_dropout():
             struck = inputs.run_struck(strikes, [phase])
-            if self._hand_written and not any(strike.is_precision for strike in strikes):
-                # The module rounds in its own way, which must survive wherever the strike does not reach.
+        if self._hand_written and not any(strike.is_precision for strike in strikes):
+            # The module rounds in its own way, which must survive wherever the strike does not reach.
+            with self._same_dropout():
                 unstruck = inputs.run([phase])
-                struck = {name: clean[name].where(struck[name] == unstruck[name], struck[name]) for name in clean}
-            for strike in strikes:
-                self._on_fire(strike)
-            return {name: _like(clean[name], struck[name]) for name in clean}
+            struck = {name: clean[name].where(struck[name] == unstruck[name], struck[name]) for name in clean}
+        return {name: _like(clean[name], struck[name]) for name in clean}
+
+
+def _replayed_randomness(device: torch.device) -> Callable[[], AbstractContextManager[None]]:
+    """A context in which the draws that come next are made again, without using up any more."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    state = generator.get_state()
+
+    @contextmanager
+    def replayed() -> Iterator[None]:
+        with own_randomness(device):
+            generator.set_state(state)
+            yield
+
+    return replayed
 
 
 def _like(model: Tensor, values: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from peat_lightning.faults.strike import Strike
 from peat_lightning.messages import one_line, warn
 from peat_lightning.ops.base import Call, Formula, Op
-from peat_lightning.ops.recognition import Layer
+from peat_lightning.ops.recognition import Layer, verify_reference
 from peat_lightning.profiler.kernels import Inputs
 from peat_lightning.training.capture import SampleCapture, StepCapture
 from peat_lightning.training.injection import Injection, graft, watch_gradient
@@ -32,6 +33,10 @@ class Plan:
     #: Strikes of later steps, to be checked now against the shapes of the operands.
     checks: list[Strike] = field(default_factory=list)
     capture: StepCapture | None = None
+    #: A kernel to run in place of the module's own.
+    kernel: Native | None = None
+    #: Whether a registered op's reference is to be checked against the module.
+    verify: bool = False
     is_live: Callable[[], bool] = lambda: True
 
 
@@ -69,33 +74,39 @@ class Interceptor(Override[Plan | None]):
         plans = [plan for plan in self.members if plan and plan.is_live()]
         outer, _innermost.interceptor = _innermost.interceptor, self
         try:
-            if not plans:
-                return self.__wrapped__(*args, **kwargs)
-            layer = plans[0].layer
-            if layer.formula:
-                return self._through_formula(layer, layer.formula, plans, args, kwargs)
-            with _Watch(self, layer.op, plans):
-                return self.__wrapped__(*args, **kwargs)
+            forward = self.__wrapped__
+            # Callbacks may take one module for different ops: a registered one, and a built-in one inside it.
+            for op in sorted(dict.fromkeys(plan.layer.op for plan in plans), key=lambda op: op.estimated):
+                forward = partial(self._as_op, [plan for plan in plans if plan.layer.op is op], forward)
+            return forward(*args, **kwargs)
         finally:
             _innermost.interceptor = outer
 
-    def _through_formula(
-        self, layer: Layer, formula: Formula, plans: list[Plan], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _as_op(self, plans: list[Plan], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        layer = plans[0].layer
+        if (formula := layer.formula) is None:
+            with _Watch(self, layer.op, plans):
+                return forward(*args, **kwargs)
         try:
-            call = formula.bind(self.owner, *(value for value in (*args, *kwargs.values()) if value is not None))
+            if layer.op.estimated:
+                call = formula.bind(self.owner, *args, **kwargs)
+            else:
+                call = formula.bind(self.owner, *(value for value in (*args, *kwargs.values()) if value is not None))
         except (TypeError, AttributeError) as error:
             warn(f"a call of {layer.name!r} is skipped, since it is not plain {layer.op.name} ({one_line(error)})")
-            return self.__wrapped__(*args, **kwargs)
+            return forward(*args, **kwargs)
 
         def native(tapped: Call) -> Tensor:
             changed = {name: tensor for name, tensor in tapped.tensors.items() if tensor is not call[name]}
             inputs = {id(call[name]): tensor for name, tensor in changed.items() if name not in formula.parameters}
             with _routed_parameters(self.owner, formula, changed):
-                return self.__wrapped__(
+                output = forward(
                     *(inputs.get(id(value), value) for value in args),
                     **{key: inputs.get(id(value), value) for key, value in kwargs.items()},
                 )
+            if layer.op.estimated and any(plan.verify for plan in plans):
+                verify_reference(layer, call, output)
+            return output
 
         return _handle(plans, call, native)
 
@@ -137,8 +148,10 @@ def _handle(plans: Sequence[Plan], call: Call, native: Native) -> Tensor:
         for capture in captures:
             capture.keep_strike(strike)
 
+    kernel = next((plan.kernel for plan in plans if plan.kernel), None)
+    native = kernel or native
     if strikes:
-        output = Injection(strikes, on_fire, hand_written=layer.formula is not None).run(call, native)
+        output = Injection(strikes, on_fire, hand_written=bool(layer.formula or kernel)).run(call, native)
     else:
         output = native(call)
     for strike in (strike for plan in plans for strike in plan.checks):

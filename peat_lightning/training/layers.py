@@ -1,10 +1,11 @@
 """The layers of the model that a trainer was given."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
 from peat_lightning.messages import PeatError, listing, warn
+from peat_lightning.ops.base import Op
 from peat_lightning.ops.recognition import Layer, Skipped, recognise
 from peat_lightning.ops.registry import choose_ops
 from peat_lightning.selection import Names, as_names, inside, match_modules
@@ -21,23 +22,24 @@ class ModelLayers:
     def __init__(self, model: nn.Module) -> None:
         # A wrapper and the module inside it share a plain name, and the inner one comes later.
         self._modules = {_plain_name(name): module for name, module in model.named_modules() if _plain_name(name)}
-        self._recognised: dict[str, Layer | Skipped | None] = {}
         self.skipped: dict[str, str] = {}
 
     def choose(self, layers: Names, op: Names) -> list[Layer]:
         patterns, ops = as_names("layers", layers), choose_ops(op)
         if patterns is None:
             return self._among(list(self._modules), ops, "the model")
-        chosen = {
-            layer.name
-            for pattern in patterns
-            for layer in self._among(inside(self._match(pattern), self._modules), ops, f"layers={pattern!r}")
-        }
-        return self.in_order(chosen)
+        matches = {pattern: inside(self._match(pattern), self._modules) for pattern in patterns}
+        return self.merge(self._among(names, ops, f"layers={pattern!r}") for pattern, names in matches.items())
 
-    def in_order(self, names: set[str]) -> list[Layer]:
-        found = (self._recognise(name) for name in self._modules if name in names)
-        return [layer for layer in found if isinstance(layer, Layer)]
+    def merge(self, groups: Iterable[Sequence[Layer]]) -> list[Layer]:
+        """Each layer once, in the model's order."""
+        chosen: dict[str, Layer] = {}
+        for layer in (layer for group in groups for layer in group):
+            if (other := chosen.setdefault(layer.name, layer)).op is not layer.op:
+                raise PeatError(
+                    f"{layer.name!r} is chosen both as {other.op.name} and as {layer.op.name}; choose one op"
+                )
+        return [chosen[name] for name in self._modules if name in chosen]
 
     def named(self, layers: Names) -> set[str]:
         """The modules that were asked for by name, not by a glob or through their container."""
@@ -47,13 +49,8 @@ class ModelLayers:
     def _match(self, pattern: str) -> set[str]:
         return match_modules(_plain_name(pattern), self._modules)
 
-    def _recognise(self, name: str) -> Layer | Skipped | None:
-        if name not in self._recognised:
-            self._recognised[name] = recognise(name, self._modules[name])
-        return self._recognised[name]
-
-    def _among(self, names: Sequence[str], ops: Sequence[object], subject: str) -> list[Layer]:
-        found = [entry for name in names if (entry := self._recognise(name))]
+    def _among(self, names: Sequence[str], ops: Sequence[Op], subject: str) -> list[Layer]:
+        found = [entry for name in names if (entry := recognise(name, self._modules[name], ops))]
         layers = [entry for entry in found if isinstance(entry, Layer) and entry.op in ops]
         skipped = [entry for entry in found if isinstance(entry, Skipped) and entry.op in ops]
         if not layers and skipped:

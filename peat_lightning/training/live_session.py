@@ -3,15 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from peat_lightning.detector.verdict import Verdict
 from peat_lightning.faults.fault import Fault
 from peat_lightning.faults.strike import Strike
+from peat_lightning.faults.swap import Swap
 from peat_lightning.messages import listing, log, warn
+from peat_lightning.ops.recognition import Layer
 from peat_lightning.profiler.profile import Row, to_frame
 from peat_lightning.profiler.replay import Replay
 from peat_lightning.recording.format import StepEntry
@@ -20,7 +24,8 @@ from peat_lightning.recording.sample import Sample
 from peat_lightning.recording.spool import Spool
 from peat_lightning.report.dashboard import Dashboard
 from peat_lightning.selection import Names
-from peat_lightning.training.active_faults import activate
+from peat_lightning.training.active_faults import ActiveFault, Intervention, labels
+from peat_lightning.training.active_swaps import STATUS_CODES, ActiveSwap
 from peat_lightning.training.golden import GoldenRun
 from peat_lightning.training.interception import Plan
 from peat_lightning.training.layers import ModelLayers
@@ -34,15 +39,23 @@ _LOGGING_FAILED = "PEAT's logs could not be written; the callback's .profile sti
 
 @dataclass(frozen=True)
 class LiveSettings:
-    faults: Sequence[Fault]
+    faults: Sequence[Fault | Swap]
     #: Those of the trainer's earlier PEATCallbacks.
-    earlier_faults: Sequence[Fault]
+    earlier_faults: Sequence[Fault | Swap]
     layers: Names
     op: Names
     golden: RecordingLike | None
     seed: int
     log_dir: Path | None
     prefix: str
+
+
+def _activate(settings: LiveSettings, model: ModelLayers, run: Run) -> list[Intervention]:
+    numbered = labels([*settings.earlier_faults, *settings.faults])[len(settings.earlier_faults) :]
+    return [
+        ActiveSwap(spec, label, model, run) if isinstance(spec, Swap) else ActiveFault(spec, label, draw, model, run)
+        for spec, (label, draw) in zip(settings.faults, numbered, strict=True)
+    ]
 
 
 class LiveSession(Session):
@@ -57,14 +70,16 @@ class LiveSession(Session):
         ranks: tuple[int, ...],
         settings: LiveSettings,
         chunks: list[pd.DataFrame],
+        verdicts: dict[str, dict[int, Verdict]],
     ) -> None:
         super().__init__(run, origin, every, ranks)
         self.sink, self._settings, self._chunks = Spool(), settings, chunks
         model = ModelLayers(run.model)
-        self._faults = activate(settings.faults, model, run, settings.earlier_faults)
-        struck = model.in_order({layer.name for fault in self._faults for layer in fault.layers})
+        self._verdicts = verdicts
+        self._faults = _activate(settings, model, run)
+        struck = model.merge(fault.layers for fault in self._faults)
         chosen = model.choose(settings.layers, settings.op) if settings.layers or settings.op or not struck else []
-        self.observed = model.in_order({layer.name for layer in (*chosen, *struck)})
+        self.observed = model.merge([chosen, struck])
         self.log_folder = self._choose_log_folder()
         own_run = settings.log_dir is not None
         self.logs = Logs(run, self.log_folder, settings.prefix, own_run=own_run) if self.observing else None
@@ -89,11 +104,16 @@ class LiveSession(Session):
 
     @property
     def faults(self) -> list[str]:
-        return [f"{active.fault} with seed {self._settings.seed}" for active in self._faults]
+        return [f"{active.spec} with seed {self._settings.seed}" for active in self._harmful]
 
     @property
     def fault_active(self) -> bool:
-        return any(fault.timing.is_open for fault in self._faults)
+        return any(fault.timing.is_open for fault in self._harmful)
+
+    @property
+    def _harmful(self) -> list[Intervention]:
+        """A swap in shadow leaves the run a golden one."""
+        return [fault for fault in self._faults if not (isinstance(fault, ActiveSwap) and fault.swap.shadow)]
 
     def plans(self, position: Position) -> dict[str, Plan]:
         is_first_batch, self._has_begun = not self._has_begun, True
@@ -102,16 +122,26 @@ class LiveSession(Session):
         plans: dict[str, Plan] = {}
         for fault in self._faults:
             fault.timing.advance(position)
-            for layer in fault.layers if fault.timing.is_due or is_first_batch else ():
-                strikes = fault.strikes(layer.name, position, self._settings.seed)
-                # Activations' sizes are known only from a call, so the first one is checked, whenever the window is.
-                checks = [s for s in fault.templates[layer.name] if s.num_pos > 1 or s.bit] if is_first_batch else []
-                if strikes or checks:
-                    plan = plans.setdefault(layer.name, Plan(layer, on_fire=self._note_firing))
-                    plan.strikes += strikes
-                    plan.checks += checks
+            if isinstance(fault, ActiveFault) and (fault.timing.is_due or is_first_batch):
+                self._plan_strikes(plans, fault, position, is_first_batch)
+            elif isinstance(fault, ActiveSwap) and fault.is_here and not fault.swap.shadow:
+                for layer in fault.layers:
+                    self._plan_for(plans, layer).kernel = partial(fault.run_kernel, layer.name)
         self._show_window(position.axis)
         return plans
+
+    def _plan_strikes(self, plans: dict[str, Plan], fault: ActiveFault, position: Position, check: bool) -> None:
+        for layer in fault.layers:
+            strikes = fault.strikes(layer.name, position, self._settings.seed)
+            # Activations' sizes are known only from a call, so the first one is checked, whenever the window is.
+            checks = [s for s in fault.templates[layer.name] if s.num_pos > 1 or s.bit] if check else []
+            if strikes or checks:
+                plan = self._plan_for(plans, layer)
+                plan.strikes += strikes
+                plan.checks += checks
+
+    def _plan_for(self, plans: dict[str, Plan], layer: Layer) -> Plan:
+        return plans.setdefault(layer.name, Plan(layer, on_fire=self._note_firing))
 
     def _note_firing(self, layer: str, strike: Strike) -> None:
         for fault in self._faults:
@@ -135,6 +165,9 @@ class LiveSession(Session):
             if golden := counterparts.get((entry.layer, entry.call)):
                 with self.guard("the drift from the golden run could not be measured"):
                     rows += replay.drift_rows(Replay(golden, device))
+        for swap in (fault for fault in self._faults if isinstance(fault, ActiveSwap)):
+            with self.guard(f"{swap.swap} could not be judged"):
+                rows += self._judge(swap, step)
         self._chunks.append(to_frame(rows))
         if self.logs and self.position:
             with self.guard(_LOGGING_FAILED):
@@ -142,6 +175,18 @@ class LiveSession(Session):
             with self.guard(_LOGGING_FAILED):
                 self._log(self._dashboard.scalars(rows), self.position.axis)
             self._log_window(self.fault_active, self.position.axis)
+
+    def _judge(self, swap: ActiveSwap, step: StepEntry) -> list[Row]:
+        verdict = swap.judge([Sample(step, entry, self.sink) for entry in step.samples])
+        if verdict is None or self.position is None:
+            return []
+        self._verdicts.setdefault(swap.label, {})[step.step] = verdict
+        tag = f"{self._settings.prefix}_verdict/{swap.label}"
+        scalars = {f"{tag}/status": STATUS_CODES[verdict.status], f"{tag}/budget_used": verdict.coverage.budget_used}
+        self._log(scalars, self.position.axis)
+        if self.logs:
+            self.logs.text(tag, str(verdict), self.position.axis)
+        return verdict.profile.assign(fault=swap.label).to_dict("records")
 
     def discard(self) -> None:
         self.sink.clear()
@@ -180,7 +225,12 @@ class LiveSession(Session):
                 self._chunks.append(logs.earlier_rows(before_step=step))
         with self.guard(_LOGGING_FAILED):
             ops = dict.fromkeys(layer.op.name for layer in self.observed)
-            logs.open(self._dashboard.layout(has_faults=bool(self._faults), has_golden=bool(self._golden), ops=ops))
+            has_swaps = any(isinstance(fault, ActiveSwap) for fault in self._faults)
+            logs.open(
+                self._dashboard.layout(
+                    has_faults=bool(self._faults), has_swaps=has_swaps, has_golden=bool(self._golden), ops=ops
+                )
+            )
             for chunk in self._chunks:
                 self._dashboard.remember(chunk.to_dict("records"))
             logs.save_rows(self._chunks or [to_frame([])])

@@ -1,5 +1,6 @@
 """Where a `PEATCallback`'s scalars and profile go."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,9 @@ class Logs:
     def mirror(self, scalars: dict[str, float], axis: int) -> None:
         for tag, value in scalars.items():
             self._writer.add_scalar(tag, value, axis)
+
+    def text(self, tag: str, text: str, axis: int) -> None:
+        self._writer.add_text(tag, textwrap.indent(text, "    "), axis)  # as a code block, so that it is not Markdown
 
     def save_rows(self, chunks: list[pd.DataFrame]) -> None:
         """Appends the last chunk. After a failure, or at the start, the file is replaced whole."""

@@ -8,7 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from peat_lightning.detector.verdict import Verdict
 from peat_lightning.faults.fault import Fault
+from peat_lightning.faults.swap import Swap
 from peat_lightning.messages import PeatError, require_integer
 from peat_lightning.ops.registry import choose_ops
 from peat_lightning.profiler.profile import load_profile, to_frame
@@ -29,7 +31,7 @@ class PEATCallback(TrainerCallback):
     It works in Lightning's and Hugging Face's `Trainer`. With no fault it only observes.
 
     Args:
-        faults: One `Fault`, or a list.
+        faults: One `Fault` or `Swap`, or a list.
         layers: The layers to observe besides the struck ones. With no fault, the default is all.
         op: The ops to observe, or `"all"`. The default is convolutions, linear layers and norms.
         every: `"epoch"`, or a number of optimizer steps. The default is once an epoch, or ten times in a short run.
@@ -41,7 +43,7 @@ class PEATCallback(TrainerCallback):
 
     def __init__(
         self,
-        faults: Fault | Sequence[Fault] = (),
+        faults: Fault | Swap | Sequence[Fault | Swap] = (),
         *,
         layers: str | Sequence[str] | None = None,
         op: str | Sequence[str] | None = None,
@@ -59,6 +61,7 @@ class PEATCallback(TrainerCallback):
         self._seed = require_integer("seed", seed, 0)
         self._log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
         self._chunks: list[pd.DataFrame] = []
+        self._verdicts: dict[str, dict[int, Verdict]] = {}
         self._mailbox: TemporaryDirectory[str] | None = None
         self._parent_mailbox: str | None = None
 
@@ -68,6 +71,11 @@ class PEATCallback(TrainerCallback):
         notes = sorted(Path(self._mailbox.name).iterdir()) if self._mailbox and not self._chunks else []
         paths = [path for note in notes if (path := Path(note.read_text("utf-8"))).is_file()]
         return pd.concat([to_frame([]), *self._chunks, *map(load_profile, paths)], ignore_index=True)
+
+    @property
+    def verdicts(self) -> dict[str, dict[int, Verdict]]:
+        """For each `Swap`, under a label such as `swap-linear`, its verdict at each observed step in this process."""
+        return {label: dict(by_step) for label, by_step in self._verdicts.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         # Under ddp_spawn a pickled copy does the training. It leaves word here of where its profile is.
@@ -90,7 +98,7 @@ class PEATCallback(TrainerCallback):
             log_dir=self._log_dir,
             prefix=f"peat{len(earlier) + 1}" if earlier else "peat",
         )
-        session = LiveSession(run, origin, self._every, self._ranks, settings, self._chunks)
+        session = LiveSession(run, origin, self._every, self._ranks, settings, self._chunks, self._verdicts)
         if session.logs and self._parent_mailbox and Path(self._parent_mailbox).is_dir():
             Path(self._parent_mailbox, f"{run.rank:06d}").write_text(str(session.logs.profile_path), "utf-8")
         return session
@@ -131,10 +139,10 @@ class PEATCallback(TrainerCallback):
         self._saved_log_dirs = list(checkpoint.get(_CHECKPOINT_KEY, []))
 
 
-def _as_faults(faults: Fault | Sequence[Fault] | None) -> list[Fault]:
+def _as_faults(faults: Fault | Swap | Sequence[Fault | Swap] | None) -> list[Fault | Swap]:
     listed = list(faults) if isinstance(faults, list | tuple) else [] if faults is None else [faults]
     for fault in listed:
-        if not isinstance(fault, Fault):
-            raise PeatError(f"faults holds {fault!r}, which is not a Fault; write, for instance, Fault('rv')")
+        if not isinstance(fault, Fault | Swap):
+            raise PeatError(f"faults holds {fault!r}, which is not a Fault or a Swap; write, for instance, Fault('rv')")
         choose_ops(fault.op)
     return listed  # type: ignore[return-value]

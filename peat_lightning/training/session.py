@@ -114,6 +114,7 @@ class Session(ABC):
         model, was_training = self.run.model, self.run.model.training
         for plan in plans.values():
             plan.is_live = lambda: model.training or not was_training  # an evaluation in mid-step is left alone
+            plan.verify = position.step == self.run.first_step
             for detach in attach(plan):
                 self._attached.callback(detach)
         if self.run.compiled:

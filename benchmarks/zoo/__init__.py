@@ -1,0 +1,1 @@
+"""Kernels with known answers, in plain PyTorch, for the detection benchmark and the tests."""

@@ -1,0 +1,34 @@
+"""The rounding budget of ops whose every output element is a dot product: linear layers and convolutions."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from peat_lightning.ops.base import OUTPUT, Call
+from peat_lightning.ops.rounding import Budget, Rounding
+
+
+def product_budgets(
+    call: Call, grad_output: Tensor | None, results: Mapping[str, Tensor], rounding: Rounding, *, channel_dim: int
+) -> dict[str, Budget]:
+    def op_on(change: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        return call.map(change).differentiate(call.operands, None if grad_output is None else change(grad_output))
+
+    absolute, squares = op_on(Tensor.abs), op_on(Tensor.square)
+    counts = _term_counts(call, results[OUTPUT])
+    budgets = {}
+    for name, value in results.items():
+        root = squares[name].clamp_(min=0).sqrt_()
+        summation = rounding.dot_product(counts[name], value, absolute[name], root)
+        budgets[name] = Budget(rounding.result(value).add_(summation), summation, root)
+    if (bias := call["bias"]) is not None:  # the product may be rounded before the bias is added
+        bias = bias.reshape(-1, *[1] * (-1 - channel_dim))
+        budgets[OUTPUT].limit.add_((results[OUTPUT] - bias).abs_(), alpha=rounding.unit)
+    return budgets
+
+
+def _term_counts(call: Call, output: Tensor) -> dict[str, int]:
+    weight = call["weight"]
+    positions = output.numel() // weight.shape[0]
+    input_channels = weight.shape[1] * call.arguments.get("groups", 1)
+    return {OUTPUT: weight[0].numel() + 1, "dA": weight.numel() // input_channels, "dW": positions, "dB": positions}

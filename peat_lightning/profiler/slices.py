@@ -1,0 +1,107 @@
+"""A struck element reaches only a row, a channel or a sample of a result. Only that slice is computed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from peat_lightning.faults.corruption import CORRUPTIONS, take
+from peat_lightning.faults.strike import Strike
+from peat_lightning.ops.base import GRAD_OUTPUT, OUTPUT, Axis
+from peat_lightning.profiler.kernels import Inputs
+
+Index = tuple[slice | Tensor, ...]
+
+
+class Patch(NamedTuple):
+    """`result[index]` becomes `values`."""
+
+    index: Index
+    values: Tensor
+
+
+class Slicer:
+    def __init__(self, inputs: Inputs, axis: Axis, phase: str, struck: str, target: str, output: str) -> None:
+        self._inputs, self._axis, self._phase, self._struck, self._target = inputs, axis, phase, struck, target
+        self._tensor = inputs.grad_output if struck == OUTPUT else inputs.call[struck]
+        self._dims = axis.dims[struck]
+        self._sizes = [self._tensor.shape[dim] for dim in self._dims]
+        #: The name of the result, and how many slices it has.
+        self.output, self.length = output, int(np.prod(self._sizes))
+
+    @classmethod
+    def for_strike(cls, inputs: Inputs, strike: Strike) -> "Slicer | None":
+        """None where the strike may reach most of the result."""
+        call, tensor = inputs.call, inputs.get(strike.operand)
+        produced = inputs.differentiated([strike.phase])
+        if strike.error not in CORRUPTIONS or tensor is None or not tensor.numel() or len(produced) > 1:
+            return None
+        declared = call.op.operand(strike.operand or GRAD_OUTPUT)
+        struck = declared.argument if declared else OUTPUT
+        target, output = (produced[0].argument, produced[0].gradient) if produced else (OUTPUT, OUTPUT)
+        axis = next(
+            (axis for axis in call.op.independent_axes(call) if axis.dims.get(struck) and axis.dims.get(target)), None
+        )
+        slicer = axis and cls(inputs, axis, strike.phase, struck, target, output)
+        return slicer if slicer and 2 * strike.num_pos <= slicer.length else None
+
+    def patches(self, strikes: Sequence[Strike], dtype: torch.dtype | None = None) -> list[Patch | None]:
+        """One patch for each strike, alone, from one call of the kernel. None if the strike changes no value."""
+        drawn = [self._draw(strike) for strike in strikes]
+        live = [draw for draw in drawn if draw]
+        if not live:
+            return [None] * len(strikes)
+        counts = [len(keys) for keys, _, _ in live]
+        keys = np.concatenate([keys for keys, _, _ in live])
+        clean = self._cut(keys)
+        sliced = (clean.grad_output if self._struck == OUTPUT else clean.call[self._struck]).clone()  # type: ignore[union-attr]
+        for offset, (_, indices, values) in zip(np.cumsum([0, *counts]), live, strict=False):
+            indices[self._dims[0]] += offset
+            sliced.index_put_(tuple(torch.as_tensor(indices, device=sliced.device)), values)
+        struck = (
+            replace(clean, grad_output=sliced)
+            if self._struck == OUTPUT
+            else replace(clean, call=clean.call.replace(**{self._struck: sliced}))
+        )
+        self._clean = clean
+        result = (struck.to(dtype) if dtype else struck).run([self._phase])[self.output]
+        parts = iter(result.split(counts, self._axis.dims[self._target][0]))
+        return [Patch(self._index(self._target, draw[0]), next(parts)) if draw else None for draw in drawn]
+
+    def exact_patch(self, strike: Strike, clean: Tensor) -> Patch | None:
+        """The patch for `clean`, which keeps its own bits wherever the strike does not reach."""
+        (patch,) = self.patches([strike])
+        if patch is None:
+            return None
+        values = patch.values.to(clean.dtype)
+        if self._axis.partly_reached:  # a slice alone may be rounded otherwise than within the whole
+            unstruck = self._clean.run([self._phase])[self.output]
+            values = clean[patch.index].where(patch.values == unstruck, values)
+        return Patch(patch.index, values)
+
+    def _draw(self, strike: Strike) -> tuple[np.ndarray, np.ndarray, Tensor] | None:
+        """The slices that are hit, the elements' indices among those slices, and their new values."""
+        positions, values = strike.draw(self._tensor)
+        if self._tensor.is_cpu and torch.equal(values, take(self._tensor, positions)):
+            return None
+        indices = np.stack(np.unravel_index(positions, self._tensor.shape))
+        first, last = self._dims[0], self._dims[-1] + 1
+        keys, within = np.unique(np.ravel_multi_index(tuple(indices[first:last]), self._sizes), return_inverse=True)
+        return keys, np.concatenate([indices[:first], within[None], indices[last:]]), values
+
+    def _index(self, name: str, keys: np.ndarray) -> Index:
+        coordinates = torch.as_tensor(np.stack(np.unravel_index(keys, self._sizes)), device=self._tensor.device)
+        return (*[slice(None)] * self._axis.dims[name][0], *coordinates)
+
+    def _cut(self, keys: np.ndarray) -> Inputs:
+        call, grad_output, dims = self._inputs.call, self._inputs.grad_output, self._axis.dims
+        cut = {name: tensor.detach()[self._index(name, keys)] for name, tensor in call.tensors.items() if name in dims}
+        if self._phase == "fwd":
+            grad_output = None
+        elif grad_output is not None and OUTPUT in dims:
+            grad_output = grad_output[self._index(OUTPUT, keys)]
+        counted = dict.fromkeys(self._axis.counted_by, len(keys))
+        return Inputs(call.replace(**cut, **counted), grad_output, self._inputs.autocast)

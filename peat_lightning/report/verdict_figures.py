@@ -1,0 +1,53 @@
+"""A verdict's figures: how much of its budget each layer uses, and maps of where the error lies."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+from matplotlib.colors import TwoSlopeNorm
+from matplotlib.ticker import MaxNLocator
+
+from peat_lightning.detector.verdict import Verdict
+from peat_lightning.report.drawing import Picture, grid, label, layer_axis, legend, log_scale, marker_size
+
+_MAX_MAPS = 4
+_SHOWN_DECADES = 2
+
+
+def verdict_figures(verdict: Verdict) -> Iterator[Picture]:
+    if verdict._error_maps:
+        yield _error_maps(verdict)
+    if len(verdict.profile):
+        yield _budget_by_layer(verdict)
+
+
+def _error_maps(verdict: Verdict) -> Picture:
+    maps = dict(islice(verdict._error_maps.items(), _MAX_MAPS))
+    figure, axes = grid(len(maps), 1, 2.8)
+    for axis, (title, (cells, rows, columns)) in zip(axes.flat, maps.items(), strict=True):
+        decades = np.log10(cells.astype(float).clip(min=10.0**-_SHOWN_DECADES))
+        extent = (-0.5, columns[1] - 0.5, rows[1] - 0.5, -0.5)
+        colours = TwoSlopeNorm(0, -_SHOWN_DECADES, _SHOWN_DECADES)
+        image = axis.imshow(decades, cmap="RdBu_r", norm=colours, aspect="auto", extent=extent, interpolation="nearest")
+        axis.set(xlabel=columns[0], ylabel=rows[0], title=label(title, 130))
+        axis.grid(False)
+        for ticks in (axis.xaxis, axis.yaxis):
+            ticks.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        figure.colorbar(image, ax=axis, label="log10 of error / budget", extend="both", pad=0.01)
+    caption = "The worst call of each output. A cell shows its worst element: red is over budget, and blue inside it."
+    return Picture("error_map", "Map of the error", caption, figure)
+
+
+def _budget_by_layer(verdict: Verdict) -> Picture:
+    layers = list(verdict.profile["layer"].unique())
+    worst = verdict.profile.groupby(["output", "layer"], sort=False)["budget_used"].max()
+    figure, axes = grid(1, 1, 4.2)
+    for output, used in worst.groupby("output", sort=False):
+        x = [layers.index(layer) for _, layer in used.index]
+        axes[0, 0].plot(x, used, "o", markersize=marker_size(len(layers)), label=label(output))
+    axes[0, 0].axhline(1, color="black", linewidth=1, label="the budget")
+    log_scale(axes[0, 0], worst)
+    axes[0, 0].set_ylabel("error / budget, worst element")
+    layer_axis(axes[0, 0], layers)
+    legend(figure)
+    return Picture("budget_by_layer", "Budget used", "Each layer's worst element in the recorded calls.", figure)
