@@ -8,6 +8,8 @@ from pathlib import Path
 
 from peat_lightning.recipes import llama, resnet, t5
 
+import long_context
+
 WORKLOADS = {
     "ResNet-18": (resnet, "cifar10", ["--epochs", "10", "--limit", "640"]),
     "T5-small": (t5, "conll2003", ["--epochs", "10", "--limit", "96"]),
@@ -26,8 +28,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def recording(name: str, args: argparse.Namespace) -> Path:
-    recipe, folder, flags = WORKLOADS[name]
     out = args.out / name
+    if name == "SmolLM2":
+        if not (out / "finished").exists():
+            long_context.record_smollm2(args.data and args.data / "conll2003", out / "recording")
+            (out / "finished").touch()
+        return out / "recording"
+    recipe, folder, flags = WORKLOADS[name]
     if not (out / "metrics.json").exists():
         data = ["--data", str(args.data / folder)] if args.data else []
         with contextlib.redirect_stdout(sys.stderr):

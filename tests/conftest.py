@@ -64,3 +64,19 @@ def every_op(tmp_path_factory):
     recorder = PlaybackRecorder(folder / "recording", every=2)
     Harness("lightning", folder).fit(recorder, net=seeded(EveryOp), data=examples((4, 12, 12)))
     return folder / "recording"
+
+
+@pytest.fixture(scope="session")
+def fused_ops(tmp_path_factory):
+    """Attention with grouped heads, SwiGLU and cross-entropy, in a tiny Llama over 160 tokens."""
+    import transformers
+
+    import long_context
+
+    folder = tmp_path_factory.mktemp("fused_ops") / "recording"
+    sizes = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=99, num_labels=9, initializer_range=0.15)
+    model = seeded(lambda: transformers.LlamaForTokenClassification(config))
+    tokens = torch.randint(99, (2, 160))
+    long_context.record(model, [(row, (row % 9).where(row > 20, -100)) for row in tokens], folder)
+    return folder

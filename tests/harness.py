@@ -146,6 +146,11 @@ class HuggingFaceModel(nn.Module):
         return {"loss": self.loss(logits, labels), "logits": logits}
 
 
+def cpu_scaler():
+    """It starts too high, so the first step overflows, as it does in real runs."""
+    return torch.amp.GradScaler("cpu", init_scale=2.0**22, backoff_factor=2.0**-12)
+
+
 @dataclass
 class Fitted:
     net: nn.Module
@@ -193,6 +198,7 @@ class Harness:
         save_every=None,
         resume=None,
         extra=(),
+        module=None,
     ):
         package = lightning.pytorch if self.kind == "lightning" else pytorch_lightning
         if save_every:
@@ -211,6 +217,9 @@ class Harness:
             "accelerator": "cpu",
             "precision": precision,
         }
+        if precision == "16-mixed":  # on a CPU, Lightning would fall back to bf16
+            plugin = package.plugins.MixedPrecision(precision, "cpu", scaler=cpu_scaler())
+            settings |= {"precision": None, "plugins": [plugin]}
         trainer = package.Trainer(
             callbacks=callbacks,
             default_root_dir=folder,
@@ -222,7 +231,7 @@ class Harness:
             enable_model_summary=False,
             **settings | dict(extra),
         )
-        model = (LightningModel if self.kind == "lightning" else OldLightningModel)(net, loss, lr)
+        model = (module or (LightningModel if self.kind == "lightning" else OldLightningModel))(net, loss, lr)
         loader = DataLoader(data, batch_size=BATCH)
         trainer.fit(model, loader, loader if validate else None, ckpt_path=resume)
         return trainer
@@ -248,7 +257,7 @@ class Harness:
     ):
         import transformers
 
-        settings = {"use_cpu": True, "bf16": precision == "bf16-mixed", "fp16": precision == "16-mixed"}
+        settings = {"use_cpu": True, "bf16": precision == "bf16-mixed"}
         arguments = transformers.TrainingArguments(
             output_dir=str(folder),
             num_train_epochs=epochs,
@@ -270,6 +279,9 @@ class Harness:
         trainer = transformers.Trainer(
             model, arguments, train_dataset=data, eval_dataset=data if validate else None, callbacks=callbacks
         )
+        if precision == "16-mixed":  # accelerate makes a scaler only for a GPU
+            trainer.accelerator.scaler, trainer.accelerator.native_amp = cpu_scaler(), True
+            model.forward = torch.autocast("cpu", torch.float16)(model.forward)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train(resume_from_checkpoint=resume)
         return trainer

@@ -5,19 +5,20 @@ import pytest
 from peat_lightning import check_kernel
 from zoo.correct import CORRECT
 from zoo.faulty import FAULTY
+from zoo.fused import FUSED
 
 CASES = [
     pytest.param(specimen, dtype, id=f"{specimen.name}, {dtype}")
-    for specimen in (*CORRECT, *FAULTY)
+    for specimen in (*CORRECT, *FAULTY, *FUSED)
     for dtype in specimen.dtypes
     if "torch.compile" not in specimen.name  # the detection benchmark has it; here it would take minutes
 ]
 
 
 @pytest.mark.parametrize(("specimen", "dtype"), CASES)
-def test_the_verdict(every_op, specimen, dtype):
-    verdict = check_kernel(specimen.kernel, every_op, op=specimen.op, dtype=dtype)
-    assert verdict.status == specimen.status, verdict.__str__()
+def test_the_verdict(every_op, fused_ops, specimen, dtype):
+    verdict = check_kernel(specimen.kernel, fused_ops if specimen in FUSED else every_op, op=specimen.op, dtype=dtype)
+    assert verdict.status == specimen.status, str(verdict)
     assert verdict.coverage.judged == verdict.coverage.calls
     if specimen.phase:
         assert specimen.phase in {finding.phase for finding in verdict.findings if finding.severity == specimen.status}

@@ -13,6 +13,7 @@ from peat_lightning.detector.measure import Excess, Measurement, relative_error
 from peat_lightning.detector.options import Options
 from peat_lightning.detector.reference import reference_for
 from peat_lightning.detector.trial import Kernel, run_kernel
+from peat_lightning.ops.base import OUTPUT
 from peat_lightning.ops.norm import SHIFTED_MEAN
 from peat_lightning.recording.tensors import with_strides
 
@@ -22,6 +23,8 @@ _OUTLIER, _CONFINED_OUTLIER = 32, 12
 _PERSISTS = 0.35
 #: A relative error from which no format is left.
 _GARBAGE = 0.5
+#: A backward pass builds on the forward pass's statistics, and cancellation may cost it this many more bits.
+_INHERITED_BITS = 4
 _JITTER = 0.12
 
 
@@ -30,7 +33,10 @@ class Diagnosis(NamedTuple):
     cause: str
 
 
-def diagnose(kernel: Kernel, case: Case, output: str, measured: Measurement, options: Options) -> Diagnosis:
+def diagnose(
+    kernel: Kernel, case: Case, output: str, measured: Measurement, options: Options, forward_bits: float | None
+) -> Diagnosis:
+    """`forward_bits` is what is left in O, if O was found imprecise."""
     excess = measured.excess
     assert excess is not None
     bits = f"about {excess.bits:.1f} of {_bits(case)} bits are left"
@@ -42,6 +48,13 @@ def diagnose(kernel: Kernel, case: Case, output: str, measured: Measurement, opt
         return Diagnosis("imprecise", f"a mean far above the spread cancels, as in E[x^2] - E[x]^2; {bits}")
     if excess.stagnates and not excess.place.confined and _is_narrow_sum(output, excess):
         return Diagnosis("imprecise", f"long sums of one sign fall short, as in a narrow accumulator; {bits}")
+    if (
+        output != OUTPUT
+        and forward_bits is not None
+        and excess.bits > forward_bits - _INHERITED_BITS
+        and excess.outlier < _OUTLIER
+    ):
+        return Diagnosis("imprecise", f"no more than the forward pass's imprecision would cause; {bits}")
     lean = f", and leans {measured.bias}" if measured.bias else ""
     probe = _probe(kernel, case, output, options)
     if probe is not None and _persists(probe, excess):

@@ -16,6 +16,7 @@ from peat_lightning.profiler.kernels import Inputs, full_fp32, phase_of
 from peat_lightning.profiler.profile import Row
 from peat_lightning.profiler.replay import sample_context
 from peat_lightning.profiler.scores import score
+from peat_lightning.profiler.work import replaying
 from peat_lightning.recording.sample import Sample
 
 KERNEL = "kernel"
@@ -41,13 +42,13 @@ class Examination:
 
 
 def examine(kernel: Kernel, sample: Sample, options: Options, *, vary: bool) -> Examination:
-    case = recorded_case(sample, options)
-    found = Examination(
-        [str(dtype).removeprefix("torch.") for dtype in case.dtypes], {o.phase for o in case.call.differentiable}
-    )
-    if case.call.input.numel() == 0:
-        return found
-    reference = reference_for(case, options)
+    with replaying(sample):
+        case = recorded_case(sample, options)
+        dtypes = [str(dtype).removeprefix("torch.") for dtype in case.dtypes]
+        found = Examination(dtypes, {operand.phase for operand in case.call.differentiable})
+        if case.call.input.numel() == 0:
+            return found
+        reference = reference_for(case, options)
     if reference.obstacle:
         found.obstacle = reference.obstacle
         return found

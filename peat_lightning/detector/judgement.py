@@ -61,11 +61,18 @@ def _numerical(
             if measured.excess:
                 groups[key].append((sample, measured))
     recorded: dict[str, str] = {}
-    for (variation, output), calls in sorted(groups.items(), key=lambda group: group[0][0] != RECORDED):
+    forward_bits: dict[str, float] = {}
+    for (variation, output), calls in sorted(
+        groups.items(), key=lambda group: (group[0][0] != RECORDED, group[0][1] != OUTPUT)
+    ):
         if recorded.get(output) == "fail":
             continue
         calls.sort(key=lambda call: -call[1].used)
-        kind, cause = diagnose(kernel, case_for(calls[0][0], options, variation), output, calls[0][1], options)
+        case, worst = case_for(calls[0][0], options, variation), calls[0][1]
+        inherited = forward_bits.get(variation, forward_bits.get(RECORDED))
+        kind, cause = diagnose(kernel, case, output, worst, options, inherited)
+        if output == OUTPUT and kind == "imprecise" and worst.excess:
+            forward_bits[variation] = worst.excess.bits
         severity = "imprecise" if kind in ("imprecise", "bias") else "fail"
         if variation == RECORDED:
             recorded[output] = severity

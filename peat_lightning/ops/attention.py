@@ -104,8 +104,8 @@ class Attention(Op):
             yield "grouped heads", call.replace(key=key, value=value, enable_gqa=True)
 
     def axes(self, output: str, tensor: Tensor, call: Call) -> dict[str, int]:
-        last = {"dK": ("key", "feature"), "dV": ("key", "feature"), "dMask": ("query", "key")}.get(output)
-        names = ("sample", "head", *(last or ("query", "feature")))
+        last = {"dK": ("key", "feature"), "dV": ("key", "feature"), "dMask": ("query row", "key")}.get(output)
+        names = ("sample", "head", *(last or ("query row", "feature")))
         return (
             dict(zip(names[-tensor.dim() :], tensor.shape, strict=True))
             if 0 < tensor.dim() <= 4

@@ -107,7 +107,9 @@ class CustomOp(Op):
             # The last term is for what cancels inside the op, as in softmax's p - 1, which no operand shows.
             summation = _MARGIN * summing * (response / unit + size) + 4 * FP32_UNIT * size.max()
             limit = rounding.result(size) + _MARGIN * response * rounding.unit / unit + summation
-            budgets[name] = Budget(limit + rounding.step * _underflow_gain(tensors), summation, response / unit, 16)
+            budgets[name] = Budget(
+                limit + rounding.step * _underflow_gain(tensors), summation, response / unit, statistics=1
+            )
         return budgets
 
     def _response(

@@ -7,7 +7,7 @@ from peat_lightning.messages import PeatError, listing, warn
 from peat_lightning.profiler.alignment import pair_samples, warn_of_other_start
 from peat_lightning.profiler.profile import pack, unpack
 from peat_lightning.profiler.replay import Replay
-from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples
+from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples, replaying
 from peat_lightning.recording.reader import Recording, RecordingLike, open_recording, warn_unless_golden
 from peat_lightning.recording.sample import Sample
 from peat_lightning.selection import Names
@@ -33,7 +33,8 @@ def compare(
     warn_unless_golden(ours)
 
     def job(pair: tuple[Sample, Sample]) -> list[tuple]:
-        return pack(Replay(pair[1], chosen).drift_rows(Replay(pair[0], chosen)))
+        with replaying(pair[1]):
+            return pack(Replay(pair[1], chosen).drift_rows(Replay(pair[0], chosen)))
 
     _warn_of_what_is_left_out(ours, theirs, pairs, all_layers=layers is None and op is None)
     with torch.inference_mode(False):

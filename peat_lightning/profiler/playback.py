@@ -15,7 +15,7 @@ from peat_lightning.messages import PeatError, require_choice, require_integer
 from peat_lightning.ops.base import GRAD_OUTPUT
 from peat_lightning.profiler.profile import Row, pack, unpack
 from peat_lightning.profiler.replay import Replay
-from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples
+from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples, replaying
 from peat_lightning.recording.reader import RecordingLike, Steps, choose_samples, open_recording, warn_unless_golden
 from peat_lightning.recording.sample import Sample
 from peat_lightning.selection import Names
@@ -63,8 +63,9 @@ def playback(
     warn_unless_golden(opened)
 
     def job(sample: Sample) -> list[tuple]:
-        replay = Replay(sample, chosen)
-        return pack(row for template in templates for row in _rows(replay, template, trials, seed))
+        with replaying(sample):
+            replay = Replay(sample, chosen)
+            return pack(row for template in templates for row in _rows(replay, template, trials, seed))
 
     with torch.inference_mode(False):
         return unpack(map_samples(job, samples, progress, distributed=distributed))

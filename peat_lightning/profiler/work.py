@@ -1,13 +1,15 @@
 """Runs a job over many samples: on which device, with progress, and shared among processes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from peat_lightning.messages import PeatError, log, one_line
+from peat_lightning.recording.sample import Sample
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -61,3 +63,14 @@ def _map(job: Callable[[Item], Result], items: Sequence[Item], progress: Progres
         if progress:
             progress(len(results), len(items))
     return results
+
+
+@contextmanager
+def replaying(sample: Sample) -> Iterator[None]:
+    """A step's file may be well formed and still describe a call that the op refuses."""
+    try:
+        yield
+    except PeatError:
+        raise
+    except Exception as error:
+        raise PeatError(f"{sample} cannot be replayed ({one_line(error)}); leave that layer or step out") from error

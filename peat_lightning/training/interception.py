@@ -151,7 +151,9 @@ def _handle(plans: Sequence[Plan], call: Call, native: Native) -> Tensor:
     kernel = next((plan.kernel for plan in plans if plan.kernel), None)
     native = kernel or native
     if strikes:
-        output = Injection(strikes, on_fire, hand_written=bool(layer.formula or kernel)).run(call, native)
+        # Attention counts too: torch picks among its kernels by what needs a gradient.
+        hand_written = bool(layer.formula or kernel) or not layer.op.by_default
+        output = Injection(strikes, on_fire, hand_written=hand_written).run(call, native)
     else:
         output = native(call)
     for strike in (strike for plan in plans for strike in plan.checks):

@@ -1,0 +1,249 @@
+"""What the verdict catches and what it lets pass, beside four rules in use today, on recorded and on random data."""
+
+import argparse
+import random
+import sys
+from dataclasses import replace
+from itertools import product
+from unittest.mock import patch
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+
+import detection_figure
+import workloads
+from peat_lightning import Recording, check_kernel
+from peat_lightning.detector.case import recorded_case
+from peat_lightning.detector.options import Options
+from peat_lightning.detector.reference import reference_for
+from peat_lightning.detector.trial import run_kernel
+from peat_lightning.faults.strike import Strike, derive_seed
+from peat_lightning.profiler.kernels import Inputs
+from peat_lightning.profiler.work import choose_device
+from peat_lightning.recording.tensors import checksum
+from rules import PEERS, rejections
+from tables import show
+from zoo.correct import CORRECT
+from zoo.faulty import FAULTY
+from zoo.fused import ATTENTION, FUSED
+from zoo.parts import DTYPES
+
+#: For each op, the recording and the layers that the zoo runs on: an early, a middle and a late one.
+SUBJECTS = {
+    "conv2d": ("ResNet-18", ["model.conv1", "layer1.0.conv1", "layer4.0.downsample.0"]),
+    "batch_norm": ("ResNet-18", ["model.bn1", "layer2.0.bn1", "layer4.1.bn2"]),
+    "linear": ("T5-small", ["block.0.*.q", "block.2.*.wo", "classifier"]),
+    "rms_norm": ("T5-small", ["block.0.layer.0.layer_norm", "block.3.layer.1.layer_norm", "final_layer_norm"]),
+    "layer_norm": ("distilgpt2", ["h.0.ln_1", "h.3.ln_2", "ln_f"]),
+    ATTENTION: ("SmolLM2", ["layers.0", "layers.15"]),
+    "swiglu": ("SmolLM2", ["layers.15"]),
+    "cross_entropy": ("SmolLM2", ["loss"]),
+}
+RULES = ["PEAT", *PEERS]
+
+
+def options_for(args, dtype):
+    return Options(choose_device(args.device, "cpu"), getattr(torch, dtype))
+
+
+def native_results(case):
+    return case.call.differentiate(case.call.differentiable, case.grad_output)
+
+
+def randomised(case):
+    """What a usual unit test feeds a kernel: normal random tensors of the same shapes."""
+    torch.manual_seed(0)
+    operands = {operand.argument: torch.randn_like(case.call[operand.argument]) for operand in case.call.differentiable}
+    return replace(case, call=case.call.replace(**operands), grad_output=torch.randn_like(case.grad_output))
+
+
+def shared_references():
+    """Every kernel meets the same cases, so each FP64 reference is computed once."""
+    known = {}
+
+    def lookup(case, options):
+        tensors = [*case.call.tensors.values(), case.grad_output]
+        key = (case.variation, *(checksum(tensor.cpu().contiguous()) for tensor in tensors))
+        return known.get(key) or known.setdefault(key, reference_for(case, options))
+
+    return patch("peat_lightning.detector.examination.reference_for", lookup)
+
+
+def zoo_rows(args, op, dtype):
+    model, layers = SUBJECTS[op]
+    recording, options = Recording(workloads.recording(model, args)), options_for(args, dtype)
+    steps = [recording.steps[-1]] if model == "SmolLM2" else [recording.steps[0], recording.steps[-1]]
+    cases = [recorded_case(sample, options) for sample in recording.samples(layers, op, steps=steps)]
+    data = {"recorded": cases, "random": [randomised(case) for case in cases[-len(layers) :]]}
+    data = {
+        name: [(case, reference_for(case, options), native_results(case)) for case in group]
+        for name, group in data.items()
+    }
+    with shared_references():
+        for specimen in (*CORRECT, *FAULTY, *FUSED):
+            if specimen.op != op or dtype not in specimen.dtypes:
+                continue
+            verdict = check_kernel(
+                specimen.kernel, recording, op=op, dtype=dtype, layers=layers, steps=steps, device=args.device
+            )
+            worst = [finding for finding in verdict.findings if finding.severity == verdict.status]
+            row = {
+                "kernel": specimen.name,
+                "op": op,
+                "dtype": dtype,
+                "expected": specimen.status,
+                "status": verdict.status,
+            }
+            row["phase named"] = specimen.phase is None or specimen.phase in {finding.phase for finding in worst}
+            row |= {"shown by": worst[0].variation if worst else "", "budget used": verdict.coverage.budget_used}
+            for name, group in data.items():
+                judged = [
+                    rejections(run_kernel(specimen.kernel, c, r).results, n, r) for c, r, n in group if not r.obstacle
+                ]
+                row |= {f"{rule}, {name}": any(call[rule] for call in judged) for rule in RULES}
+            print(
+                f"{specimen.name}, {dtype}: {verdict if verdict.status != specimen.status else 'as expected'}",
+                file=sys.stderr,
+                flush=True,
+            )
+            yield row
+
+
+def zoo(args):
+    rows = pd.DataFrame(row for op, dtype in product(args.ops or SUBJECTS, DTYPES) for row in zoo_rows(args, op, dtype))
+    rows["check_kernel"] = rows["status"].isin(["fail", "imprecise"])
+    correct, faulty = rows[rows["expected"] == "pass"], rows[rows["expected"] != "pass"]
+    columns = ["check_kernel", *(f"{rule}, {data}" for data in ("recorded", "random") for rule in RULES)]
+    summary = pd.DataFrame({"rule and data": columns})
+    for dtype in DTYPES:
+        for title, group in (("false alarms", correct), ("caught", faulty)):
+            own = group[group["dtype"] == dtype]
+            summary[f"{title}, {dtype}"] = [f"{own[column].sum()} of {len(own)}" for column in columns]
+
+    def by_kernel(group, cells):
+        return (
+            group.assign(cell=cells)
+            .pivot_table("cell", "kernel", "dtype", "first", sort=False)
+            .fillna("-")
+            .reset_index()
+        )
+
+    used = correct["status"].where(correct["status"] != "pass", correct["budget used"].map("{:.0%}".format))
+    how = faulty["shown by"].map(lambda name: "" if name in ("recorded", "") else f" ({name})")
+    how += faulty["phase named"].map({True: "", False: ", wrong phase"})
+    return {
+        "The zoo, by rule": summary,
+        "Correct kernels: the share of the budget that they use": by_kernel(correct, used),
+        "Faulty kernels": by_kernel(faulty, faulty["status"] + how),
+    }
+
+
+def element_rows(args, op, dtype):
+    """A correct kernel, but for one element of one operand."""
+    recording = Recording(workloads.recording(SUBJECTS[op][0], args))
+    samples = list(recording.samples(op=op))
+    options = options_for(args, dtype)
+    for sample in random.Random(0).sample(samples, args.calls):
+        case = recorded_case(sample, options)
+        reference, native, inputs = (
+            reference_for(case, options),
+            native_results(case),
+            Inputs(case.call, case.grad_output),
+        )
+        for (phase, operand), error, draw in product(case.call.op.sites(), ("rv", "rz"), range(args.draws)):
+            seed = derive_seed(0, step=sample.step, layer=sample.layer, rank=0, site=(error, phase, operand), draw=draw)
+            struck = inputs.corrupted([Strike(error, phase, operand, seed=seed)])
+            results = struck.to(torch.float32).run([phase])
+            judged = rejections({name: result.to(case.dtype) for name, result in results.items()}, native, reference)
+            if not judged["PEAT"]:
+                exact = struck.to(torch.float64).run([phase])
+                if all(torch.equal(value, reference.results[name]) for name, value in exact.items()):
+                    continue
+            yield {"dtype": dtype, "op": op, "site": f"{phase}, {operand}", "error": error, "draw": draw, **judged}
+
+
+def elements(args):
+    ops = ["conv2d", "batch_norm", "linear", "rms_norm", "layer_norm"]
+    rows = pd.DataFrame(
+        row for dtype, op in product(("float32", "bfloat16"), ops) for row in element_rows(args, op, dtype)
+    )
+    cell = ["dtype", "op", "site", "error"]
+    cells = rows.groupby(cell, sort=False)[RULES].mean()
+    anywhere = rows.groupby([*cell, "draw"], sort=False)[RULES].any()
+    summary = pd.concat({"one call": cells, f"any of {args.calls} calls": anywhere}, names=["caught in"])
+    percent = "{:.1%}".format
+    tables = {
+        "Single corrupted elements": summary.groupby(["caught in", "dtype"], sort=False)
+        .mean()
+        .map(percent)
+        .reset_index()
+    }
+    for dtype, own in cells["PEAT"].groupby("dtype", sort=False):
+        pairs = own.groupby(["site", "op"], sort=False).agg(
+            lambda both: " / ".join(f"{100 * share:.0f}" for share in both)
+        )
+        tables[f"Percent caught in one call, RV / RZ, {dtype}"] = pairs.unstack(sort=False).reset_index()
+    return tables
+
+
+def pytorch(args):
+    """The verdict on PyTorch's own bf16 kernels, and their gradients' error by a calculation that uses no PEAT code."""
+    rows = []
+    for op, weight_at in (("layer_norm", 2), ("conv2d", 1)):
+        (model, layers), kernel = SUBJECTS[op], getattr(F, op)
+        recording = Recording(workloads.recording(model, args))
+        verdict = check_kernel(
+            kernel, recording, op=op, dtype="bfloat16", layers=layers, steps=recording.steps[-1], device=args.device
+        )
+        errors = []
+        for sample in recording.samples(layers, op, steps=recording.steps[-1]):
+            gradients = []
+            for dtype in (torch.bfloat16, torch.float64):
+                values = [a.bfloat16().to(args.device, dtype) if torch.is_tensor(a) else a for a in sample.args]
+                output = kernel(*values[:weight_at], values[weight_at].requires_grad_(), *values[weight_at + 1 :])
+                gradients += torch.autograd.grad(output, values[weight_at], sample.grad_output.bfloat16().to(output))
+            errors.append(
+                [
+                    float((g - gradients[1]).norm() / gradients[1].norm())
+                    for g in (gradients[0], gradients[1].bfloat16())
+                ]
+            )
+        outputs = ", ".join(
+            dict.fromkeys(str(f.output) for f in verdict.findings if f.variation == "recorded" and f.severity != "note")
+        )
+        worst, rounding = max(errors)
+        rows.append(
+            {
+                "kernel": f"F.{op}",
+                "status": verdict.status,
+                "outputs": outputs,
+                "dW's error": f"{worst:.2%}",
+                "from rounding alone": f"{rounding:.2%}",
+            }
+        )
+        print(verdict, file=sys.stderr)
+    return {"PyTorch's own bf16 kernels": pd.DataFrame(rows)}
+
+
+def figure(args):
+    detection_figure.draw(Recording(workloads.recording("ResNet-18", args))).savefig(
+        args.out / "tolerances.png", dpi=100
+    )
+    return {"Figures 5 and 18": pd.DataFrame({"file": [str(args.out / "tolerances.png")]})}
+
+
+def main():
+    parts = {part.__name__: part for part in (zoo, elements, pytorch, figure)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    workloads.add_flags(parser)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--ops", nargs="+", choices=SUBJECTS, help="run the zoo for these ops only")
+    parser.add_argument("--calls", type=int, default=15, help="recorded calls of each op that get corrupted elements")
+    parser.add_argument("--draws", type=int, default=2, help="draws for each call, site and error")
+    args = parser.parse_args()
+    show({title: table for name in args.parts for title, table in parts[name](args).items()}, as_json=args.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The example kernels, each right and with a bug, through the `peat` command's own loader."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from command import peat
+
+KERNELS = "peat_lightning.recipes.kernels"
+IN_TRITON = [
+    ("triton_rms_norm:rms_norm", "rms_norm", "pass", None),
+    ("triton_rms_norm:rms_norm_assuming_dense_gradient", "rms_norm", "fail", "a sliced dO"),
+    ("liger:rms_norm", "rms_norm", "pass", None),
+    ("liger:rms_norm_in_place", "rms_norm", "fail", "changed dO in place"),
+    ("liger:layer_norm", "layer_norm", "pass", None),
+    ("liger:layer_norm_with_fixed_eps", "layer_norm", "fail", "another eps"),
+]
+CHECK_ALL = """
+import sys
+from peat_lightning import check_kernel
+from peat_lightning.cli.imports import load_function
+
+recording, device, *dtypes = sys.argv[1:]
+for source, op, status, words in {cases!r}:
+    for dtype in dtypes:
+        kernel = load_function("{kernels}." + source)
+        verdict = check_kernel(kernel, recording, op=op, dtype=dtype, device=device, steps=6)
+        assert verdict.status == status and (words or "") in str(verdict), f"{{source}}: {{verdict}}"
+        print(source)
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_triton_and_liger(every_op, device):
+    pytest.importorskip("liger_kernel")
+    # In a process of its own, since Triton reads the variable when it is first imported.
+    environment = os.environ | ({"TRITON_INTERPRET": "1"} if device == "cpu" else {})
+    dtypes = ["float32", "float16"] if device == "cpu" else ["float32", "float16", "bfloat16"]
+    command = [sys.executable, "-c", CHECK_ALL.format(cases=IN_TRITON, kernels=KERNELS), every_op, device, *dtypes]
+    ran = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    assert len(ran.stdout.splitlines()) == len(IN_TRITON) * len(dtypes)
+
+
+def exit_codes(recording, module, op, tmp_path, *flags):
+    def check(name):
+        return peat("check", recording, f"{KERNELS}.{module}:{name}", "--op", op, "--repro", tmp_path, *flags).code
+
+    return check(op), check(f"racy_{op}")
+
+
+@pytest.mark.parametrize("op", ["linear", "conv2d"])
+def test_the_emulated_race(every_op, op, tmp_path):
+    assert exit_codes(every_op, "gemm", op, tmp_path) == (0, 1)
+
+
+def test_the_opencl_race(every_op, tmp_path):
+    cl = pytest.importorskip("pyopencl")
+    try:
+        cl.get_platforms()
+    except cl.Error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("needs an OpenCL driver, such as PoCL")
+    assert exit_codes(every_op, "opencl_gemm", "linear", tmp_path) == (0, 1)
+
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+@needs_nvcc
+@pytest.mark.parametrize("racy", [False, True])
+def test_the_cuda_gemm_compiles(racy):
+    from peat_lightning.recipes.kernels.cuda_gemm import build
+
+    assert callable(build(racy).launch)
+
+
+@needs_nvcc
+@pytest.mark.gpu
+def test_the_cuda_race(every_op, tmp_path):
+    assert exit_codes(every_op, "cuda_gemm", "linear", tmp_path, "--device", "cuda") == (0, 1)
