@@ -4,6 +4,7 @@ Importing this module registers both. Run it to record a small model and judge a
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -84,12 +85,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/custom-ops"), help="default: %(default)s")
     record(recording := parser.parse_args().out / "recording")
-    for op, kernels in {
-        "swiglu": (fused_swiglu, swiglu_missing_a_term),
-        "cross_entropy": (fused_cross_entropy, cross_entropy_over_all_rows),
-    }.items():
-        for kernel in kernels:
-            print(f"\n{kernel.__name__}:\n{check_kernel(kernel, recording, op=op, dtype='bfloat16')}")
+    kernels: dict[Callable[..., Tensor], str] = {
+        fused_swiglu: "swiglu",
+        swiglu_missing_a_term: "swiglu",
+        fused_cross_entropy: "cross_entropy",
+        cross_entropy_over_all_rows: "cross_entropy",
+    }
+    for kernel, op in kernels.items():
+        print(f"\n{kernel.__name__}:\n{check_kernel(kernel, recording, op=op, dtype='bfloat16')}")
 
 
 if __name__ == "__main__":

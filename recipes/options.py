@@ -101,7 +101,8 @@ def callbacks(args: argparse.Namespace, first_block: str) -> list[Any]:
         faults.append(Swap(args.kernel, op=args.op[0], layers=args.layers, window=args.window, shadow=args.shadow))
     if args.fault:
         given = {name: value for name in _FAULT_FLAGS if (value := getattr(args, name)) is not None}
-        faults.append(Fault(args.fault, **{"layers": first_block} | given))
+        given.setdefault("layers", first_block)
+        faults.append(Fault(args.fault, **given))
     golden = args.golden / "recording" if args.golden and (args.golden / "recording").is_dir() else args.golden
     scope = {"layers": args.observe or "*", "op": args.observe_op, "every": args.observe_every}
     return [

@@ -72,14 +72,13 @@ def summarise(everything: Sequence[Trial], out: Path) -> None:
     rows, curves, spearman = [], [], []
     for trial in (trial for trial in everything if trial.error):
         run, golden = trial.metrics(out), Trial(trial.seed).metrics(out)
-        profile = pd.read_csv(next(trial.folder(out).rglob("peat_profile.csv"))).query(
-            "error == 'drift' and output == 'O'"
-        )
-        drift = profile.groupby("step")["top10"].max(skipna=False)
+        forward = pd.read_csv(next(trial.folder(out).rglob("peat_profile.csv"))).query("output == 'O'")
+        profile = forward.query("error == 'drift'")
+        drift = profile.groupby("step")["top10"].agg(lambda layers: layers.max(skipna=False))
         changes = {f"{name} - golden": run[name] - golden[name] for name in run}
         drifts = {"peak drift": drift.max(skipna=False), "last drift": drift.iloc[-1]}
         rows.append({**trial._asdict(), **drifts, **run, **changes, "outcome": outcome(run, golden, clean)})
-        curves.append(profile.assign(**trial._asdict()))
+        curves.append(forward.assign(series=forward["error"], **trial._asdict()))
         spearman.append(correlations(profile).assign(**trial._asdict()))
     table = pd.DataFrame(rows)
     table.to_csv(out / "sweep.csv", index=False)

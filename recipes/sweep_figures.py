@@ -8,17 +8,21 @@ _COLOURS = {25: "#0072b2", 50: "#e69f00", 75: "#d55e00"}
 
 
 def drift(rows: pd.DataFrame) -> Figure:
-    """The worst struck layer's drift, averaged over the seeds."""
+    """The worst struck layer's injected error and drift, averaged over the seeds."""
     figure = Figure(figsize=(10, 7.5), layout="constrained")
     axes = figure.subplots(rows["num_pos"].nunique(), rows["error"].nunique(), sharex=True, sharey=True, squeeze=False)
     for axis, ((num_pos, error), panel) in zip(axes.flat, rows.groupby(["num_pos", "error"]), strict=True):
-        for percent, runs in panel.groupby("percent"):
-            curve = runs.groupby(["step", "seed"])["top10"].max().groupby("step").mean()
-            axis.plot(curve, "o-", markersize=3, color=_COLOURS[percent], label=f"struck for {percent}% of the run")
-            axis.axvspan(0, runs.query("fault_active")["step"].max(), color="grey", alpha=0.08, linewidth=0)
+        for percent, runs in reversed(
+            list(panel.groupby("percent"))
+        ):  # the curves often coincide, so thin ones go last
+            worst = runs.groupby(["series", "step", "seed"])["top10"].max().groupby(["series", "step"]).mean()
+            style = {"color": _COLOURS[percent], "linewidth": percent / 16}
+            axis.plot(worst["drift"], label=f"drift, struck for {percent}% of the run", **style)
+            axis.plot(worst[error], ":o", markersize=percent / 10, label=f"injected error, {percent}%", **style)
+            axis.axvspan(0, worst[error].index.max(), color="grey", alpha=0.08, linewidth=0)
         axis.set(title=f"{error.upper()}, num_pos = {num_pos}", yscale="log")
     figure.supxlabel("step (each shade ends at the last observation inside a window)")
-    figure.supylabel("drift of the output from the golden run, top 10%")
+    figure.supylabel("top-10% error of the output")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 

@@ -15,6 +15,7 @@ from peat_lightning.detector.reference import reference_for
 from peat_lightning.detector.trial import Kernel, run_kernel
 from peat_lightning.ops.base import OUTPUT
 from peat_lightning.ops.norm import SHIFTED_MEAN
+from peat_lightning.profiler.kernels import phase_of
 from peat_lightning.recording.tensors import with_strides
 
 #: Rounding noise is near Gaussian, so its worst element is under ten times a typical one.
@@ -57,7 +58,7 @@ def diagnose(
         return Diagnosis("imprecise", f"no more than the forward pass's imprecision would cause; {bits}")
     lean = f", and leans {measured.bias}" if measured.bias else ""
     probe = _probe(kernel, case, output, options)
-    if probe is not None and _persists(probe, excess):
+    if probe is not None and _persists(probe, excess) and not _is_absorption(kernel, case, output, excess, options):
         if excess.scale_explains and math.isfinite(excess.scale):
             return Diagnosis("mismatch", f"the result is {excess.scale:.6g} times the reference")
         return Diagnosis("mismatch", f"the error stays when the data is rounded anew, so it is not rounding{lean}")
@@ -83,6 +84,26 @@ def _is_narrow_sum(output: str, excess: Excess) -> bool:
 def _persists(probe: Tensor, excess: Excess) -> bool:
     again = probe.flatten().cpu().numpy()[excess.indices]
     return bool(np.linalg.norm(again - excess.errors) < _PERSISTS * np.linalg.norm(excess.errors))
+
+
+def _is_absorption(kernel: Kernel, case: Case, output: str, excess: Excess, options: Options) -> bool:
+    """A narrow running sum swallows small terms, however they are rounded, but not once they ride on noise.
+
+    A wrong formula is linear in dO, so its error on dO + noise, less its error on the noise, is what it was.
+    """
+    grad_output = case.grad_output
+    if grad_output is None or phase_of(case.call.op, output) != "weight_grad" or not excess.sizes.all():
+        return False
+    noise = torch.randn(grad_output.shape, generator=torch.Generator().manual_seed(0)).to(grad_output.device)
+    noise *= grad_output.double().square().mean().sqrt().item()
+    errors = []
+    for values in (grad_output + noise, noise):
+        noisy = replace(case, grad_output=with_strides(values.to(case.dtype), grad_output.stride(), values.device))
+        reference = reference_for(noisy, options)
+        if reference.obstacle or (result := run_kernel(kernel, noisy, reference).results.get(output)) is None:
+            return False
+        errors.append((result.cpu() - reference.results[output].cpu()).flatten().numpy()[excess.indices] / excess.sizes)
+    return bool(abs((errors[0] - errors[1]) @ excess.errors) < 0.5 * excess.errors @ excess.errors)
 
 
 def _probe(kernel: Kernel, case: Case, output: str, options: Options) -> Tensor | None:

@@ -35,8 +35,9 @@ class Excess:
     scale_explains: bool
     #: Whether the terms of the offending elements mostly share a sign, and the results fall short.
     stagnates: bool
-    #: Some offending elements, and their relative errors.
+    #: Some offending elements, their sizes, and their errors relative to those.
     indices: np.ndarray
+    sizes: np.ndarray
     errors: np.ndarray
 
 
@@ -124,8 +125,9 @@ def _excess(
         bits=max(-math.log2(max(float(judged.square().mean().sqrt()), 1e-30) / _TYPICAL_ROUNDING), 0),
         outlier=float(relative[over].abs().max()) / typical if len(offending) else 0.0,
         scale=scale,
-        scale_explains=bool(((actual - scale * expected).abs() <= 2 * max(abs(scale), 1) * budget.limit).all()),
+        scale_explains=bool(((actual - scale * expected).abs() <= 2 * min(max(abs(scale), 1), 8) * budget.limit).all()),
         stagnates=bool(coherence > 4 and shortfall < 0),
         indices=picks.cpu().numpy(),
+        sizes=torch.maximum(budget.scale.take(picks), expected.take(picks).abs()).cpu().numpy(),
         errors=relative.take(picks).float().cpu().numpy(),
     )

@@ -49,7 +49,7 @@ def parse_dtype(name: str, dtype: Dtype) -> torch.dtype | None:
 def parse_allow(allow: str | Sequence[str]) -> tuple[str, ...]:
     if not isinstance(allow, str | list | tuple | set | frozenset):
         raise PeatError(f"allow={allow!r} is not valid; give a name or a list of names, such as ['mutation']")
-    names = [allow] if isinstance(allow, str) else [{"float16": "fp16", "bfloat16": "bf16"}.get(n, n) for n in allow]
+    names = [allow] if isinstance(allow, str) else list(allow)
     for name in names:
         require_choice("allow", name, WAIVERS)
     return tuple(dict.fromkeys(names))

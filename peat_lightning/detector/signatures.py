@@ -81,7 +81,7 @@ def _judge(evidence: Evidence, th1: float, th2: float) -> tuple[str, str]:
     if evidence.xmax < 1:
         return ROUNDING, "no larger than FP32's own rounding"
     if evidence.observations < MIN_OBSERVATIONS:
-        return AMBIGUOUS, f"{evidence.observations} observations show no spread"
+        return AMBIGUOUS, f"a spread needs {MIN_OBSERVATIONS} observations"
     local = evidence.mean_to_top10 < CONCENTRATED
     norm_weight = evidence.is_norm and evidence.is_forward_weight
     if norm_weight and evidence.xmax - evidence.xmin < th1 and evidence.rmin > th2:

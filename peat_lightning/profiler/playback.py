@@ -1,6 +1,5 @@
 """Playback fault injection: the paper's Algorithm 1."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -97,7 +96,7 @@ def _check_sizes(samples: Sequence[Sample], templates: Sequence[Strike]) -> None
         entry, op = sample._entry, sample._known_op()
         operands = {operand.name: entry.tensors.get(operand.argument) for operand in op.operands if operand.strikable}
         for name, tensor in (operands | {GRAD_OUTPUT: entry.grad_output}).items():
-            if tensor is not None and "float" in tensor.dtype and math.prod(tensor.shape):
+            if tensor is not None and "float" in tensor.dtype and 0 not in tensor.shape:
                 for template in checked:
                     blank = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
                     replace(template, operand=name).check(blank, sample.layer)

@@ -59,7 +59,7 @@ class Replay:
     def _patch_scores(self, output: str, patch: Patch | None, clean: Tensor) -> Scores:
         if patch is None:
             return Scores(0.0, 0.0, 0.0, 0.0)
-        return score(patch.values, clean[patch.index], clean.numel()).divided(self._loss_scale(output))
+        return score(patch.values, clean[patch.where], clean.numel()).divided(self._loss_scale(output))
 
     def injected_rows(self) -> list[Row]:
         """What each runtime fault did, alone, in the dtypes that training ran in."""

@@ -44,7 +44,7 @@ def score(result: Tensor, golden: Tensor, size: int | None = None) -> Scores:
     size = size or result.numel()
     if result.numel() == 0:
         return Scores(0.0, 0.0, 0.0, 0.0)
-    if result.is_cpu and result.numel() > _SUBSAMPLE and (streamed := _streamed(*_arrays(result, golden), size)):
+    if result.is_cpu and result.numel() > _SUBSAMPLE and (streamed := _streamed(size, *_arrays(result, golden))):
         return streamed
     return _plain((_wide(result) - _wide(golden)).abs_().flatten(), size)
 
@@ -76,7 +76,7 @@ def _plain(error: Tensor, size: int) -> Scores:
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     """Flat, in the first one's memory order, which spares a channels-last tensor its copy."""
-    order = sorted(range(tensors[0].dim()), key=lambda dim: -tensors[0].stride(dim))
+    order = sorted(range(tensors[0].dim()), key=tensors[0].stride().__getitem__, reverse=True)
     flat = (tensor.detach().permute(order).reshape(-1) for tensor in tensors)
     return [tensor.to(torch.promote_types(tensor.dtype, torch.float32)).numpy() for tensor in flat]
 
@@ -108,7 +108,7 @@ class _Sums:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _streamed(result: np.ndarray, golden: np.ndarray, size: int) -> Scores | None:
+def _streamed(size: int, result: np.ndarray, golden: np.ndarray) -> Scores | None:
     count = math.ceil(size / 10)
     threshold = _threshold(result, golden, share=_CANDIDATE_SHARE * size / len(result))
     buffer, sums, parts = np.empty(_CHUNK, np.result_type(result, golden)), _Sums(), []

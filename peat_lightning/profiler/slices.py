@@ -14,19 +14,21 @@ from peat_lightning.ops.base import GRAD_OUTPUT, OUTPUT, Axis
 from peat_lightning.profiler.kernels import Inputs
 
 Index = tuple[slice | Tensor, ...]
+#: The slices that are hit, the elements' indices among those slices, and their new values.
+Draw = tuple[np.ndarray, np.ndarray, Tensor]
 
 
 class Patch(NamedTuple):
-    """`result[index]` becomes `values`."""
+    """`result[where]` becomes `values`."""
 
-    index: Index
+    where: Index
     values: Tensor
 
 
 class Slicer:
     def __init__(self, inputs: Inputs, axis: Axis, phase: str, struck: str, target: str, output: str) -> None:
         self._inputs, self._axis, self._phase, self._struck, self._target = inputs, axis, phase, struck, target
-        self._tensor = inputs.grad_output if struck == OUTPUT else inputs.call[struck]
+        self._tensor = self._struck_in(inputs)
         self._dims = axis.dims[struck]
         self._sizes = [self._tensor.shape[dim] for dim in self._dims]
         #: The name of the result, and how many slices it has.
@@ -52,12 +54,14 @@ class Slicer:
         """One patch for each strike, alone, from one call of the kernel. None if the strike changes no value."""
         drawn = [self._draw(strike) for strike in strikes]
         live = [draw for draw in drawn if draw]
-        if not live:
-            return [None] * len(strikes)
+        patches = iter(self._compute(live, dtype) if live else ())
+        return [next(patches) if draw else None for draw in drawn]
+
+    def _compute(self, live: Sequence[Draw], dtype: torch.dtype | None) -> list[Patch]:
         counts = [len(keys) for keys, _, _ in live]
         keys = np.concatenate([keys for keys, _, _ in live])
         clean = self._cut(keys)
-        sliced = (clean.grad_output if self._struck == OUTPUT else clean.call[self._struck]).clone()  # type: ignore[union-attr]
+        sliced = self._struck_in(clean).clone()
         for offset, (_, indices, values) in zip(np.cumsum([0, *counts]), live, strict=False):
             indices[self._dims[0]] += offset
             sliced.index_put_(tuple(torch.as_tensor(indices, device=sliced.device)), values)
@@ -66,24 +70,25 @@ class Slicer:
             if self._struck == OUTPUT
             else replace(clean, call=clean.call.replace(**{self._struck: sliced}))
         )
-        self._clean = clean
         result = (struck.to(dtype) if dtype else struck).run([self._phase])[self.output]
-        parts = iter(result.split(counts, self._axis.dims[self._target][0]))
-        return [Patch(self._index(self._target, draw[0]), next(parts)) if draw else None for draw in drawn]
+        parts = result.split(counts, self._axis.dims[self._target][0])
+        return [Patch(self._index(self._target, draw[0]), part) for draw, part in zip(live, parts, strict=True)]
 
     def exact_patch(self, strike: Strike, clean: Tensor) -> Patch | None:
         """The patch for `clean`, which keeps its own bits wherever the strike does not reach."""
-        (patch,) = self.patches([strike])
-        if patch is None:
+        if (draw := self._draw(strike)) is None:
             return None
+        keys, (patch,) = draw[0], self._compute([draw], None)
         values = patch.values.to(clean.dtype)
         if self._axis.partly_reached:  # a slice alone may be rounded otherwise than within the whole
-            unstruck = self._clean.run([self._phase])[self.output]
-            values = clean[patch.index].where(patch.values == unstruck, values)
-        return Patch(patch.index, values)
+            unstruck = self._cut(keys).run([self._phase])[self.output]
+            values = clean[patch.where].where(patch.values == unstruck, values)
+        return Patch(patch.where, values)
 
-    def _draw(self, strike: Strike) -> tuple[np.ndarray, np.ndarray, Tensor] | None:
-        """The slices that are hit, the elements' indices among those slices, and their new values."""
+    def _struck_in(self, inputs: Inputs) -> Tensor:
+        return {**inputs.call.arguments, OUTPUT: inputs.grad_output}[self._struck]  # type: ignore[return-value]
+
+    def _draw(self, strike: Strike) -> Draw | None:
         positions, values = strike.draw(self._tensor)
         if self._tensor.is_cpu and torch.equal(values, take(self._tensor, positions)):
             return None

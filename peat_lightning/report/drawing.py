@@ -56,12 +56,13 @@ def styles(errors: Sequence[str]) -> dict[str, dict[str, str]]:
 
 
 def legend(figure: Figure) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for axis in figure.axes:
         handles, labels = axis.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     if entries:
-        figure.legend(entries.values(), entries, loc="outside upper center", ncols=min(len(entries), 6), frameon=False)
+        place: Any = "outside upper center"  # matplotlib's stubs lack it
+        figure.legend(entries.values(), entries, loc=place, ncols=min(len(entries), 6), frameon=False)
 
 
 def log_scale(axis: Any, values: pd.Series) -> None:

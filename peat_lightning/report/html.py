@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from os import PathLike
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 from matplotlib.image import imread
@@ -35,7 +36,7 @@ th, td { padding: .25em .8em; border-bottom: 1px solid #d0d7de; text-align: left
 <h1>PEAT report</h1>
 """  # noqa: E501
 
-Result = pd.DataFrame | Verdict
+Result: TypeAlias = pd.DataFrame | Verdict
 Part = str | Picture
 
 

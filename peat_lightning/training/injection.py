@@ -136,7 +136,7 @@ class Injection:
         if patch := slicer.exact_patch(strike, result):
             # torch's own kernels return fresh tensors, and their backward passes do not read them.
             result = result.clone() if self._hand_written else result
-            result.data[patch.index] = patch.values
+            result.data[patch.where] = patch.values
         return {slicer.output: result}
 
     def _whole(self, inputs: Inputs, phase: str, clean: Results) -> Results:
