@@ -170,7 +170,7 @@ def elements(args):
     )
     cell = ["dtype", "op", "site", "error"]
     cells = rows.groupby(cell, sort=False)[RULES].mean()
-    anywhere = rows.groupby([*cell, "draw"], sort=False)[RULES].any()
+    anywhere = rows.groupby([*cell, "draw"], sort=False)[RULES].any().groupby(cell, sort=False).mean()
     summary = pd.concat({"one call": cells, f"any of {args.calls} calls": anywhere}, names=["caught in"])
     percent = "{:.1%}".format
     tables = {

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 import torch
@@ -8,9 +9,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 from harness import Net, Spy, examples, seeded
-from peat_lightning import PlaybackRecorder, Recording
+from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording
 from peat_lightning.messages import PeatError
-from peat_lightning.recording import spool
+from peat_lightning.recording import background, spool
 from peat_lightning.recording.spool import Spool
 
 
@@ -104,3 +105,18 @@ def test_values_dtype_and_strides_survive(view, dtype, on_disk):
         store.clear()
     assert torch.equal(restored, tensor)
     assert (restored.dtype, restored.stride()) == (dtype, tensor.stride())
+
+
+def test_the_background_writer_of_gpus_gives_the_same_recording(lightning, tmp_path, monkeypatch):
+    def record(name):
+        peat = PEATCallback(Fault(lambda tensor, generator: 2 * tensor, layers="head"), layers="*")
+        lightning.fit(PlaybackRecorder(tmp_path / name), peat, steps=3)
+        return {path.name: path.read_bytes() for path in (tmp_path / name).glob("*/**/*.*")}, peat.profile
+
+    files, profile = record("direct")
+    monkeypatch.setattr(background, "goes_in_background", lambda tensor: tensor.dim() > 1)
+    monkeypatch.setattr(background, "QUEUE_BYTES", 3000)
+    background_files, background_profile = record("background")
+    assert background_files == files
+    assert background_profile.equals(profile)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("peat")]

@@ -14,7 +14,7 @@ from peat_lightning.detector.measure import Measurement
 from peat_lightning.detector.options import Options
 from peat_lightning.detector.place import ErrorMap
 from peat_lightning.detector.reproducer import write_reproducer
-from peat_lightning.detector.signatures import classify
+from peat_lightning.detector.signatures import FP16, classify
 from peat_lightning.detector.trial import Breach, Kernel
 from peat_lightning.detector.verdict import NOTE, SEVERITIES, Coverage, Finding, Verdict
 from peat_lightning.faults.strike import PHASES
@@ -81,7 +81,7 @@ def _numerical(
         worst_of_layers = {sample.layer: (sample, measured) for sample, measured in reversed(calls)}
         for rank, (sample, measured) in enumerate(sorted(worst_of_layers.values(), key=lambda call: -call[1].used)):
             assert measured.excess
-            extent = f"{measured.used:.3g}x the rounding budget" if measured.used > 1 else "biased"
+            extent = f"{_times(measured.used)} the rounding budget" if measured.used > 1 else "biased"
             message = f"{extent if not measured.nonfinite else 'not finite'} {measured.excess.place.text}"
             message += f", at step {sample.step} of {sample.layer!r}"
             message += f": {cause}" if rank == 0 else f"; in the worst layer {cause}"
@@ -174,4 +174,11 @@ def _signature(profile: pd.DataFrame, findings: Sequence[Finding]) -> str | None
     if rows.empty:
         return None
     (row,) = classify(rows[rows["layer"].isin({finding.layer for finding in numerical})]).itertuples()
-    return f"the paper's signature for {numerical[0].output}: {row.signature} ({row.evidence.partition(':')[0]})"
+    reason = row.evidence.partition(":")[0]
+    if row.signature == FP16 and numerical[0].kind == "mismatch":
+        reason += ", so its scores alone would take this for a loss of precision"
+    return f"the paper's signature for {numerical[0].output}: {row.signature} ({reason})"
+
+
+def _times(factor: float) -> str:
+    return f"{float(f'{factor:.2g}'):,.0f}x" if 10 <= factor < 1e9 else f"{factor:.3g}x"

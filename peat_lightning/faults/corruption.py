@@ -7,13 +7,19 @@ from collections.abc import Callable
 from random import Random
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def on_device(integers: ArrayLike, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Without waiting for the device, so that a struck step does not stall a GPU."""
+    return torch.as_tensor(integers, dtype=dtype, device="cpu").to(like.device, non_blocking=like.is_cuda)
+
+
 def take(tensor: Tensor, positions: list[int]) -> Tensor:
-    return tensor.take(torch.tensor(positions, dtype=torch.int64, device=tensor.device))
+    return tensor.take(on_device(positions, tensor))
 
 
 def _random_value(tensor: Tensor, positions: list[int], random: Random, bit: int | None) -> Tensor:
@@ -41,7 +47,7 @@ def _bitflip(tensor: Tensor, positions: list[int], random: Random, bit: int | No
     width, integer = 8 * tensor.element_size(), _INTEGERS[tensor.element_size()]
     bits = [random.randrange(width) if bit is None else bit for _ in positions]
     masks = [-(1 << chosen) if chosen == width - 1 else 1 << chosen for chosen in bits]
-    flipped = take(tensor, positions).view(integer) ^ torch.tensor(masks, dtype=integer, device=tensor.device)
+    flipped = take(tensor, positions).view(integer) ^ on_device(masks, tensor, integer)
     return flipped.view(tensor.dtype)
 
 

@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from peat_lightning.faults.corruption import CORRUPTIONS
+from peat_lightning.faults.corruption import CORRUPTIONS, on_device
 from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.messages import PeatError
 
@@ -51,7 +51,7 @@ class Strike:
             positions, values = self.draw(struck)
             elements = torch.atleast_1d(struck)
             indices = np.stack(np.unravel_index(positions, elements.shape))
-            elements.index_put_(tuple(torch.as_tensor(indices, device=struck.device)), values)
+            elements.index_put_(tuple(on_device(indices, struck)), values)
         return struck
 
     def check(self, tensor: Tensor, layer: str) -> None:

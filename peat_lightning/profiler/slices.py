@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peat_lightning.faults.corruption import CORRUPTIONS, take
+from peat_lightning.faults.corruption import CORRUPTIONS, on_device, take
 from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.base import GRAD_OUTPUT, OUTPUT, Axis
 from peat_lightning.profiler.kernels import Inputs
@@ -64,7 +64,7 @@ class Slicer:
         sliced = self._struck_in(clean).clone()
         for offset, (_, indices, values) in zip(np.cumsum([0, *counts]), live, strict=False):
             indices[self._dims[0]] += offset
-            sliced.index_put_(tuple(torch.as_tensor(indices, device=sliced.device)), values)
+            sliced.index_put_(tuple(on_device(indices, sliced)), values)
         struck = (
             replace(clean, grad_output=sliced)
             if self._struck == OUTPUT
@@ -98,7 +98,7 @@ class Slicer:
         return keys, np.concatenate([indices[:first], within[None], indices[last:]]), values
 
     def _index(self, name: str, keys: np.ndarray) -> Index:
-        coordinates = torch.as_tensor(np.stack(np.unravel_index(keys, self._sizes)), device=self._tensor.device)
+        coordinates = on_device(np.stack(np.unravel_index(keys, self._sizes)), self._tensor)
         return (*[slice(None)] * self._axis.dims[name][0], *coordinates)
 
     def _cut(self, keys: np.ndarray) -> Inputs:

@@ -132,6 +132,8 @@ def side_by_side(profiles: Mapping[str, pd.DataFrame]) -> Picture | None:
         for axis, kind in zip(column, kinds, strict=True):
             if (own := table[table["kind"] == kind]).size:
                 _draw_ranges(axis, own, most_labels=44 // len(statistics))
+            else:
+                axis.set(xticks=[], xlabel="no such layers")
             axis.set_title(label(name), loc="left", fontsize=10)
     for axis, kind in zip(axes[:, 0], kinds, strict=True):
         axis.set_ylabel(f"{label(kind)}\nerror / FP64 error")

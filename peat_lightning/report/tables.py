@@ -14,7 +14,7 @@ def cell(value: object) -> str:
     if isinstance(value, float):
         if math.isnan(value):
             return "-"
-        return f"{value:.2f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
+        return f"{value:.2f}" if value == 0 or 0.1 <= abs(value) < 1000 else f"{value:.2e}"
     return "-" if value is None else printable(str(value))
 
 

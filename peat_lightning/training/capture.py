@@ -13,13 +13,14 @@ from torch.utils._pytree import tree_leaves
 from peat_lightning.faults.strike import CUSTOM, PHASES, Strike
 from peat_lightning.ops.base import Call
 from peat_lightning.profiler.kernels import current_autocast
+from peat_lightning.recording.background import BackgroundSink
 from peat_lightning.recording.format import SampleEntry, StepEntry, StrikeEntry, TensorEntry
 from peat_lightning.recording.tensors import TensorSink, checksum, dtype_name
 
 
 class StepCapture:
     def __init__(self, step: StepEntry, sink: TensorSink, loss_scale: Callable[[], float]) -> None:
-        self.step, self.sink, self.loss_scale = step, sink, loss_scale
+        self.step, self.sink, self.loss_scale = step, BackgroundSink(sink), loss_scale
         #: The first thing that went wrong. It is never raised into the user's forward or backward pass.
         self.failure: Exception | None = None
         self.is_open = True
@@ -33,6 +34,12 @@ class StepCapture:
         except Exception as error:
             self.failure = self.failure or error
             self.is_open = False
+
+    def settle(self) -> None:
+        """From here on every tensor is in the sink, or `failure` says why not."""
+        with self.guard():
+            self.sink.settle(self.step)
+        self.sink.close()
 
     def note_batch(self, batch: Any) -> None:
         with self.guard():

@@ -110,7 +110,8 @@ class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):
             raise
         for _, _, session in self.members:
             session.release()
-        for _, _, session in self.members:
+        # With that filter the trainer waits for the loss anyway. Without it, it logs a NaN itself.
+        for _, _, session in self.members if self.owner.args.logging_nan_inf_filter else ():
             session.see_loss(loss)
         return loss
 

@@ -132,6 +132,7 @@ class Session(ABC):
         capture, self._capture = self._capture, None
         if capture is None:
             return
+        capture.settle()
         self._owed = False
         with self.guard(self.on_failure):
             if capture.failure:
@@ -157,6 +158,8 @@ class Session(ABC):
 
     def abort(self, *, finished: bool = False) -> None:
         self.release()
+        if self._capture:
+            self._capture.settle()
         self._capture = None
         with self.guard(self.on_failure):
             self.discard()
