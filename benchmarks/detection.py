@@ -19,6 +19,7 @@ from peat_lightning.detector.options import Options
 from peat_lightning.detector.reference import reference_for
 from peat_lightning.detector.trial import run_kernel
 from peat_lightning.faults.strike import Strike, derive_seed
+from peat_lightning.ops.registry import OPS
 from peat_lightning.profiler.kernels import Inputs
 from peat_lightning.profiler.work import choose_device
 from peat_lightning.recording.tensors import checksum
@@ -110,8 +111,16 @@ def zoo_rows(args, op, dtype):
             yield row
 
 
+def zoo_of(args, op):
+    """Kept in a file, so that the ops can be run apart, and an interrupted run goes on."""
+    path = args.out / f"zoo-{op}.parquet"
+    if not path.exists():
+        pd.DataFrame(row for dtype in DTYPES for row in zoo_rows(args, op, dtype)).to_parquet(path)
+    return pd.read_parquet(path)
+
+
 def zoo(args):
-    rows = pd.DataFrame(row for op, dtype in product(args.ops or SUBJECTS, DTYPES) for row in zoo_rows(args, op, dtype))
+    rows = pd.concat([zoo_of(args, op) for op in args.ops or SUBJECTS], ignore_index=True)
     rows["check_kernel"] = rows["status"].isin(["fail", "imprecise"])
     correct, faulty = rows[rows["expected"] == "pass"], rows[rows["expected"] != "pass"]
     columns = ["check_kernel", *(f"{rule}, {data}" for data in ("recorded", "random") for rule in RULES)]
@@ -139,46 +148,50 @@ def zoo(args):
     }
 
 
-def element_rows(args, op, dtype):
-    """A correct kernel, but for one element of one operand."""
-    recording = Recording(workloads.recording(SUBJECTS[op][0], args))
-    samples = list(recording.samples(op=op))
-    options = options_for(args, dtype)
-    for sample in random.Random(0).sample(samples, args.calls):
-        case = recorded_case(sample, options)
-        reference, native, inputs = (
-            reference_for(case, options),
-            native_results(case),
-            Inputs(case.call, case.grad_output),
-        )
-        for (phase, operand), error, draw in product(case.call.op.sites(), ("rv", "rz"), range(args.draws)):
-            seed = derive_seed(0, step=sample.step, layer=sample.layer, rank=0, site=(error, phase, operand), draw=draw)
-            struck = inputs.corrupted([Strike(error, phase, operand, seed=seed)])
-            results = struck.to(torch.float32).run([phase])
-            judged = rejections({name: result.to(case.dtype) for name, result in results.items()}, native, reference)
-            if not judged["PEAT"]:
-                exact = struck.to(torch.float64).run([phase])
-                if all(torch.equal(value, reference.results[name]) for name, value in exact.items()):
-                    continue
-            yield {"dtype": dtype, "op": op, "site": f"{phase}, {operand}", "error": error, "draw": draw, **judged}
+def strike_call(sample, options, cells):
+    """A correct kernel, but for one element of one operand. Yields each rule's answer for each cell and draw."""
+    case = recorded_case(sample, options)
+    reference, native, inputs = reference_for(case, options), native_results(case), Inputs(case.call, case.grad_output)
+    for cell in cells:
+        phase, operand, error, draw = cell
+        seed = derive_seed(0, step=sample.step, layer=sample.layer, rank=0, site=(error, phase, operand), draw=draw)
+        struck = inputs.corrupted([Strike(error, phase, operand, seed=seed)])
+        results = struck.to(torch.float32).run([phase])
+        judged = rejections({name: result.to(case.dtype) for name, result in results.items()}, native, reference)
+        if not judged["PEAT"]:
+            exact = struck.to(torch.float64).run([phase])
+            if all(torch.equal(value, reference.results[name]) for name, value in exact.items()):
+                continue
+        yield cell, judged
+
+
+def element_rows(args, op, dtype, wholes):
+    """Rows for a random choice of calls. `wholes` gets whether a kernel that errs so in every call is caught in any."""
+    samples = list(Recording(workloads.recording(SUBJECTS[op][0], args)).samples(op=op))
+    samples = random.Random(0).sample(samples, args.calls) + samples
+    cells = [(*site, error, draw) for site, error, draw in product(OPS[op].sites(), ("rv", "rz"), range(args.draws))]
+    uncaught = set(cells)
+    for index, sample in enumerate(samples):
+        if index >= args.calls and not uncaught:
+            break
+        for cell, judged in strike_call(
+            sample, options_for(args, dtype), cells if index < args.calls else sorted(uncaught)
+        ):
+            uncaught -= {cell} if judged["PEAT"] else set()
+            if index < args.calls:
+                yield {"dtype": dtype, "op": op, "site": f"{cell[0]}, {cell[1]}", "error": cell[2], **judged}
+    wholes += [{"dtype": dtype, "PEAT, whole recording": cell not in uncaught} for cell in cells]
 
 
 def elements(args):
-    ops = ["conv2d", "batch_norm", "linear", "rms_norm", "layer_norm"]
+    ops, wholes = ["conv2d", "batch_norm", "linear", "rms_norm", "layer_norm"], []
     rows = pd.DataFrame(
-        row for dtype, op in product(("float32", "bfloat16"), ops) for row in element_rows(args, op, dtype)
+        row for dtype, op in product(("float32", "bfloat16"), ops) for row in element_rows(args, op, dtype, wholes)
     )
-    cell = ["dtype", "op", "site", "error"]
-    cells = rows.groupby(cell, sort=False)[RULES].mean()
-    anywhere = rows.groupby([*cell, "draw"], sort=False)[RULES].any().groupby(cell, sort=False).mean()
-    summary = pd.concat({"one call": cells, f"any of {args.calls} calls": anywhere}, names=["caught in"])
+    cells = rows.groupby(["dtype", "op", "site", "error"], sort=False)[RULES].mean()
+    summary = cells.groupby("dtype", sort=False).mean().join(pd.DataFrame(wholes).groupby("dtype").mean())
     percent = "{:.1%}".format
-    tables = {
-        "Single corrupted elements": summary.groupby(["caught in", "dtype"], sort=False)
-        .mean()
-        .map(percent)
-        .reset_index()
-    }
+    tables = {"Single corrupted elements, in one call": summary.map(percent).reset_index()}
     for dtype, own in cells["PEAT"].groupby("dtype", sort=False):
         pairs = own.groupby(["site", "op"], sort=False).agg(
             lambda both: " / ".join(f"{100 * share:.0f}" for share in both)

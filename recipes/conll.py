@@ -86,7 +86,8 @@ def _find_layout(path: object, blocks: list[list[_Line]]) -> _Layout:
     rows = [separator.split(line.text) for line in lines]
     width = Counter(map(len, rows)).most_common(1)[0][0]
     numbered = [_counts_up([separator.split(line.text)[0] for line in block]) for block in blocks if block]
-    token = int(width > 2 and 2 * sum(numbered) > len(numbered))
+    numeric = len(rows) >= 10 and sum(row[0][0].isdecimal() for row in rows) >= 0.9 * len(rows)
+    token = int(width > 2 and (numeric or 2 * sum(numbered) > len(numbered)))
     tag = _find_tag_column([row for row in rows if len(row) == width], range(token + 1, width))
     if tag is None:
         raise ValueError(

@@ -377,3 +377,84 @@ def test_a_swap_in_shadow_leaves_training_untouched(either, tmp_path, status):
 def test_a_swapped_batch_norm_updates_the_statistics_once(lightning):
     swapped = lightning.fit(PEATCallback(Swap(F.batch_norm, op="batch_norm")))
     assert same_bits(swapped.state, lightning.fit().state)
+
+
+def test_a_norm_that_rounds_exactly_elsewhere_gets_no_allowance_for_held_terms(every_op):
+    def one_channel_off(x, shape, weight, eps):
+        def nudge(gradient):
+            return gradient.index_add(0, gradient.abs().argmin()[None], gradient.std()[None] * 2**-7)
+
+        return F.rms_norm(x.float(), shape, on_gradient(weight.float(), nudge), eps).to(x.dtype)
+
+    verdict = check_kernel(one_channel_off, every_op, op="rms_norm", dtype="bfloat16")
+    assert {finding.output for finding in verdict.findings} == {"dW"}
+
+
+right_batch_norm = parts.batch_norm_through(parts.two_pass)
+
+
+def recomputes_in_backward(*args):
+    def recompute(gradient):
+        right_batch_norm(*args)
+
+    return on_gradient(right_batch_norm(*args), recompute)
+
+
+def fails_on_a_repeat():
+    seen = set()
+
+    def kernel(x, weight, bias):
+        key = (x.sum().item(), x.stride())
+        assert key not in seen
+        seen.add(key)
+        return linear(x, weight, bias)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "op", "status", "words"),
+    [
+        (
+            lambda x, w, b, stride, padding, dilation, groups: F.conv2d(x, w, b, stride, padding),
+            "conv2d",
+            "fail",
+            "another dilation",
+        ),
+        (lambda *args: right_batch_norm(*args[:6], 0.1, args[7]), "batch_norm", "fail", "another momentum"),
+        (
+            recomputes_in_backward,
+            "batch_norm",
+            "fail",
+            "again",
+        ),
+        (fails_on_a_repeat(), "linear", "inconclusive", "a repeated call"),
+    ],
+)
+def test_ignored_arguments_and_misplaced_state(every_op, kernel, op, status, words):
+    verdict = check_kernel(kernel, every_op, op=op)
+    assert (verdict.status, words in str(verdict)) == (status, True)
+
+
+def test_a_transformed_convolution_can_be_allowed(lightning, tmp_path):
+    def by_fft(x, weight, bias, stride, padding, dilation, groups):
+        assert (stride, padding, dilation, groups) == ((1, 1), (0, 0), (1, 1), 1)
+        size = x.shape[2:]
+        product = torch.einsum("nchw,ochw->nohw", torch.fft.rfft2(x), torch.fft.rfft2(weight, size).conj())
+        return torch.fft.irfft2(product, size)[..., :-2, :-2] + bias[:, None, None]
+
+    net = seeded(lambda: Spy(nn.Conv2d(2, 4, 3), (2, 8, 8)))
+    net.gain.data[:, :4] = 0
+    net.layer.bias.data.zero_()
+    lightning.fit(PlaybackRecorder(tmp_path / "r"), net=net, data=examples((2, 8, 8)), steps=1)
+    assert check_kernel(by_fft, tmp_path / "r", op="conv2d").status != "pass"
+    assert_kernel(by_fft, tmp_path / "r", op="conv2d", allow="winograd")
+    assert check_kernel(lambda *a: 1.001 * by_fft(*a), tmp_path / "r", op="conv2d", allow="winograd").status == "fail"
+
+
+def test_a_swapped_kernel_returns_the_layers_dtype(lightning):
+    net = seeded(lambda: Spy(nn.Sequential(LAYERS["gemma"][1](), nn.Linear(8, 2)), (3, 8)))
+    net.register_forward_pre_hook(lambda module, inputs: torch.set_default_dtype(torch.float32))
+    callback = PEATCallback(Swap(parts.hugging_face_rms_norm, op="rms_norm"))
+    lightning.fit(callback, net=net, data=examples((3, 8)), steps=1, precision="bf16-true")
+    assert callback.verdicts["swap-rms_norm"][0].status == "pass"

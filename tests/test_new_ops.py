@@ -227,3 +227,31 @@ def test_the_worked_example_and_the_import_flag(tmp_path, monkeypatch, capsys):
     without = subprocess.run([*command, "torch:mul"], capture_output=True, text=True)
     assert (without.returncode, "--import" in without.stderr) == (2, True)
     assert subprocess.run([*command, f"{module}:fused_swiglu", "--import", module], capture_output=True).returncode == 0
+
+
+def test_a_registered_op_under_autocast_with_float_settings(lightning, tmp_path):
+    class Clamped(nn.Linear):
+        bounds = (-0.5, 1.5)
+
+        def forward(self, x):
+            return super().forward(x).clamp(*self.bounds)
+
+    def clamped(x, w, bias, bounds):
+        return F.linear(x, w, bias).clamp(*bounds)
+
+    def fit(*callbacks):
+        net = seeded(lambda: Spy(nn.Sequential(nn.Linear(6, 6), Clamped(6, 5)), (6,)))
+        return lightning.fit(*callbacks, net=net, data=examples((6,)), steps=1, precision="bf16-mixed").state
+
+    register_op(Clamped, clamped, attributes={"w": "weight"})
+    clean = fit(PlaybackRecorder(tmp_path / "r", op="clamped"))
+    assert next(Recording(tmp_path / "r").samples()).args[3] == (-0.5, 1.5)
+    assert same_bits(fit(PEATCallback(Swap(clamped, op="clamped"), golden=tmp_path / "r")), clean)
+
+
+def test_rows_that_a_large_mask_hides_whole_raise_no_alarm(lightning, tmp_path):
+    net = seeded(lambda: Spy(Mixer(), (2, 6, 4)))
+    net.layer.q.data *= 10
+    net.layer.mask.data[4:] = -1e9
+    lightning.fit(PlaybackRecorder(tmp_path / "r", op=ATTENTION), net=net, data=examples((2, 6, 4)), steps=1)
+    assert_kernel(math_form, tmp_path / "r", op=ATTENTION)

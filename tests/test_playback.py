@@ -146,3 +146,26 @@ def test_runs_that_do_not_line_up_are_refused(lightning, golden, tmp_path):
     lightning.fit(PlaybackRecorder(tmp_path / "wider"), net=Spy(nn.Linear(6, 7), (6,)), data=examples((6,)))
     with pytest.raises(PeatError, match=r"\(5, 6\).*\(7, 6\).*same model"):
         compare(tmp_path / "model", tmp_path / "wider")
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.expert = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        x = self.router(x)
+        return x + self.expert(x[x[..., 0] > 0]).sum(0)
+
+
+def test_a_call_whose_shape_the_fault_changed_is_left_out(lightning, tmp_path):
+    for name, faults in (("golden", []), ("faulty", Fault("rz", layers="router", num_pos=36))):
+        lightning.fit(
+            PlaybackRecorder(tmp_path / name),
+            PEATCallback(faults),
+            net=seeded(lambda: Spy(Routed(), (5, 6))),
+            data=examples((5, 6)),
+            steps=1,
+        )
+    with pytest.warns(PeatWarning, match="net.layer.expert"):
+        assert set(compare(tmp_path / "golden", tmp_path / "faulty")["layer"]) == {"net.layer.router"}

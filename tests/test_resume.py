@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from harness import Net, examples, same_bits, seeded
-from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window
-from peat_lightning.messages import PeatError
+from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window
+from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.profiler.profile import load_profile
 
 
@@ -62,3 +62,13 @@ def test_a_resumed_run_never_continues_another_models_recording(either, every_op
     with pytest.raises(PeatError, match="other layers"):
         either.fit(PlaybackRecorder(tmp_path / "other", overwrite=True), resume=checkpoint)
     assert contents(tmp_path / "other") == contents(every_op)
+
+
+def test_a_torn_step_never_costs_the_resumed_run(either, tmp_path):
+    whole = either.fit(PlaybackRecorder(tmp_path / "r"), save_every=4)
+    (tmp_path / "r/steps/step00000007-rank0.json").write_bytes(b"")
+    either.fit(PlaybackRecorder(tmp_path / "r"), resume=whole.checkpoint(4))
+    assert Recording(tmp_path / "r").steps == list(range(8))
+    (tmp_path / "r/steps/step00000001-rank0.json").write_bytes(b"")
+    with pytest.warns(PeatWarning, match="is damaged.*Training goes on"):
+        either.fit(PlaybackRecorder(tmp_path / "r"), resume=whole.checkpoint(4))

@@ -361,3 +361,27 @@ def test_tf32_is_switched_off_for_golden_results_and_restored(device):
         assert switch.fp32_precision == "tf32"
     finally:
         switch.fp32_precision = before
+
+
+class Decorated(Net):
+    @torch.compile(backend="eager", fullgraph=True)
+    def forward(self, x):
+        return super().forward(x)
+
+
+def test_a_compiled_method_is_recorded(either, tmp_path):
+    recorded = either.fit(PlaybackRecorder(tmp_path / "r", every=3), net=seeded(Decorated))
+    assert same_bits(recorded.state, either.fit(net=seeded(Decorated)).state)
+    assert Recording(tmp_path / "r").layers == NET_LAYERS
+
+
+class Mapped(Net):
+    def forward(self, x):
+        return torch.vmap(self.head)(self.block(self.features(x)).flatten(1))
+
+
+def test_a_layer_under_vmap_is_skipped_by_name(lightning, tmp_path):
+    with pytest.warns(PeatWarning) as caught:
+        lightning.fit(PlaybackRecorder(tmp_path / "r"), PEATCallback(Fault("rv")), net=seeded(Mapped))
+    assert any("'net.head' inside torch.vmap" in str(warning.message) for warning in caught)
+    assert Recording(tmp_path / "r").layers == NET_LAYERS[:-1]

@@ -43,7 +43,8 @@ def compiled(kernel):
     function = torch.compile(kernel, dynamic=True)
 
     def run(*args):
-        output = function(*(arg.contiguous() if torch.is_tensor(arg) else arg for arg in args))
+        with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
+            output = function(*(arg.contiguous() if torch.is_tensor(arg) else arg for arg in args))
         return parts.on_gradient(output, torch.Tensor.contiguous)
 
     return run

@@ -134,7 +134,7 @@ def check(
     steps: Steps = None,
     backward: Annotated[bool, Option(help="Judge the gradients too.")] = True,
     allow: Annotated[
-        list[str] | None, Option(help="mutation, refusal, flush_denormals, or a precision such as tf32. Repeatable.")
+        list[str] | None, Option(help="mutation, refusal, flush_denormals, winograd, or a precision such as tf32.")
     ] = None,
     repro: Annotated[Path, Option(help="The folder for the reproducer of a kernel that does not pass.")] = Path(
         "peat-repro"

@@ -61,7 +61,11 @@ def recorded_case(sample: Sample, options: Options) -> Case:
 
 
 def _ran_in(sample: Sample, call: Call, tensor: Tensor) -> torch.dtype:
-    if sample.autocast and not call.op.estimated:
+    if sample.autocast and call.op.estimated:  # whether autocast narrows a user's op shows only in its operands
+        return (
+            sample.autocast if any(other.dtype == sample.autocast for other in call.tensors.values()) else torch.float32
+        )
+    if sample.autocast:
         return sample.autocast if call.op.autocasts else torch.float32
     return torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
 

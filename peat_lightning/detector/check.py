@@ -48,7 +48,7 @@ def check_kernel(
         device: The default is the kind it was recorded on, if present, and otherwise the CPU.
         layers: Globs over the recorded layers.
         backward: False for a kernel without a backward pass.
-        allow: Any of `"mutation"`, `"refusal"`, `"flush_denormals"`, or a precision such as `"tf32"`.
+        allow: Any of `"mutation"`, `"refusal"`, `"flush_denormals"`, `"winograd"`, or a precision such as `"tf32"`.
         steps: Only these of the recorded steps.
         progress: Called with the samples done and their total.
         distributed: Share the samples among the default process group. Every process must make the call.

@@ -16,6 +16,7 @@ from peat_lightning.detector.place import ErrorMap
 from peat_lightning.detector.reproducer import write_reproducer
 from peat_lightning.detector.signatures import FP16, classify
 from peat_lightning.detector.trial import Breach, Kernel
+from peat_lightning.detector.variations import REPEAT
 from peat_lightning.detector.verdict import NOTE, SEVERITIES, Coverage, Finding, Verdict
 from peat_lightning.faults.strike import PHASES
 from peat_lightning.ops.base import OUTPUT, Op
@@ -111,7 +112,7 @@ def _severity(breach: Breach, variation: str, options: Options) -> str:
     if breach.kind in (*options.allow, "nondeterminism", "stale_state"):
         return NOTE
     if breach.kind == "refusal":
-        return "inconclusive" if variation == RECORDED else NOTE
+        return "inconclusive" if variation in (RECORDED, REPEAT) else NOTE
     return "fail"
 
 

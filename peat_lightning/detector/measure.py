@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.detector.place import ErrorMap, Place, error_map, locate
-from peat_lightning.ops.rounding import Budget, Rounding
+from peat_lightning.ops.rounding import FP32_UNIT, Budget, Rounding
 
 #: Truncation leans by 0.72 units, and rounding to nearest by none.
 _BIAS = 0.35
@@ -16,6 +16,7 @@ _STANDARD_ERRORS = 4
 _MIN_ELEMENTS_FOR_BIAS = 32
 #: The typical error of a value that is rounded to nearest, in units of roundoff.
 _TYPICAL_ROUNDING = 0.35
+_MIN_TELLING, _EXACT_SHARE = 48, 0.95
 _WITNESSES = 8192
 _KEPT_ELEMENTS = 1024
 
@@ -76,8 +77,25 @@ def bias_threshold(budget: Budget) -> float:
     return max(_BIAS, 0.15 + 2 / math.sqrt(budget.statistics))
 
 
+def held_to_own_standard(error: Tensor, expected: Tensor, budget: Budget, rounding: Rounding) -> Budget:
+    """A kernel that rounds nearly every element exactly holds no term in the dtype, and gets no allowance for it.
+
+    One that does hold its terms so misses the nearest value in about a third of the elements where terms cancel.
+    """
+    if budget.unheld is None or rounding.unit == FP32_UNIT or rounding.operand_unit:
+        return budget
+    half_step = rounding.unit * expected.abs().log2().floor().exp2()
+    telling = (budget.scale > 0) & (2 * budget.scale >= expected.abs())
+    exact = (error.abs() <= half_step)[telling]
+    if len(exact) < _MIN_TELLING or exact.double().mean() < _EXACT_SHARE:
+        return budget
+    tight = half_step + budget.unheld + rounding.unit / 2 * torch.maximum(budget.scale, expected.abs())
+    return budget._replace(limit=torch.minimum(budget.limit, tight))
+
+
 def measure(result: Tensor, expected: Tensor, budget: Budget, rounding: Rounding, axes: dict[str, int]) -> Measurement:
     error = result.to(expected.device) - expected
+    budget = held_to_own_standard(error, expected, budget, rounding)
     used = error.abs().div_(budget.limit)
     worst, nonfinite = float(used.max()), 0
     if not math.isfinite(worst):

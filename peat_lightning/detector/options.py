@@ -16,7 +16,7 @@ _DTYPES = {
 }
 #: The unit roundoff of each precision that `allow` may accept.
 PRECISION_UNITS = {"tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8, "fp8_e4m3": 2.0**-4, "fp8_e5m2": 2.0**-3}
-WAIVERS = ("mutation", "refusal", "flush_denormals", *PRECISION_UNITS)
+WAIVERS = ("mutation", "refusal", "flush_denormals", "winograd", *PRECISION_UNITS)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def _rounding(case: Case, options: Options) -> Rounding:
     if options.precision and PRECISION_UNITS[options.precision] > unit:
         unit = operand_unit = PRECISION_UNITS[options.precision]
         step = max(step, 2.0**-24) if options.precision == "fp16" else step
-    return Rounding(unit, step, operand_unit)
+    return Rounding(unit, step, operand_unit, transformed="winograd" in options.allow)
 
 
 def _accepted_changes(case: Case, options: Options) -> list[tuple[Callable[[Tensor], Tensor], float]]:

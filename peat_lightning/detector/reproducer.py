@@ -10,10 +10,10 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from peat_lightning.detector.examination import case_for
-from peat_lightning.detector.measure import bias_threshold, bias_witnesses
+from peat_lightning.detector.measure import bias_threshold, bias_witnesses, held_to_own_standard
 from peat_lightning.detector.options import Options
 from peat_lightning.detector.reference import reference_for
-from peat_lightning.detector.trial import Kernel
+from peat_lightning.detector.trial import Kernel, run_kernel
 from peat_lightning.detector.verdict import Finding
 from peat_lightning.messages import PeatError
 from peat_lightning.names import slug
@@ -30,8 +30,12 @@ def write_reproducer(
     reference, call = reference_for(case, options), case.call
     inputs = call.tensors | ({} if case.grad_output is None else {"grad_output": case.grad_output})
     tensors = dict(inputs)
+    results = run_kernel(kernel, case, reference).results
     for name, expected in reference.results.items():
-        tensors |= {f"expected.{name}": expected, f"budget.{name}": reference.budgets[name].limit}
+        budget = reference.budgets[name]
+        if name in results:
+            budget = held_to_own_standard(results[name].to(expected) - expected, expected, budget, reference.rounding)
+        tensors |= {f"expected.{name}": expected, f"budget.{name}": budget.limit}
     for name, (expected, limit) in reference.state.items():
         tensors |= {f"expected.{name}": expected, f"budget.{name}": limit} if name == finding.output else {}
     bias = {}

@@ -16,7 +16,7 @@ from peat_lightning.ops.base import OUTPUT, Call
 Kernel = Callable[..., Tensor]
 
 _DEVICE_ERROR = re.compile(
-    r"\b(CUDA|HIP|cuDNN|CUBLAS|MPS|XPU)\b.*\berror\b|Error \[(CUDA|HIP)\]|CUBLAS_STATUS_(?!NOT_SUPPORTED)"
+    r"\b(CUDA|HIP|cuDNN|CUBLAS|MPS|XPU)\b.*\berror\b|Error \[(CUDA|HIP)\]|CUBLAS_STATUS_"
     r"|illegal memory access|device-side assert|out of memory|can't allocate memory",
     re.IGNORECASE,
 )
@@ -57,9 +57,12 @@ def run_kernel(kernel: Kernel, case: Case, reference: Reference) -> Trial:
             changed = _check_inputs(trial, call, case, reference, "fwd", already=set())
             if usable and case.grad_output is not None:
                 phase, grad_output = "input_grad", copy_of(case.grad_output, output.dtype)
+                state = {name: call[name].clone() for name in reference.state}
                 _backward(trial, call, output, grad_output)
                 _synchronise(device)
                 _check_inputs(trial, call, case, reference, phase, already=changed)
+                for name in (name for name, before in state.items() if not same_bits(call[name], before)):
+                    trial.breaches.append(Breach("mismatch", phase, name, f"the backward pass updates {name} again"))
                 if not same_bits(grad_output, case.grad_output.to(output.dtype)):
                     trial.breaches.append(Breach("mutation", phase, None, "the backward pass changed dO in place"))
     except Exception as error:
@@ -80,6 +83,7 @@ def _synchronise(device: torch.device) -> None:
 
 def _breach_for(error: Exception, phase: str, case: Case) -> Breach:
     is_runtime = isinstance(error, RuntimeError) and not isinstance(error, NotImplementedError)
+    is_runtime &= "NOT_SUPPORTED" not in str(error)  # how cuBLAS and cuDNN refuse a call
     if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError | MemoryError) or (
         is_runtime and _DEVICE_ERROR.search(str(error))
     ):

@@ -93,7 +93,9 @@ class BlockedAttention:
         exponent_error = self._dot_error(block.query * self.scale, key, rounding)
         exponent_error += 4 * FP32_UNIT * (1 + block.gaps + 2 * block.peak.abs())
         # Scores are FP32. Probabilities may be held in the dtype, and the denominator may be summed from those.
-        errors = probabilities * (exponent_error.clamp_(max=1) + unit)
+        # Under a huge mask FP32 loses a row's scores altogether, and any key near its peak may get any weight.
+        is_lost = exponent_error >= block.gaps.clamp(min=1)
+        errors = (probabilities * (exponent_error.clamp_(max=1) + unit)).masked_fill_(is_lost, 1)
         denominator = errors.square().sum(-1, keepdim=True).sqrt() + 3 * FP32_UNIT * math.sqrt(key.shape[-2])
         lost = probabilities.clamp(max=rounding.step)
 
@@ -119,7 +121,7 @@ class BlockedAttention:
         offset_error = (
             (gradient.square() * output_errors).sum(-1, keepdim=True) + d_errors.square().sum(-1, keepdim=True)
         ).sqrt()
-        errors = d_errors + errors * centred.abs() + unit * d_scores.abs()
+        errors = d_errors + errors * (centred.abs() + offset_error) + unit * d_scores.abs()
         lost = lost * centred.abs() + d_scores.abs().clamp(max=rounding.step / min(abs(self.scale) or 1, 1))
 
         queries = _product(d_scores, errors, lost, key * self.scale)

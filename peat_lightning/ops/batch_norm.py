@@ -36,6 +36,11 @@ class BatchNorm(Norm):
     def state_limits(self, call: Call, rounding: Rounding) -> dict[str, Tensor]:
         return NormBudget(call, self.layout(call), rounding).running_statistics() if call["training"] else {}
 
+    def variations(self, call: Call) -> Iterator[tuple[str, Call]]:
+        yield from super().variations(call)
+        if call["training"] and call["running_mean"] is not None:
+            yield "another momentum", call.replace(momentum=0.25 + call["momentum"] / 2)
+
     def cropped(self, call: Call) -> Call:
         sizes = odd_sizes(call.input.shape)
         return call.replace(

@@ -55,6 +55,14 @@ class Conv(Op):
         weight, bias = crop(call["weight"], [outputs, per_group]), crop(call["bias"], [outputs])
         return call.replace(input=crop(call.input, sizes), weight=weight, bias=bias, groups=groups)
 
+    def variations(self, call: Call) -> Iterator[tuple[str, Call]]:
+        weight = call["weight"]
+        if not isinstance(call["padding"], str):
+            yield "another stride", call.replace(stride=tuple(stride + 1 for stride in call["stride"]))
+        yield "another dilation", call.replace(dilation=tuple(dilation + 1 for dilation in call["dilation"]))
+        if call["groups"] == 1 and weight.shape[0] % 2 == weight.shape[1] % 2 == 0:
+            yield "two groups", call.replace(weight=crop(weight, [len(weight), weight.shape[1] // 2]), groups=2)
+
     def axes(self, output: str, tensor: Tensor, call: Call) -> dict[str, int]:
         if output in ("dW", "dB"):
             return image_axes(tensor, ("output channel", "input channel"))

@@ -43,14 +43,16 @@ class NormBudget:
         self.normalised_error = (3 * unit + self.rstd_error) * self.normalised.abs() + self.shift + rounding.step
 
     def budgets(self, grad_output: Tensor | None, results: Mapping[str, Tensor]) -> dict[str, Budget]:
-        parts = {OUTPUT: self._output()}
+        parts: dict[str, tuple[Tensor, ...]] = {OUTPUT: self._output()}
         if grad_output is not None:
             gradient = grad_output.reshape(self.layout.shape)
             parts |= {"dA": self._input_gradient(gradient), **self._parameter_gradients(gradient)}
         budgets = {}
         for name, value in results.items():
-            limit, summation, scale = (part.reshape(value.shape) for part in parts[name])
-            budgets[name] = Budget(self.rounding.result(value).add_(limit), summation, scale, self.rstd.numel())
+            limit, summation, scale, *unheld = (part.reshape(value.shape) for part in parts[name])
+            budgets[name] = Budget(
+                self.rounding.result(value).add_(limit), summation, scale, self.rstd.numel(), *unheld
+            )
         return budgets
 
     def running_statistics(self) -> dict[str, Tensor]:
@@ -119,7 +121,7 @@ class NormBudget:
             terms += offset_size + offset.root + size * (projection_size + projection.root)
         return self.rstd * (held + summation), self.rstd * summation, self.rstd * terms
 
-    def _parameter_gradients(self, grad_output: Tensor) -> dict[str, tuple[Tensor, Tensor, Tensor]]:
+    def _parameter_gradients(self, grad_output: Tensor) -> dict[str, tuple[Tensor, ...]]:
         unit, terms = self.rounding.unit, grad_output * self.normalised
         bias, weight = self._sum(grad_output, _PARAMETER_DIMS), self._sum(terms, _PARAMETER_DIMS)
         uncentred = self._sum(grad_output * self.mean * self.rstd, _PARAMETER_DIMS)
@@ -132,9 +134,11 @@ class NormBudget:
 
         summation = weight.error + 2 * uncentred.error
         summation += (self.rstd_error * by_statistic).sum(_PARAMETER_DIMS, keepdim=True)
-        held = 4 * unit * weight.root + apart(self.shift * gradient)
-        if any(self.layout.shape[dim] > 1 for dim in shared):
-            held += 2 * unit * apart(by_statistic)
-        held += self.rounding.step * (math.sqrt(terms.numel() / weight.value.numel()) + bias.root)
+        underflow = self.rounding.step * (math.sqrt(terms.numel() / weight.value.numel()) + bias.root)
+        always = summation + apart(self.shift * gradient) + underflow
+        held_rstd = 2 * unit * apart(by_statistic) * any(self.layout.shape[dim] > 1 for dim in shared)
+        limit = always + held_rstd + 4 * unit * weight.root
+        # A mean or a running statistic may be exact in most channels, so the others cannot show how it is held.
+        unheld = always if self.layout.dims else always + held_rstd
         bias_limit = bias.error + 4 * self.rounding.operand_unit * bias.root
-        return {"dW": (held + summation, summation, weight.root), "dB": (bias_limit, bias.error, bias.root)}
+        return {"dW": (limit, summation, weight.root, unheld), "dB": (bias_limit, bias.error, bias.root)}

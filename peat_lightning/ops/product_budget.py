@@ -7,6 +7,9 @@ from torch import Tensor
 from peat_lightning.ops.base import OUTPUT, Call
 from peat_lightning.ops.rounding import Budget, Rounding
 
+#: A transform's intermediates are a few times larger than the results that they cancel to.
+_TRANSFORM_GROWTH = 4
+
 
 def product_budgets(
     call: Call, grad_output: Tensor | None, results: Mapping[str, Tensor], rounding: Rounding, *, channel_dim: int
@@ -20,6 +23,8 @@ def product_budgets(
     for name, value in results.items():
         root = squares[name].clamp_(min=0).sqrt_()
         summation = rounding.dot_product(counts[name], value, absolute[name], root)
+        if rounding.transformed and (plane := tuple(range(channel_dim + 1, 0))) and name != "dB":
+            summation = _TRANSFORM_GROWTH * summation.amax(plane, keepdim=True).expand_as(value)
         budgets[name] = Budget(rounding.result(value).add_(summation), summation, root)
     if (bias := call["bias"]) is not None:  # the product may be rounded before the bias is added
         bias = bias.reshape(-1, *[1] * (-1 - channel_dim))

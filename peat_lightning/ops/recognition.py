@@ -23,8 +23,8 @@ class Layer:
     @property
     def weight(self) -> Tensor | None:
         """The stored weight. Reading `module.weight` would run a parametrization, which may have state."""
-        name = self.formula.parameters.get("weight", "weight") if self.formula else "weight"
-        weight = self.module._parameters.get(name)
+        name = self.formula.parameters.get("weight", "") if self.formula else "weight"
+        weight = self.module._parameters.get(name) if "weight" in self.op.arguments else None
         return None if weight is None or nn.parameter.is_lazy(weight) else weight
 
 

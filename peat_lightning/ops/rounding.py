@@ -22,6 +22,8 @@ class Budget(NamedTuple):
     scale: Tensor
     #: How many separately rounded statistics the elements share among them.
     statistics: float = math.inf
+    #: What remains of `limit`, beyond the result's own rounding, for a kernel that holds no term in the dtype.
+    unheld: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Rounding:
     step: float
     #: The unit roundoff of a narrower format that the kernel may put its operands in, or 0.
     operand_unit: float = 0.0
+    #: Whether a convolution may go through a transform, as Winograd's or the FFT, which spreads rounding over a plane.
+    transformed: bool = False
 
     def result(self, value: Tensor) -> Tensor:
         return value.abs().mul_(2 * self.unit).add_(self.step)

@@ -14,14 +14,21 @@ def pair_samples(golden: StepEntry, faulty: StepEntry) -> list[tuple[SampleEntry
         check_layer(ours, theirs.op, _shape(theirs, "weight"))
     if golden.batch and faulty.batch and golden.batch != faulty.batch:
         raise PeatError(f"the runs do not line up: they saw other batches at step {golden.step}; {_SAME_DATA}")
+    comparable = []
     for ours, theirs in pairs:
-        for name in ours.tensors.keys() & theirs.tensors.keys():
-            if _shape(ours, name) != _shape(theirs, name):
-                raise PeatError(
-                    f"the runs do not line up: at step {golden.step} the {name} of {ours.layer!r} has the shape "
-                    f"{_shape(ours, name)} in the golden run and {_shape(theirs, name)} in the other; {_SAME_DATA}"
-                )
-    return pairs
+        name = next(
+            (key for key in ours.tensors if key in theirs.tensors and _shape(ours, key) != _shape(theirs, key)), None
+        )
+        if name is None:
+            comparable.append((ours, theirs))
+        elif golden.batch and faulty.batch:  # the same batch, routed otherwise, as among experts
+            warn(f"calls of {ours.layer!r} have no drift where its {name} has another shape than in the golden run")
+        else:
+            raise PeatError(
+                f"the runs do not line up: at step {golden.step} the {name} of {ours.layer!r} has the shape "
+                f"{_shape(ours, name)} in the golden run and {_shape(theirs, name)} in the other; {_SAME_DATA}"
+            )
+    return comparable
 
 
 def warn_of_other_start(golden: StepEntry, faulty: StepEntry) -> None:

@@ -17,14 +17,14 @@ MANIFEST = "manifest.json"
 MAX_JSON_BYTES = 64 * 2**20
 MAX_ELEMENTS = 2**36
 
-STEP_FILE = re.compile(r"step\d{8,}-rank\d+\.json")
+STEP_FILE = re.compile(r"step(\d{8,})-rank\d+\.json")
 TENSOR_FILE = re.compile(r"tensors/rank\d+/[0-9a-f]{32}\.safetensors")
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Sizes = Annotated[tuple[Count, ...], Meta(max_length=16)]
 FloatName = Literal["float64", "float32", "float16", "bfloat16"]
 DtypeName = Literal[FloatName, "int64", "int32", "int16", "int8", "uint8", "bool"]
-Setting = bool | int | float | str | tuple[int, ...] | None
+Setting = bool | int | float | str | tuple[int | float, ...] | None
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -157,4 +157,5 @@ def read_json(path: Path, kind: type[Document]) -> Document:
             raise ValueError(f"it has {size} bytes, over the limit of {MAX_JSON_BYTES}")
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise PeatError(f"{str(path)!r} is damaged: {error}; restore it from a copy or record again") from None
+        remedy = "delete it to open the other steps" if kind is StepEntry else "restore it or record again"
+        raise PeatError(f"{str(path)!r} is damaged: {error}; {remedy}") from None

@@ -10,7 +10,15 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from peat_lightning.messages import PeatError, listing, log
-from peat_lightning.recording.format import MANIFEST, Manifest, StepEntry, TensorEntry, read_manifest, read_steps
+from peat_lightning.recording.format import (
+    MANIFEST,
+    STEP_FILE,
+    Manifest,
+    StepEntry,
+    TensorEntry,
+    read_manifest,
+    read_steps,
+)
 from peat_lightning.recording.spool import Spool
 from peat_lightning.recording.tensors import checksum, describe, save_values, stored_bytes
 
@@ -76,11 +84,11 @@ class Writer:
 
     def continue_from(self, first_step: int) -> list[StepEntry]:
         """Take over this rank's steps before `first_step`. Later ones are about to be trained again."""
-        steps = read_steps(self.folder, self.rank)
-        kept = [step for step in steps if step.step < first_step]
-        for step in steps[len(kept) :]:
-            log.info(f"step {step.step} of the recording lies past the checkpoint, and is recorded again")
-            (self.folder / step.file).unlink()
+        for path in sorted((self.folder / "steps").glob(f"step*-rank{self.rank}.json")):
+            if (match := STEP_FILE.fullmatch(path.name)) and int(match[1]) >= first_step:
+                log.info(f"step {int(match[1])} of the recording lies past the checkpoint, and is recorded again")
+                path.unlink()
+        kept = read_steps(self.folder, self.rank)
         for folder in ("steps", f"tensors/rank{self.rank}"):
             (self.folder / folder).mkdir(parents=True, exist_ok=True)
         files = {file for step in kept for file in step.files()}

@@ -41,11 +41,13 @@ class ActiveSwap(Intervention):
     def run_kernel(self, layer: str, call: Call) -> Tensor:
         """Under autocast the kernel gets the dtypes that it is judged in, since few kernels cast for themselves."""
         self.fired.add(layer)
-        if (autocast := current_autocast(call.input.device)) and not call.op.estimated:
+        if call.op.estimated:  # only the user's code knows what autocast does to it
+            return call.through(self.swap.kernel)
+        if autocast := current_autocast(call.input.device):
             dtype = autocast if call.op.autocasts else torch.float32
             call = call.replace(**{o.argument: call[o.argument].to(dtype) for o in call.operands})
         with torch.autocast(call.input.device.type, enabled=False):
-            return call.through(self.swap.kernel)
+            return call.through(self.swap.kernel).to(call.input.dtype)
 
     def judge(self, samples: Sequence[Sample]) -> Verdict | None:
         """On this step's calls as they were, without variations."""

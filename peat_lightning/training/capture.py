@@ -104,5 +104,5 @@ class SampleCapture:
 def _plain(value: Any) -> Any:
     """NumPy scalars and lists, as the JSON will give them back."""
     if isinstance(value, list | tuple):
-        return tuple(int(item) for item in value)
+        return tuple(map(_plain, value))
     return value.item() if hasattr(value, "item") else value

@@ -139,6 +139,9 @@ def attach(plan: Plan) -> list[Callable[[], None]]:
 
 def _handle(plans: Sequence[Plan], call: Call, native: Native) -> Tensor:
     layer = plans[0].layer
+    if torch._C._are_functorch_transforms_active():
+        warn(f"calls of {layer.name!r} inside torch.vmap or torch.func are skipped: their tensors cannot be read")
+        return native(call)
     captures = [opened for plan in plans if plan.capture and (opened := plan.capture.open(layer.name, call))]
     strikes = [_reporting_result(strike, captures) for plan in plans for strike in plan.strikes]
 

@@ -1,6 +1,7 @@
 """A `PlaybackRecorder` at work in one `fit`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -59,7 +60,7 @@ class RecordingSession(Session):
 
     def _on_recording_ranks(self, action: Callable[[], None]) -> None:
         """One recording rank needs no word with the others, which may not even have the callback."""
-        act = action if self.observing else lambda: None
+        act = action if self.run.rank in self.ranks else lambda: None
         if len(self.ranks) > 1:
             self.run.together(act)
         else:
@@ -108,8 +109,12 @@ class RecordingSession(Session):
         # The folder is changed only now, when every other callback has accepted its arguments too.
         if not self._is_open:
             self._is_open = True
-            self._on_recording_ranks(self._write_first_manifest)
-            self._on_recording_ranks(lambda: self._continue_from(self.origin.step + position.step))
+            observing, self.observing = self.observing, False
+            # A fresh run has lost nothing yet, and is told at once. A resumed one must go on.
+            with self.guard(self.on_failure) if self._continuing else nullcontext():
+                self._on_recording_ranks(self._write_first_manifest)
+                self._on_recording_ranks(lambda: self._continue_from(self.origin.step + position.step))
+                self.observing = observing
         return {}
 
     def _write_first_manifest(self) -> None:

@@ -1,5 +1,6 @@
 """What the callbacks need to know of a training run, whichever trainer drives it."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -85,4 +86,10 @@ class Run(ABC):
 
 
 def is_compiled(model: nn.Module) -> bool:
-    return any("_orig_mod" in module._modules or module._compiled_call_impl for module in model.modules())
+    """Wrapped by `torch.compile`, compiled in place, or with a method or an attribute that is."""
+    modules = list(model.modules())
+    scopes = [*map(vars, modules), *map(vars, {base for module in modules for base in type(module).__mro__})]
+    functions = (value for scope in scopes for value in scope.values() if inspect.isfunction(value))
+    # `torch.compiler.disable` leaves the first mark too.
+    marked = any(hasattr(f, "_torchdynamo_orig_callable") and not hasattr(f, "_torchdynamo_disable") for f in functions)
+    return marked or any("_orig_mod" in module._modules or module._compiled_call_impl for module in modules)
