@@ -53,12 +53,14 @@ class PyTorchFI(Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         if self.injector is None:
             shape = list(batch[0].shape)
+            module.model.eval()  # it sizes the layers on one example, which BatchNorm cannot train on
             self.injector = self.build(
                 module.model, shape[0], input_shape=shape[1:], layer_types=[nn.Conv2d], use_cuda=batch[0].is_cuda
             )
             place = {key: [0] for key in ("batch", "layer_num", "dim1", "dim2", "dim3")}
             self.struck = self.injector.declare_neuron_fi(**place, value=[random.random()])
-            self.struck.load_state_dict(module.model.state_dict(), assign=False)
+            self.struck.train()
+            module.model.train()
             for twin, own in zip(self.struck.modules(), module.model.modules(), strict=True):
                 twin._parameters = own._parameters  # its copy of the model must be the one that is trained
         self.injector.reset_current_layer()

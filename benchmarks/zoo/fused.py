@@ -59,7 +59,8 @@ class IgnoresScale(TiledAttention):
 
 
 def cross_entropy_in_dtype(logits, target, ignore_index):
-    return F.nll_loss(logits.log_softmax(1).float(), target, ignore_index=ignore_index)
+    """Not torch's own half-precision log_softmax, which on a CPU loses the logarithms of probabilities near 1."""
+    return F.nll_loss(logits.float().log_softmax(1).to(logits.dtype).float(), target, ignore_index=ignore_index)
 
 
 FUSED = [
@@ -68,7 +69,7 @@ FUSED = [
     Specimen("SwiGLU, fused in FP32", "swiglu", custom_ops.fused_swiglu),
     Specimen("SwiGLU, step by step in the dtype", "swiglu", lambda gate, up: F.silu(gate) * up),
     Specimen("cross-entropy, fused in FP32", "cross_entropy", custom_ops.fused_cross_entropy),
-    Specimen("cross-entropy, log-softmax in the dtype", "cross_entropy", cross_entropy_in_dtype),
+    Specimen("cross-entropy, log-probabilities in the dtype", "cross_entropy", cross_entropy_in_dtype),
     Specimen("causal mask off by one at a block edge", ATTENTION, PeeksAtBlockEdge(32), "fail", "fwd"),
     Specimen("running maximum not rescaled", ATTENTION, SkipsRescale(32), "fail", "fwd"),
     Specimen("last key block dropped", ATTENTION, DropsLastBlock(32), "fail", "fwd"),

@@ -80,16 +80,15 @@ def bias_threshold(budget: Budget) -> float:
 def held_to_own_standard(error: Tensor, expected: Tensor, budget: Budget, rounding: Rounding) -> Budget:
     """A kernel that rounds nearly every element exactly holds no term in the dtype, and gets no allowance for it.
 
-    One that does hold its terms so misses the nearest value in about a third of the elements where terms cancel.
+    One that does hold its terms so misses the nearest value in about a third of the telling elements.
     """
     if budget.unheld is None or rounding.unit == FP32_UNIT or rounding.operand_unit:
         return budget
     half_step = rounding.unit * expected.abs().log2().floor().exp2()
-    telling = (budget.scale > 0) & (2 * budget.scale >= expected.abs())
-    exact = (error.abs() <= half_step)[telling]
+    exact = (error.abs() <= half_step)[budget.telling]
     if len(exact) < _MIN_TELLING or exact.double().mean() < _EXACT_SHARE:
         return budget
-    tight = half_step + budget.unheld + rounding.unit / 2 * torch.maximum(budget.scale, expected.abs())
+    tight = half_step + budget.unheld + rounding.step + rounding.unit / 2 * torch.maximum(budget.scale, expected.abs())
     return budget._replace(limit=torch.minimum(budget.limit, tight))
 
 

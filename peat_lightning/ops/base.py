@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.ops.rounding import Budget, Rounding
+from peat_lightning.ops.shapes import row_axes
 
 OUTPUT = "O"
 GRAD_OUTPUT = "grad_output"
@@ -109,6 +110,10 @@ class Op:
         """They tell which results one operand element can reach. With none, it can reach all."""
         return iter(())
 
+    def gradient(self, call: Call, operand: Operand, grad_output: Tensor) -> Tensor | None:
+        """One gradient without a forward pass, for an op that has such a shortcut."""
+        return None
+
     def reference(self, call: Call, grad_output: Tensor | None) -> dict[str, Tensor]:
         """The output, and every gradient if there is a dO, of a call in FP64."""
         return call.differentiate(call.differentiable, grad_output)
@@ -133,7 +138,7 @@ class Op:
 
     def axes(self, output: str, tensor: Tensor, call: Call) -> dict[str, int]:
         """A name and a size for each dimension of an output, to say where an error lies. Dimensions may merge."""
-        return {f"dimension {dim}": size for dim, size in enumerate(tensor.shape)}
+        return row_axes(tensor, tensor.shape[-1] if tensor.dim() else 1)
 
     def operand(self, name: str) -> Operand | None:
         return next((operand for operand in self.operands if operand.name == name and operand.strikable), None)

@@ -6,10 +6,11 @@ A module with a padding mode other than zeros pads first, so the op sees the pad
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from peat_lightning.ops.base import OUTPUT, Axis, Call, Op
+from peat_lightning.ops.base import OUTPUT, Axis, Call, Op, Operand
 from peat_lightning.ops.product_budget import product_budgets
 from peat_lightning.ops.rounding import Budget, Rounding
 from peat_lightning.ops.shapes import crop, image_axes, odd, odd_sizes
@@ -27,6 +28,15 @@ class Conv(Op):
 
     def normalise(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {name: self._per_dimension(arguments[name]) for name in ("stride", "padding", "dilation")}
+
+    def gradient(self, call: Call, operand: Operand, grad_output: Tensor) -> Tensor | None:
+        if isinstance(call["padding"], str) or call.input.dim() != self.dimensions + 2:
+            return None
+        wanted = [operand.argument == "input", operand.argument == "weight", False]
+        settings = (call["stride"], call["padding"], call["dilation"], False, [0], call["groups"], wanted)
+        return torch.ops.aten.convolution_backward(grad_output, call.input, call["weight"], None, *settings)[
+            wanted.index(True)
+        ]
 
     def independent_axes(self, call: Call) -> Iterator[Axis]:
         channel, groups = call.input.dim() - 1 - self.dimensions, call["groups"]

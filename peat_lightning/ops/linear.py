@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from peat_lightning.ops.base import OUTPUT, Axis, Call, Formula, Op
+from peat_lightning.ops.base import OUTPUT, Axis, Call, Formula, Op, Operand
 from peat_lightning.ops.product_budget import product_budgets
 from peat_lightning.ops.rounding import Budget, Rounding
 from peat_lightning.ops.shapes import crop, odd_sizes, row_axes
@@ -23,6 +23,11 @@ class Linear(Op):
             yield Formula(lambda layer, x: self.bind(x, layer.weight, layer.bias))
         elif any(base.__name__ == "Conv1D" for base in type(module).__mro__):
             yield Formula(lambda layer, x: self.bind(x, layer.weight.t(), layer.bias), transposed=True)
+
+    def gradient(self, call: Call, operand: Operand, grad_output: Tensor) -> Tensor | None:
+        if operand.argument == "input":
+            return grad_output @ call["weight"]
+        return grad_output.reshape(-1, grad_output.shape[-1]).T @ call.input.reshape(-1, call.input.shape[-1])
 
     def independent_axes(self, call: Call) -> Iterator[Axis]:
         last = call.input.dim() - 1

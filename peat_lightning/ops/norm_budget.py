@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from peat_lightning.ops.base import OUTPUT, Call
@@ -49,10 +50,8 @@ class NormBudget:
             parts |= {"dA": self._input_gradient(gradient), **self._parameter_gradients(gradient)}
         budgets = {}
         for name, value in results.items():
-            limit, summation, scale, *unheld = (part.reshape(value.shape) for part in parts[name])
-            budgets[name] = Budget(
-                self.rounding.result(value).add_(limit), summation, scale, self.rstd.numel(), *unheld
-            )
+            limit, summation, scale, *rest = (part.reshape(value.shape) for part in parts[name])
+            budgets[name] = Budget(self.rounding.result(value).add_(limit), summation, scale, self.rstd.numel(), *rest)
         return budgets
 
     def running_statistics(self) -> dict[str, Tensor]:
@@ -95,17 +94,25 @@ class NormBudget:
         self.rstd = (self.variance + self.call["eps"]).rsqrt()
         self.rstd_error = variance_error * self.rstd.square() / 2 + 4 * FP32_UNIT
 
-    def _output(self) -> tuple[Tensor, Tensor, Tensor]:
+    @property
+    def _inexact_weight(self) -> Tensor:
+        """A product with a power of two is exact in any dtype, and shows nothing of how it is held."""
+        return self.weight.abs().frexp().mantissa > 0.5
+
+    def _output(self) -> tuple[Tensor, ...]:
         weight, scaled = self.weight.abs(), (self.weight * self.normalised).abs_()
         limit = weight * self.normalised_error + self.rounding.unit * (scaled + self.bias.abs())
         summation = self.rstd_error * scaled + weight * self.shift_summation
-        return limit, summation, scaled + self.bias.abs() + weight * self.mean.abs() * self.rstd
+        scale = scaled + self.bias.abs() + weight * self.mean.abs() * self.rstd
+        # A mean or a running statistic may be exact in most channels, so the others cannot show how it is held.
+        unheld = summation + weight * (self.shift + self.rounding.step) if self.layout.dims else limit
+        return limit, summation, scale, unheld, self._inexact_weight & (scaled > 0)
 
-    def _input_gradient(self, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _input_gradient(self, grad_output: Tensor) -> tuple[Tensor, ...]:
         """dA = rstd * (g - mean(g) - normalised * mean(g * normalised)), where g = dO * weight."""
         unit, g, size = self.rounding.unit, grad_output * self.weight, self.normalised.abs()
         terms = g.abs()
-        summation, held = self.rstd_error * terms, (3 * unit * terms).add_(self.rounding.step)
+        summation, held = self.rstd_error * terms, torch.full_like(terms, self.rounding.step)
         if self.layout.dims:
             projection = self._mean(g * self.normalised)
             offset = self._mean(g) if self.layout.centred else _Sum(*[g.new_zeros(())] * 3)
@@ -119,7 +126,9 @@ class NormBudget:
                 4 * unit * (projection_size + projection.root) + offset_size * self.shift + self.rounding.step
             )
             terms += offset_size + offset.root + size * (projection_size + projection.root)
-        return self.rstd * (held + summation), self.rstd * summation, self.rstd * terms
+        unheld = self.rstd * (held + summation)
+        limit, telling = unheld + 3 * unit * self.rstd * g.abs(), self._inexact_weight & (g != 0)
+        return limit, self.rstd * summation, self.rstd * terms, unheld if self.layout.dims else limit, telling
 
     def _parameter_gradients(self, grad_output: Tensor) -> dict[str, tuple[Tensor, ...]]:
         unit, terms = self.rounding.unit, grad_output * self.normalised
@@ -138,7 +147,7 @@ class NormBudget:
         always = summation + apart(self.shift * gradient) + underflow
         held_rstd = 2 * unit * apart(by_statistic) * any(self.layout.shape[dim] > 1 for dim in shared)
         limit = always + held_rstd + 4 * unit * weight.root
-        # A mean or a running statistic may be exact in most channels, so the others cannot show how it is held.
         unheld = always if self.layout.dims else always + held_rstd
+        cancels = (weight.root > 0) & (2 * weight.root >= weight.value.abs())
         bias_limit = bias.error + 4 * self.rounding.operand_unit * bias.root
-        return {"dW": (limit, summation, weight.root, unheld), "dB": (bias_limit, bias.error, bias.root)}
+        return {"dW": (limit, summation, weight.root, unheld, cancels), "dB": (bias_limit, bias.error, bias.root)}

@@ -24,6 +24,8 @@ class Budget(NamedTuple):
     statistics: float = math.inf
     #: What remains of `limit`, beyond the result's own rounding, for a kernel that holds no term in the dtype.
     unheld: Tensor | None = None
+    #: The elements in which such a held term would show.
+    telling: Tensor | None = None
 
 
 @dataclass(frozen=True)

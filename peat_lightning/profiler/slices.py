@@ -70,9 +70,12 @@ class Slicer:
             if self._struck == OUTPUT
             else replace(clean, call=clean.call.replace(**{self._struck: sliced}))
         )
-        result = (struck.to(dtype) if dtype else struck).run([self._phase])[self.output]
+        result = self._run(struck.to(dtype) if dtype else struck)
         parts = result.split(counts, self._axis.dims[self._target][0])
-        return [Patch(self._index(self._target, draw[0]), part) for draw, part in zip(live, parts, strict=True)]
+        return [
+            Patch(self._index(self._target, self._coordinates(draw[0])), part)
+            for draw, part in zip(live, parts, strict=True)
+        ]
 
     def exact_patch(self, strike: Strike, clean: Tensor) -> Patch | None:
         """The patch for `clean`, which keeps its own bits wherever the strike does not reach."""
@@ -81,9 +84,18 @@ class Slicer:
         keys, (patch,) = draw[0], self._compute([draw], None)
         values = patch.values.to(clean.dtype)
         if self._axis.partly_reached:  # a slice alone may be rounded otherwise than within the whole
-            unstruck = self._cut(keys).run([self._phase])[self.output]
+            unstruck = self._run(self._cut(keys))
             values = clean[patch.where].where(patch.values == unstruck, values)
         return Patch(patch.where, values)
+
+    def _run(self, inputs: Inputs) -> Tensor:
+        if inputs.grad_output is not None and inputs.autocast is None:
+            (operand,), call = inputs.differentiated([self._phase]), inputs.call.map(Tensor.detach)
+            with torch.autocast(self._tensor.device.type, enabled=False):
+                gradient = call.op.gradient(call, operand, inputs.grad_output)
+            if gradient is not None:
+                return gradient
+        return inputs.run([self._phase])[self.output]
 
     def _struck_in(self, inputs: Inputs) -> Tensor:
         return {**inputs.call.arguments, OUTPUT: inputs.grad_output}[self._struck]  # type: ignore[return-value]
@@ -97,16 +109,20 @@ class Slicer:
         keys, within = np.unique(np.ravel_multi_index(tuple(indices[first:last]), self._sizes), return_inverse=True)
         return keys, np.concatenate([indices[:first], within[None], indices[last:]]), values
 
-    def _index(self, name: str, keys: np.ndarray) -> Index:
-        coordinates = on_device(np.stack(np.unravel_index(keys, self._sizes)), self._tensor)
+    def _coordinates(self, keys: np.ndarray) -> tuple[Tensor, ...]:
+        axes = np.unravel_index(keys, self._sizes) if len(self._sizes) > 1 else (keys,)
+        return tuple(on_device(np.ascontiguousarray(axis), self._tensor) for axis in axes)
+
+    def _index(self, name: str, coordinates: tuple[Tensor, ...]) -> Index:
         return (*[slice(None)] * self._axis.dims[name][0], *coordinates)
 
     def _cut(self, keys: np.ndarray) -> Inputs:
         call, grad_output, dims = self._inputs.call, self._inputs.grad_output, self._axis.dims
-        cut = {name: tensor.detach()[self._index(name, keys)] for name, tensor in call.tensors.items() if name in dims}
+        where = self._coordinates(keys)
+        cut = {name: tensor.detach()[self._index(name, where)] for name, tensor in call.tensors.items() if name in dims}
         if self._phase == "fwd":
             grad_output = None
         elif grad_output is not None and OUTPUT in dims:
-            grad_output = grad_output[self._index(OUTPUT, keys)]
+            grad_output = grad_output[self._index(OUTPUT, where)]
         counted = dict.fromkeys(self._axis.counted_by, len(keys))
         return Inputs(call.replace(**cut, **counted), grad_output, self._inputs.autocast)
