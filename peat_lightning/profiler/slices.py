@@ -98,7 +98,7 @@ class Slicer:
         return inputs.run([self._phase])[self.output]
 
     def _struck_in(self, inputs: Inputs) -> Tensor:
-        return {**inputs.call.arguments, OUTPUT: inputs.grad_output}[self._struck]  # type: ignore[return-value]
+        return {**inputs.call.arguments, OUTPUT: inputs.grad_output}[self._struck]
 
     def _draw(self, strike: Strike) -> Draw | None:
         positions, values = strike.draw(self._tensor)
