@@ -30,7 +30,7 @@ def draw(recording, layer="layer1.0.conv1"):
         error = (gemm.conv2d(x, weight, *settings) - golden).abs()
         errors.hist(error[error > 0].log10().numpy(), np.linspace(-10, -3, 29), histtype="step", linewidth=1.5)
     for axis, title in ((half, "FP16 against FP32"), (double, "FP32 against FP64")):
-        axis.set(title=title, xlabel="rtol and atol", ylabel="% of elements that torch.isclose passes")
-    errors.set(title="A correct GEMM against PyTorch's convolution", xlabel="log10 of the error", ylabel="elements")
+        axis.set(title=title, xlabel="rtol and atol", ylabel="% that torch.isclose passes")
+    errors.set(title="A correct GEMM against PyTorch", xlabel="log10 of the error", ylabel="elements")
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return figure

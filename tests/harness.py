@@ -299,7 +299,10 @@ def footprint(model):
             type(module),
             sorted(key for key in vars(module) if key != "_is_hf_initialized"),
             [len(value) for key, value in sorted(vars(module).items()) if "hooks" in key and isinstance(value, dict)],
-            [(id(p), len(p._backward_hooks or ())) for p in module.parameters(recurse=False)],
+            [
+                (id(p), len(p._backward_hooks or ()), p.untyped_storage().resizable())
+                for p in module.parameters(recurse=False)
+            ],
         )
         for name, module in model.named_modules()
     }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.recording.format import TensorEntry
-from peat_lightning.recording.tensors import TensorFiles, checksum, describe, save_values, with_strides
+from peat_lightning.recording.tensors import TensorFiles, checksum, describe, host_values, save_values, with_strides
 
 MEMORY_BYTES = 256 * 2**20
 
@@ -41,7 +41,7 @@ class Spool:
             self._overflow = None
 
     def _spill(self, tensor: Tensor) -> TensorEntry:
-        values = tensor.detach().cpu().contiguous()
+        values = host_values(tensor)
         entry = describe(tensor, checksum(values), rank=0)
         path = self._folder() / entry.file
         if not path.exists():

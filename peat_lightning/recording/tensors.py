@@ -9,6 +9,7 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from peat_lightning.messages import PeatError
 from peat_lightning.recording.format import DtypeName, TensorEntry, span, span_is_reasonable
@@ -32,6 +33,15 @@ class TensorSink(Protocol):
 
 def dtype_name(dtype: torch.dtype) -> DtypeName:
     return cast(DtypeName, str(dtype).removeprefix("torch."))
+
+
+def host_values(tensor: Tensor) -> Tensor:
+    """Contiguous and on the CPU, with no copy if it is both already.
+
+    NumPy's view of a storage forbids resizing it for good, which FSDP needs. So the memory gets a storage of its own.
+    """
+    values = tensor.detach().cpu().contiguous()
+    return values if values.is_pinned() else from_dlpack(to_dlpack(values))
 
 
 def checksum(values: Tensor) -> str:

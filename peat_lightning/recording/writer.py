@@ -20,7 +20,7 @@ from peat_lightning.recording.format import (
     read_steps,
 )
 from peat_lightning.recording.spool import Spool
-from peat_lightning.recording.tensors import checksum, describe, save_values, stored_bytes
+from peat_lightning.recording.tensors import checksum, describe, host_values, save_values, stored_bytes
 
 _OWN_FILE = re.compile(
     r"(manifest|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.(safetensors|partial)"
@@ -102,7 +102,7 @@ class Writer:
         return kept
 
     def put(self, tensor: Tensor) -> TensorEntry:
-        values = tensor.detach().cpu().contiguous()
+        values = host_values(tensor)
         entry = describe(tensor, checksum(values), self.rank)
         if entry.file in self._sizes or entry.file in self._waiting:
             return entry

@@ -15,7 +15,7 @@ from peat_lightning.ops.base import Call
 from peat_lightning.profiler.kernels import current_autocast
 from peat_lightning.recording.background import BackgroundSink
 from peat_lightning.recording.format import SampleEntry, StepEntry, StrikeEntry, TensorEntry
-from peat_lightning.recording.tensors import TensorSink, checksum, dtype_name
+from peat_lightning.recording.tensors import TensorSink, checksum, dtype_name, host_values
 
 
 class StepCapture:
@@ -47,7 +47,7 @@ class StepCapture:
             tensors = [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
             # In bfloat16, so that a true-bf16 run still lines up with an FP32 one.
             rounded = (t.detach().bfloat16() if t.is_floating_point() else t for t in tensors)
-            digests = sorted(checksum(tensor.cpu().contiguous()) for tensor in rounded)
+            digests = sorted(checksum(host_values(tensor)) for tensor in rounded)
             self.step.batch = xxhash.xxh3_64_hexdigest("".join(digests).encode()) if digests else None
 
     def open(self, layer: str, call: Call) -> "SampleCapture | None":
