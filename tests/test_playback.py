@@ -27,6 +27,7 @@ def assert_agrees_with_algorithm_1(path, errors, **options):
         if not all(map(math.isfinite, wanted[:3])):
             assert not any(map(math.isfinite, (row.max, row.mean, row.top10, row.variance))), row
             continue
+        assert row.max == 0 or wanted[0] > 0, row  # a masked fault is masked exactly
         assert [row.max, row.mean, row.top10] == pytest.approx(wanted[:3], rel=1e-4, abs=noise), row
         assert math.sqrt(row.variance) == pytest.approx(math.sqrt(wanted[3]), rel=1e-4, abs=noise), row
 

@@ -41,8 +41,6 @@ class Axis(NamedTuple):
     dims: Mapping[str, tuple[int, ...]]
     #: Settings that must equal the number of parts.
     counted_by: tuple[str, ...] = ()
-    #: Whether one element reaches only some of its part.
-    partly_reached: bool = False
 
 
 class Op:

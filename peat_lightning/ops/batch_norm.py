@@ -31,7 +31,7 @@ class BatchNorm(Norm):
 
     def independent_axes(self, call: Call) -> Iterator[Axis]:
         dims = {**dict.fromkeys(("weight", "bias", *self.state), (0,)), "input": (1,), OUTPUT: (1,)}
-        yield Axis(dims, partly_reached=not call["training"])
+        yield Axis(dims)
 
     def state_limits(self, call: Call, rounding: Rounding) -> dict[str, Tensor]:
         return NormBudget(call, self.layout(call), rounding).running_statistics() if call["training"] else {}

@@ -45,9 +45,9 @@ class Conv(Op):
             yield Axis({"input": (channel,), "weight": (1,)})
         elif call["weight"].shape[:2] == (groups, 1):  # depthwise
             dims = {"input": (channel,), "weight": (0,), "bias": (0,), OUTPUT: (channel,)}
-            yield Axis(dims, counted_by=("groups",), partly_reached=True)
+            yield Axis(dims, counted_by=("groups",))
         if channel:
-            yield Axis({"input": (0,), OUTPUT: (0,)}, partly_reached=True)
+            yield Axis({"input": (0,), OUTPUT: (0,)})
 
     def budgets(
         self, call: Call, grad_output: Tensor | None, results: Mapping[str, Tensor], rounding: Rounding

@@ -23,7 +23,7 @@ class GroupNorm(Norm):
         return NormLayout((samples, groups, channels // groups, math.prod(positions)), (2, 3))
 
     def independent_axes(self, call: Call) -> Iterator[Axis]:
-        yield Axis({"input": (0,), OUTPUT: (0,)}, partly_reached=True)
+        yield Axis({"input": (0,), OUTPUT: (0,)})
 
     def cropped(self, call: Call) -> Call:
         sizes, groups = odd_sizes(call.input.shape), odd(call["num_groups"])

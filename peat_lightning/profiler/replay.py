@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import torch
-from torch import Tensor
 
 from peat_lightning.faults.strike import CUSTOM, PHASES, Strike
 from peat_lightning.ops.base import OUTPUT
 from peat_lightning.profiler.kernels import Inputs, Results, full_fp32, phase_of
 from peat_lightning.profiler.profile import Row
-from peat_lightning.profiler.scores import Scores, moments, score
-from peat_lightning.profiler.slices import Patch, Slicer
+from peat_lightning.profiler.scores import NO_ERROR, Scores, moments, score
+from peat_lightning.profiler.slices import Slicer
 from peat_lightning.recording.sample import Sample
 
 DRIFT = "drift"
@@ -53,13 +52,12 @@ class Replay:
         for start in range(0, len(trials), batch):
             with full_fp32(self.device):
                 patches = slicer.patches(trials[start : start + batch], torch.float32)
-            scores += [{slicer.output: self._patch_scores(slicer.output, patch, golden)} for patch in patches]
+            size, scale = golden.numel(), self._loss_scale(slicer.output)
+            scored = (
+                score(patch.struck, patch.unstruck, size).divided(scale) if patch else NO_ERROR for patch in patches
+            )
+            scores += [{slicer.output: each} for each in scored]
         return scores
-
-    def _patch_scores(self, output: str, patch: Patch | None, clean: Tensor) -> Scores:
-        if patch is None:
-            return Scores(0.0, 0.0, 0.0, 0.0)
-        return score(patch.values, clean[patch.where], clean.numel()).divided(self._loss_scale(output))
 
     def injected_rows(self) -> list[Row]:
         """What each runtime fault did, alone, in the dtypes that training ran in."""
@@ -70,7 +68,9 @@ class Replay:
     def _injected(self, strike: Strike, clean: Results) -> dict[str, Scores]:
         slicer = Slicer.for_strike(self.inputs, strike)
         if slicer and math.isfinite(self._floor[name := slicer.output].mean):
-            return {name: self._patch_scores(name, slicer.exact_patch(strike, clean[name]), clean[name])}
+            (patch,), whole = slicer.patches([strike]), clean[name]
+            scores = score(patch.over(whole), whole[patch.where], whole.numel()) if patch else NO_ERROR
+            return {name: scores.divided(self._loss_scale(name))}
         struck = self.inputs.run_struck([strike], [strike.phase])
         return self._scores({name: result.to(clean[name]) for name, result in struck.items()}, clean)
 

@@ -30,6 +30,9 @@ class Scores(NamedTuple):
         return Scores(self.max / factor, self.mean / factor, self.top10 / factor, self.variance / factor**2)
 
 
+NO_ERROR = Scores(0.0, 0.0, 0.0, 0.0)
+
+
 class Moments(NamedTuple):
     mean: float = math.nan
     variance: float = math.nan
@@ -43,7 +46,7 @@ def score(result: Tensor, golden: Tensor, size: int | None = None) -> Scores:
     """
     size = size or result.numel()
     if result.numel() == 0:
-        return Scores(0.0, 0.0, 0.0, 0.0)
+        return NO_ERROR
     if result.is_cpu and result.numel() > _SUBSAMPLE and (streamed := _streamed(size, *_arrays(result, golden))):
         return streamed
     return _plain((_wide(result) - _wide(golden)).abs_().flatten(), size)

@@ -19,10 +19,18 @@ Draw = tuple[np.ndarray, np.ndarray, Tensor]
 
 
 class Patch(NamedTuple):
-    """`result[where]` becomes `values`."""
+    """The part `where` of a result, struck and unstruck.
+
+    A slice alone is rounded otherwise than within the whole, so it is compared only with its own unstruck twin.
+    """
 
     where: Index
-    values: Tensor
+    struck: Tensor
+    unstruck: Tensor
+
+    def over(self, clean: Tensor) -> Tensor:
+        """The new `clean[where]`, which keeps its own bits wherever the strike does not reach."""
+        return clean[self.where].where(self.struck == self.unstruck, self.struck.to(clean.dtype))
 
 
 class Slicer:
@@ -70,23 +78,10 @@ class Slicer:
             if self._struck == OUTPUT
             else replace(clean, call=clean.call.replace(**{self._struck: sliced}))
         )
-        result = self._run(struck.to(dtype) if dtype else struck)
-        parts = result.split(counts, self._axis.dims[self._target][0])
-        return [
-            Patch(self._index(self._target, self._coordinates(draw[0])), part)
-            for draw, part in zip(live, parts, strict=True)
-        ]
-
-    def exact_patch(self, strike: Strike, clean: Tensor) -> Patch | None:
-        """The patch for `clean`, which keeps its own bits wherever the strike does not reach."""
-        if (draw := self._draw(strike)) is None:
-            return None
-        keys, (patch,) = draw[0], self._compute([draw], None)
-        values = patch.values.to(clean.dtype)
-        if self._axis.partly_reached:  # a slice alone may be rounded otherwise than within the whole
-            unstruck = self._run(self._cut(keys))
-            values = clean[patch.where].where(patch.values == unstruck, values)
-        return Patch(patch.where, values)
+        results = (self._run(inputs.to(dtype) if dtype else inputs) for inputs in (struck, clean))
+        parts = (result.split(counts, self._axis.dims[self._target][0]) for result in results)
+        places = (self._index(self._target, self._coordinates(keys)) for keys, _, _ in live)
+        return [Patch(*fields) for fields in zip(places, *parts, strict=True)]
 
     def _run(self, inputs: Inputs) -> Tensor:
         if inputs.grad_output is not None and inputs.autocast is None:

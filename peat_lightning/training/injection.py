@@ -133,10 +133,10 @@ class Injection:
 
     def _patched(self, slicer: Slicer, strike: Strike, clean: Results) -> Results:
         result = clean[slicer.output]
-        if patch := slicer.exact_patch(strike, result):
+        if patch := slicer.patches([strike])[0]:
             # torch's own kernels return fresh tensors, and their backward passes do not read them.
             result = result.clone() if self._hand_written else result
-            result.data[patch.where] = patch.values
+            result.data[patch.where] = patch.over(result)
         return {slicer.output: result}
 
     def _whole(self, inputs: Inputs, phase: str, clean: Results) -> Results:
