@@ -77,10 +77,8 @@ def with_strides(values: Tensor, strides: tuple[int, ...], device: torch.device)
 
 
 def save_values(values: Tensor, path: Path) -> None:
-    """Written under another name first, so that a killed run leaves no half file."""
-    partial = path.with_suffix(".partial")
-    save_file({_KEY: values}, partial)
-    partial.replace(path)
+    """A half file that a killed run leaves belongs to no step, and is removed when the recording goes on."""
+    save_file({_KEY: values}, path)
 
 
 class TensorFiles:

@@ -23,7 +23,7 @@ from peat_lightning.recording.spool import Spool
 from peat_lightning.recording.tensors import checksum, describe, host_values, save_values, stored_bytes
 
 _OWN_FILE = re.compile(
-    r"(manifest|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.(safetensors|partial)"
+    r"(manifest|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.safetensors"
     r"|tensors/rank\d+/\.tmp\w+"  # safetensors' own temporary file
 )
 _LOCK_FILE = re.compile(r"rank\d+\.lock")
@@ -149,7 +149,6 @@ class Writer:
     def _remove(self, files: set[str]) -> None:
         for file in files:
             (self.folder / file).unlink(missing_ok=True)
-            (self.folder / file).with_suffix(".partial").unlink(missing_ok=True)
             self.nbytes -= self._sizes.pop(file, 0)
         self._unfinished -= files
 
