@@ -99,13 +99,14 @@ def fit(model, batches, callbacks, folder, args):
     )
 
 
-def ratios(model, batches, contenders, rounds, folder, args):
+def ratios(model, batches, contenders, rounds, folder, args, plain_seconds):
     """Every contender meets the same batch in a round."""
     turns = Turns({"plain": [], **contenders})
     fit(
         model, [batch for batch in islice(cycle(batches), WARM_UP + rounds) for _ in turns.times], [turns], folder, args
     )
     plain = turns.times.pop("plain")
+    plain_seconds += plain[WARM_UP:]
     return {name: [a / b for a, b in zip(times, plain, strict=True)][WARM_UP:] for name, times in turns.times.items()}
 
 
@@ -119,7 +120,8 @@ def if_installed(name, build):
 
 def measure(name, args, folder):
     model, first, batches = workload(name, args)
-    run = partial(ratios, model, batches, folder=folder, args=args)
+    plain_seconds = []
+    run = partial(ratios, model, batches, folder=folder, args=args, plain_seconds=plain_seconds)
 
     def unobserved(*faults):
         return PEATCallback(faults, every=NEVER)
@@ -141,7 +143,7 @@ def measure(name, args, folder):
             PlaybackRecorder(folder / "both", every=1, max_bytes="1TiB"),
         ],
     }
-    found = run(light, args.rounds) | run(heavy, max(args.rounds // 4, 1))
+    found = run(light, args.rounds) | run(heavy, max(args.rounds // 3, 1))
     if probe := if_installed("mindstudio-probe's dump", partial(peers.MindStudioProbe, folder / "probe")):
         found |= probe_ratios(model, batches, probe, folder, args)
     observed, idle = found["an observed step, both callbacks"], statistics.median(found["both callbacks, idle"])
@@ -149,6 +151,15 @@ def measure(name, args, folder):
     if args.long_run:
         found["1,000 steps, timed whole"] = [long_run(model, batches, folder, args)]
     table = {row: spread(values) for row, values in found.items()}
+    recorded, plain = Recording(folder / "recorded"), statistics.median(plain_seconds)
+    megabytes, added = (
+        recorded.nbytes / len(recorded.steps) / 1e6,
+        plain * (statistics.median(found["a recorded step"]) - 1),
+    )
+    table |= {
+        "a plain step": f"{plain:.2f} s",
+        "a recorded step's bytes": f"{megabytes:.0f} MB, at {megabytes / added:.0f} MB/s",
+    }
     return table | (
         {"bytes with LoRA, to torch.save's": lora_bytes(model, batches, folder, args)} if name == "T5-small" else {}
     )
