@@ -59,7 +59,7 @@ class Slicer:
         return slicer if slicer and 2 * strike.num_pos <= slicer.length else None
 
     def patches(self, strikes: Sequence[Strike], dtype: torch.dtype | None = None) -> list[Patch | None]:
-        """One patch for each strike, alone, from one call of the kernel. None if the strike changes no value."""
+        """One patch for each strike, alone, computed in one batch. None if the strike changes no value."""
         drawn = [self._draw(strike) for strike in strikes]
         live = [draw for draw in drawn if draw]
         patches = iter(self._compute(live, dtype) if live else ())
