@@ -13,7 +13,11 @@ import torch
 from torch import Tensor
 
 _CHUNK = 2**16
+#: BLAS keeps a dot product of this length on one thread. Its other threads would fight torch's, and miss the cache.
+_DOT_LENGTH = 2**12
 _SUBSAMPLE = 2**12
+#: A prime multiplier keeps the subsample from lining up with rows or channels.
+_PICKS = np.arange(_SUBSAMPLE, dtype=np.int64) * 2_654_435_761
 #: The subsample's share above the threshold: a tenth, and four standard errors more.
 _CANDIDATE_SHARE = 0.12
 
@@ -52,6 +56,7 @@ def score(result: Tensor, golden: Tensor, size: int | None = None) -> Scores:
     return _plain((_wide(result) - _wide(golden)).abs_().flatten(), size)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def moments(tensor: Tensor | None) -> Moments:
     if tensor is None or tensor.numel() == 0:
         return Moments()
@@ -100,8 +105,9 @@ class _Sums:
             np.copyto(wide := self._buffer[: len(values)], values)
             values = wide
         self._total += float(np.einsum("i->", values))
-        shared = torch.from_numpy(values)  # NumPy's BLAS threads would fight torch's
-        self._squares += torch.dot(shared, shared).item()
+        whole = len(values) - len(values) % _DOT_LENGTH
+        rows, rest = values[:whole].reshape(-1, 1, _DOT_LENGTH), values[whole:]
+        self._squares += float((rows @ rows.swapaxes(1, 2)).sum() + rest @ rest)
 
     def mean_and_variance(self, size: int) -> tuple[float, float] | None:
         """None if a value was not finite, or the subtraction cancels."""
@@ -115,29 +121,25 @@ def _streamed(size: int, result: np.ndarray, golden: np.ndarray) -> Scores | Non
     count = math.ceil(size / 10)
     threshold = _threshold(result, golden, share=_CANDIDATE_SHARE * size / len(result))
     buffer, sums, parts = np.empty(_CHUNK, np.result_type(result, golden)), _Sums(), []
-    at_least = size if threshold == 0 else 0
+    # Zeros are not gathered: they may be nearly all there is, and they add nothing to a sum.
+    is_candidate = np.greater_equal if threshold else np.greater
     for part in _chunks(len(result)):
         error = buffer[: len(result[part])]
         np.abs(np.subtract(result[part], golden[part], out=error), out=error)
+        parts.append(error.compress(is_candidate(error, threshold)))
         sums.add(error)
-        parts.append(error.compress(error > threshold))
-        if threshold:  # ties, as between rounded values, are counted and not gathered
-            at_least += int(np.count_nonzero(error >= threshold))
-    spread = sums.mean_and_variance(size)
-    if spread is None or at_least < count:
+    spread, top = sums.mean_and_variance(size), np.concatenate(parts)
+    if spread is None or (threshold and len(top) < count):
         return None
-    top = np.concatenate(parts)
     if len(top) > count:
-        top.partition(len(top) - count)
+        top.view(f"i{top.itemsize}").partition(len(top) - count)  # positive floats sort as integers do, which is faster
         top = top[-count:]
-    top10 = (top.sum(dtype=np.float64) + (count - len(top)) * threshold) / count
-    return Scores(float(top.max(initial=threshold)), spread[0], float(top10), spread[1])
+    return Scores(float(top.max(initial=0)), spread[0], float(top.sum(dtype=np.float64)) / count, spread[1])
 
 
 def _threshold(result: np.ndarray, golden: np.ndarray, share: float) -> float:
     if share >= 1:
         return 0.0
-    # A prime multiplier keeps the subsample from lining up with rows or channels.
-    picks = np.arange(_SUBSAMPLE, dtype=np.int64) * 2_654_435_761 % len(result)
+    picks = _PICKS % len(result)
     rank = int((1 - share) * _SUBSAMPLE)
     return float(np.partition(np.abs(result[picks] - golden[picks]), rank)[rank])
