@@ -3,7 +3,7 @@
 Draws come from `random.Random`, so a seed strikes the same elements on every device and leaves torch's RNG alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 
 import torch
@@ -19,7 +19,25 @@ def on_device(integers: ArrayLike, like: Tensor, dtype: torch.dtype = torch.int6
 
 
 def take(tensor: Tensor, positions: list[int]) -> Tensor:
+    if len(positions) == 1:  # the default, which needs no index on the device
+        return tensor[(*unravel(positions[0], tensor.shape), None)]
     return tensor.take(on_device(positions, tensor))
+
+
+def unravel(position: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """A row-major position as an index."""
+    index = []
+    for size in reversed(shape):
+        position, within = divmod(position, size)
+        index.append(within)
+    return tuple(reversed(index))
+
+
+def put(tensor: Tensor, indices: Sequence[tuple[int, ...]], values: Tensor) -> None:
+    if len(indices) == 1:
+        tensor[indices[0]] = values[0]
+    else:
+        tensor.index_put_(tuple(on_device(indices, tensor).T), values)
 
 
 def _random_value(tensor: Tensor, positions: list[int], random: Random, bit: int | None) -> Tensor:

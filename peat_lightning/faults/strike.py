@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from peat_lightning.faults.corruption import CORRUPTIONS, on_device
+from peat_lightning.faults.corruption import CORRUPTIONS, put, unravel
 from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.messages import PeatError
+from peat_lightning.randomness import own_randomness
 
 PHASES = ("fwd", "input_grad", "weight_grad")
 ERRORS = (*PRECISIONS, *CORRUPTIONS)
@@ -48,10 +48,8 @@ class Strike:
         if self.function is not None:
             return self._apply_custom(self.function, struck)
         if struck.numel():
-            positions, values = self.draw(struck)
-            elements = torch.atleast_1d(struck)
-            indices = np.stack(np.unravel_index(positions, elements.shape))
-            elements.index_put_(tuple(on_device(indices, struck)), values)
+            positions, values = self.draw(tensor)
+            put(struck, [unravel(position, struck.shape) for position in positions], values)
         return struck
 
     def check(self, tensor: Tensor, layer: str) -> None:
@@ -69,7 +67,7 @@ class Strike:
 
     def _apply_custom(self, function: CustomError, tensor: Tensor) -> Tensor:
         # A function that ignores its generator must not shift the run's dropout masks.
-        with torch.random.fork_rng([tensor.device] if tensor.is_cuda else []):
+        with own_randomness(tensor.device):
             struck = function(tensor, torch.Generator(tensor.device).manual_seed(self.seed))
         if not isinstance(struck, Tensor) or struck.shape != tensor.shape:
             received = tuple(struck.shape) if isinstance(struck, Tensor) else type(struck).__name__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -108,8 +109,8 @@ class Op:
         """They tell which results one operand element can reach. With none, it can reach all."""
         return iter(())
 
-    def gradient(self, call: Call, operand: Operand, grad_output: Tensor) -> Tensor | None:
-        """One gradient without a forward pass, for an op that has such a shortcut."""
+    def shortcut(self, call: Call, outputs: Collection[str], grad_output: Tensor | None) -> dict[str, Tensor] | None:
+        """These results without autograd, if the op has a faster way to them. It may sum in another order."""
         return None
 
     def reference(self, call: Call, grad_output: Tensor | None) -> dict[str, Tensor]:
@@ -176,21 +177,21 @@ class Call:
     def kwargs(self) -> dict[str, Any]:
         return {name: self[name] for name in self.op.keyword_only}
 
-    @property
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
 
-    @property
+    @cached_property
     def operands(self) -> list[Operand]:
         """The op's operands that this call has. A layer may lack a weight or a bias."""
         floating = {name for name, tensor in self.tensors.items() if tensor.is_floating_point()}
         return [operand for operand in self.op.operands if operand.argument in floating]
 
-    @property
+    @cached_property
     def differentiable(self) -> list[Operand]:
         return [operand for operand in self.operands if operand.argument not in self.constants]
 
-    @property
+    @cached_property
     def input(self) -> Tensor:
         """The first floating operand, which gives the call its dtype and device."""
         values = (self[operand.argument] for operand in self.op.operands)

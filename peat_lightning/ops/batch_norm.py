@@ -1,8 +1,9 @@
 """`batch_norm`, with batch or frozen statistics."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -32,6 +33,18 @@ class BatchNorm(Norm):
     def independent_axes(self, call: Call) -> Iterator[Axis]:
         dims = {**dict.fromkeys(("weight", "bias", *self.state), (0,)), "input": (1,), OUTPUT: (1,)}
         yield Axis(dims)
+
+    def shortcut(self, call: Call, outputs: Collection[str], grad_output: Tensor | None) -> dict[str, Tensor] | None:
+        x, weight, eps = call.input, call["weight"], call["eps"]
+        if not (call["training"] and x.is_cpu and x.numel()):  # a GPU has kernels of other makers to pick from
+            return None
+        output, *statistics = torch.native_batch_norm(x, weight, call["bias"], None, None, True, 0.0, eps)
+        results = {OUTPUT: output}
+        if any(wanted := ["dA" in outputs, "dW" in outputs, False]):
+            backward = torch.ops.aten.native_batch_norm_backward
+            gradients = backward(grad_output, x, weight, None, None, *statistics, True, eps, wanted)
+            results |= {"dA": gradients[0], "dW": gradients[1]}
+        return results
 
     def state_limits(self, call: Call, rounding: Rounding) -> dict[str, Tensor]:
         return NormBudget(call, self.layout(call), rounding).running_statistics() if call["training"] else {}

@@ -3,14 +3,15 @@
 A module with a padding mode other than zeros pads first, so the op sees the padded input and no padding.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from peat_lightning.ops.base import OUTPUT, Axis, Call, Op, Operand
+from peat_lightning.ops.base import OUTPUT, Axis, Call, Op
+from peat_lightning.ops.conv_products import by_products
 from peat_lightning.ops.product_budget import product_budgets
 from peat_lightning.ops.rounding import Budget, Rounding
 from peat_lightning.ops.shapes import crop, image_axes, odd, odd_sizes
@@ -29,14 +30,17 @@ class Conv(Op):
     def normalise(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {name: self._per_dimension(arguments[name]) for name in ("stride", "padding", "dilation")}
 
-    def gradient(self, call: Call, operand: Operand, grad_output: Tensor) -> Tensor | None:
+    def shortcut(self, call: Call, outputs: Collection[str], grad_output: Tensor | None) -> dict[str, Tensor] | None:
         if isinstance(call["padding"], str) or call.input.dim() != self.dimensions + 2:
             return None
-        wanted = [operand.argument == "input", operand.argument == "weight", False]
-        settings = (call["stride"], call["padding"], call["dilation"], False, [0], call["groups"], wanted)
-        return torch.ops.aten.convolution_backward(grad_output, call.input, call["weight"], None, *settings)[
-            wanted.index(True)
-        ]
+        if results := by_products(call, outputs, grad_output):
+            return results
+        results = {OUTPUT: self.compute(call)} if OUTPUT in outputs else {}
+        if any(wanted := ["dA" in outputs, "dW" in outputs, False]):
+            settings = (call["stride"], call["padding"], call["dilation"], False, [0], call["groups"], wanted)
+            gradients = torch.ops.aten.convolution_backward(grad_output, call.input, call["weight"], None, *settings)
+            results |= {"dA": gradients[0], "dW": gradients[1]}
+        return results
 
     def independent_axes(self, call: Call) -> Iterator[Axis]:
         channel, groups = call.input.dim() - 1 - self.dimensions, call["groups"]

@@ -1,11 +1,11 @@
 """`linear`: `nn.Linear`, GPT-2's `Conv1D`, and subclasses that write the product out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from peat_lightning.ops.base import OUTPUT, Axis, Call, Formula, Op, Operand
+from peat_lightning.ops.base import OUTPUT, Axis, Call, Formula, Op
 from peat_lightning.ops.product_budget import product_budgets
 from peat_lightning.ops.rounding import Budget, Rounding
 from peat_lightning.ops.shapes import crop, odd_sizes, row_axes
@@ -24,10 +24,14 @@ class Linear(Op):
         elif any(base.__name__ == "Conv1D" for base in type(module).__mro__):
             yield Formula(lambda layer, x: self.bind(x, layer.weight.t(), layer.bias), transposed=True)
 
-    def gradient(self, call: Call, operand: Operand, grad_output: Tensor) -> Tensor | None:
-        if operand.argument == "input":
-            return grad_output @ call["weight"]
-        return grad_output.reshape(-1, grad_output.shape[-1]).T @ call.input.reshape(-1, call.input.shape[-1])
+    def shortcut(self, call: Call, outputs: Collection[str], grad_output: Tensor | None) -> dict[str, Tensor] | None:
+        results = {OUTPUT: self.compute(call)} if OUTPUT in outputs else {}
+        if grad_output is not None and "dA" in outputs:
+            results["dA"] = grad_output @ call["weight"]
+        if grad_output is not None and "dW" in outputs:
+            filters, features = call["weight"].shape
+            results["dW"] = grad_output.reshape(-1, filters).T @ call.input.reshape(-1, features)
+        return results
 
     def independent_axes(self, call: Call) -> Iterator[Axis]:
         last = call.input.dim() - 1

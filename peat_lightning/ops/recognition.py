@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from peat_lightning.messages import PeatError
 from peat_lightning.ops.base import Call, Formula, Op
 from peat_lightning.ops.registry import OPS
+from peat_lightning.randomness import own_randomness
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +101,7 @@ def _computes(module: nn.Module, formula: Formula) -> bool:
         }
         # Small inputs expose eps; two ranks expose a module that treats images differently.
         inputs = [draw(2, 3, *_features(trial, formula)), 1e-3 * draw(2, 3, 5, *_features(trial, formula))]
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.no_grad(), own_randomness(device):
             return all(_agree(trial, formula, x) for x in inputs)
     except Exception:  # whatever the module refuses, it is not this formula
         return False

@@ -1,7 +1,7 @@
 """Runs an op's forward and backward kernels on given operands, clean or struck. Training and playback share it."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,9 +23,8 @@ def current_autocast(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-def own_randomness(device: torch.device) -> AbstractContextManager[None]:
-    """Whatever is drawn in here, the run's random numbers go on as if nothing had been."""
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if current_autocast(device) else nullcontext()
 
 
 @contextmanager
@@ -75,13 +74,18 @@ class Inputs:
             return []
         return [operand for operand in self.call.differentiable if operand.strikable and operand.phase in phases]
 
-    def run(self, phases: Collection[str]) -> Results:
-        operands = self.differentiated(phases)
-        if self.call.input.dtype == torch.float64 and not self.call.op.by_default:  # it may need to work in blocks
-            results = self.call.op.reference(self.call, self.grad_output if operands else None)
-        else:
-            results = self.call.differentiate(operands, self.grad_output, self.autocast)
+    def run(self, phases: Collection[str], *, in_any_order: bool = False) -> Results:
+        """`in_any_order` lets sums be rounded otherwise than torch's function would. In FP64 that never matters."""
+        call, operands = self.call, self.differentiated(phases)
         names = [*([OUTPUT] if "fwd" in phases else []), *(operand.gradient for operand in operands)]
+        grad_output, is_wide = self.grad_output if operands else None, call.input.dtype == torch.float64
+        results = None
+        if is_wide and not call.op.by_default:  # it may need to work in blocks
+            results = call.op.reference(call, grad_output)
+        elif (is_wide or in_any_order) and self.autocast is None:
+            with torch.no_grad(), _without_autocast(call.input.device):
+                results = call.op.shortcut(call, names, grad_output)
+        results = results or call.differentiate(operands, grad_output, self.autocast)
         return {name: results[name] for name in names}
 
     def corrupted(self, strikes: Sequence[Strike]) -> "Inputs":

@@ -1,21 +1,29 @@
 """A struck element reaches only a row, a channel or a sample of a result. Only that slice is computed."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from peat_lightning.faults.corruption import CORRUPTIONS, on_device, take
+from peat_lightning.faults.corruption import CORRUPTIONS, on_device, put, take, unravel
 from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.base import GRAD_OUTPUT, OUTPUT, Axis
 from peat_lightning.profiler.kernels import Inputs
 
-Index = tuple[slice | Tensor, ...]
-#: The slices that are hit, the elements' indices among those slices, and their new values.
-Draw = tuple[np.ndarray, np.ndarray, Tensor]
+Index = tuple[int | slice | Tensor, ...]
+#: A slice's place in the dimensions that its axis spans.
+Key = tuple[int, ...]
+
+
+class Draw(NamedTuple):
+    """The slices that a strike hits, its elements' indices among those slices, and their new values."""
+
+    keys: list[Key]
+    indices: list[tuple[int, ...]]
+    values: Tensor
 
 
 class Patch(NamedTuple):
@@ -34,13 +42,12 @@ class Patch(NamedTuple):
 
 
 class Slicer:
-    def __init__(self, inputs: Inputs, axis: Axis, phase: str, struck: str, target: str, output: str) -> None:
-        self._inputs, self._axis, self._phase, self._struck, self._target = inputs, axis, phase, struck, target
-        self._tensor = self._struck_in(inputs)
-        self._dims = axis.dims[struck]
-        self._sizes = [self._tensor.shape[dim] for dim in self._dims]
+    def __init__(self, inputs: Inputs, axis: Axis, strike: Strike, struck: str, target: str, output: str) -> None:
+        self._inputs, self._axis, self._struck, self._target = inputs, axis, struck, target
+        self._phase, self._operand = strike.phase, strike.operand
+        self._tensor, self._dims = self._struck_in(inputs), axis.dims[struck]
         #: The name of the result, and how many slices it has.
-        self.output, self.length = output, int(np.prod(self._sizes))
+        self.output, self.length = output, math.prod(self._tensor.shape[dim] for dim in self._dims)
 
     @classmethod
     def for_strike(cls, inputs: Inputs, strike: Strike) -> "Slicer | None":
@@ -55,7 +62,7 @@ class Slicer:
         axis = next(
             (axis for axis in call.op.independent_axes(call) if axis.dims.get(struck) and axis.dims.get(target)), None
         )
-        slicer = axis and cls(inputs, axis, strike.phase, struck, target, output)
+        slicer = axis and cls(inputs, axis, strike, struck, target, output)
         return slicer if slicer and 2 * strike.num_pos <= slicer.length else None
 
     def patches(self, strikes: Sequence[Strike], dtype: torch.dtype | None = None) -> list[Patch | None]:
@@ -66,31 +73,23 @@ class Slicer:
         return [next(patches) if draw else None for draw in drawn]
 
     def _compute(self, live: Sequence[Draw], dtype: torch.dtype | None) -> list[Patch]:
-        counts = [len(keys) for keys, _, _ in live]
-        keys = np.concatenate([keys for keys, _, _ in live])
-        clean = self._cut(keys)
-        sliced = self._struck_in(clean).clone()
-        for offset, (_, indices, values) in zip(np.cumsum([0, *counts]), live, strict=False):
-            indices[self._dims[0]] += offset
-            sliced.index_put_(tuple(on_device(indices, sliced)), values)
-        struck = (
-            replace(clean, grad_output=sliced)
-            if self._struck == OUTPUT
-            else replace(clean, call=clean.call.replace(**{self._struck: sliced}))
+        counts = [len(draw.keys) for draw in live]
+        clean = self._cut([key for draw in live for key in draw.keys])
+        sliced, first = self._struck_in(clean).clone(), self._dims[0]
+        places = [
+            (*index[:first], offset + index[first], *index[first + 1 :])
+            for offset, draw in zip(accumulate(counts, initial=0), live, strict=False)
+            for index in draw.indices
+        ]
+        put(sliced, places, torch.cat([draw.values for draw in live]))
+        struck = clean.set(self._operand, sliced)
+        results = (
+            (inputs.to(dtype) if dtype else inputs).run([self._phase], in_any_order=True)[self.output]
+            for inputs in (struck, clean)
         )
-        results = (self._run(inputs.to(dtype) if dtype else inputs) for inputs in (struck, clean))
-        parts = (result.split(counts, self._axis.dims[self._target][0]) for result in results)
-        places = (self._index(self._target, self._coordinates(keys)) for keys, _, _ in live)
-        return [Patch(*fields) for fields in zip(places, *parts, strict=True)]
-
-    def _run(self, inputs: Inputs) -> Tensor:
-        if inputs.grad_output is not None and inputs.autocast is None:
-            (operand,), call = inputs.differentiated([self._phase]), inputs.call.map(Tensor.detach)
-            with torch.autocast(self._tensor.device.type, enabled=False):
-                gradient = call.op.gradient(call, operand, inputs.grad_output)
-            if gradient is not None:
-                return gradient
-        return inputs.run([self._phase])[self.output]
+        parts = (result.split_with_sizes(counts, self._axis.dims[self._target][0]) for result in results)
+        wheres = (self._index(self._target, self._coordinates(draw.keys)) for draw in live)
+        return [Patch(*fields) for fields in zip(wheres, *parts, strict=True)]
 
     def _struck_in(self, inputs: Inputs) -> Tensor:
         return {**inputs.call.arguments, OUTPUT: inputs.grad_output}[self._struck]
@@ -99,25 +98,34 @@ class Slicer:
         positions, values = strike.draw(self._tensor)
         if self._tensor.is_cpu and torch.equal(values, take(self._tensor, positions)):
             return None
-        indices = np.stack(np.unravel_index(positions, self._tensor.shape))
-        first, last = self._dims[0], self._dims[-1] + 1
-        keys, within = np.unique(np.ravel_multi_index(tuple(indices[first:last]), self._sizes), return_inverse=True)
-        return keys, np.concatenate([indices[:first], within[None], indices[last:]]), values
+        keys: dict[Key, int] = {}
+        first, last, indices = self._dims[0], self._dims[-1] + 1, []
+        for index in (unravel(position, self._tensor.shape) for position in positions):
+            indices.append((*index[:first], keys.setdefault(index[first:last], len(keys)), *index[last:]))
+        return Draw(list(keys), indices, values)
 
-    def _coordinates(self, keys: np.ndarray) -> tuple[Tensor, ...]:
-        axes = np.unravel_index(keys, self._sizes) if len(self._sizes) > 1 else (keys,)
-        return tuple(on_device(np.ascontiguousarray(axis), self._tensor) for axis in axes)
+    def _coordinates(self, keys: Sequence[Key]) -> Index:
+        if len(keys) == 1:  # a view, which spares a gather and a copy to the device
+            *outer, inner = keys[0]
+            return (*outer, slice(inner, inner + 1))
+        return tuple(on_device(axis, self._tensor) for axis in zip(*keys, strict=True))
 
-    def _index(self, name: str, coordinates: tuple[Tensor, ...]) -> Index:
+    def _index(self, name: str, coordinates: Index) -> Index:
         return (*[slice(None)] * self._axis.dims[name][0], *coordinates)
 
-    def _cut(self, keys: np.ndarray) -> Inputs:
+    def _cut(self, keys: Sequence[Key]) -> Inputs:
         call, grad_output, dims = self._inputs.call, self._inputs.grad_output, self._axis.dims
         where = self._coordinates(keys)
-        cut = {name: tensor.detach()[self._index(name, where)] for name, tensor in call.tensors.items() if name in dims}
+
+        def cut(name: str, tensor: Tensor) -> Tensor:
+            # A copy, as its struck twin will be: a kernel's rounding may follow the strides and the alignment.
+            part = tensor.detach()[self._index(name, where)]
+            return part.clone() if len(keys) == 1 else part
+
+        parts = {name: cut(name, tensor) for name, tensor in call.tensors.items() if name in dims}
         if self._phase == "fwd":
             grad_output = None
         elif grad_output is not None and OUTPUT in dims:
-            grad_output = grad_output[self._index(OUTPUT, where)]
+            grad_output = cut(OUTPUT, grad_output)
         counted = dict.fromkeys(self._axis.counted_by, len(keys))
-        return Inputs(call.replace(**cut, **counted), grad_output, self._inputs.autocast)
+        return Inputs(call.replace(**parts, **counted), grad_output, self._inputs.autocast)

@@ -13,7 +13,8 @@ from peat_lightning.detector.verdict import Verdict
 from peat_lightning.faults.swap import Swap
 from peat_lightning.messages import warn
 from peat_lightning.ops.base import Call
-from peat_lightning.profiler.kernels import current_autocast, own_randomness
+from peat_lightning.profiler.kernels import current_autocast
+from peat_lightning.randomness import own_randomness
 from peat_lightning.recording.sample import Sample
 from peat_lightning.training.active_faults import Intervention
 from peat_lightning.training.layers import ModelLayers

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.base import GRAD_OUTPUT, OUTPUT, Call, Operand
-from peat_lightning.profiler.kernels import Inputs, Results, current_autocast, own_randomness
+from peat_lightning.profiler.kernels import Inputs, Results, current_autocast
 from peat_lightning.profiler.slices import Slicer
+from peat_lightning.randomness import own_randomness
 
 
 class _Graft(torch.autograd.Function):

@@ -1,0 +1,10 @@
+"""Keeps our draws, and those of users' functions that we call, out of the run's random numbers."""
+
+from contextlib import AbstractContextManager
+
+import torch
+
+
+def own_randomness(device: torch.device) -> AbstractContextManager[None]:
+    """Whatever is drawn in here, the run's random numbers go on as if nothing had been."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
