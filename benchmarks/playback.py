@@ -3,11 +3,14 @@
 import argparse
 import json
 import resource
+import statistics
 import subprocess
 import sys
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -15,7 +18,7 @@ import torch.nn.functional as F
 from peat_lightning import Recording, check_kernel, playback
 from peat_lightning.profiler.scores import score
 from tables import show
-from timing import seconds, speedup
+from timing import seconds, spread
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from literal import literal_playback, scores
@@ -26,26 +29,31 @@ CHECKED_OP = {"ResNet-18": "conv2d", "T5-small": "linear"}
 
 
 def against_literal(recording, args, rounds, layers=None, **options):
-    step = recording.steps[-1]
-    ours = partial(playback, recording, layers=layers, steps=step, device=args.device, **options)
-    ours()
-    return speedup(
-        lambda: literal_playback(recording.samples(layers, steps=step), device=args.device or "cpu", **options),
-        ours,
-        rounds,
-    )
+    """Each round takes another step, from the last one back."""
+
+    def literal(step):
+        literal_playback(recording.samples(layers, steps=step), device=args.device or "cpu", **options)
+
+    def ours(step):
+        playback(recording, layers=layers, steps=step, device=args.device, **options)
+
+    ours(recording.steps[0])
+    steps = islice(cycle(reversed(recording.steps)), rounds)
+    return spread([seconds(partial(literal, step)) / seconds(partial(ours, step)) for step in steps])
 
 
 def scoring(args):
     result, golden = torch.randn(2, 10**7, device=args.device)
     assert torch.allclose(*(torch.tensor(list(f(result, golden))) for f in (score, scores)), rtol=1e-5)
-    return speedup(partial(scores, result, golden), partial(score, result, golden), rounds=9)
+    return spread(
+        [seconds(partial(scores, result, golden)) / seconds(partial(score, result, golden)) for _ in range(24)]
+    )
 
 
 def run_alone(job, model, path, steps, device):
     """In a process of its own, so that the peak memory is this job's."""
     recording, op = Recording(path), CHECKED_OP[model]
-    options = {"layers": SOME_LAYERS[model], "steps": recording.steps[-steps:], "device": device}
+    options = {"layers": SOME_LAYERS[model], "steps": steps, "device": device}
     work = (
         partial(playback, recording) if job == "playback" else partial(check_kernel, getattr(F, op), recording, op=op)
     )
@@ -53,13 +61,30 @@ def run_alone(job, model, path, steps, device):
     print(json.dumps([seconds(partial(work, **options)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]))
 
 
-def growth(job, model, path, args):
-    def measured(steps):
-        command = [sys.executable, __file__, "--alone", json.dumps([job, model, str(path), steps, args.device])]
-        return json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+def typical_step(recording, layers):
+    """Batches of text differ in length, so the single step is the one nearest to their mean size."""
+    sizes = {
+        step: sum(sample.args[0].numel() for sample in recording.samples(layers, steps=step))
+        for step in recording.steps
+    }
+    return min(sizes, key=lambda step: abs(sizes[step] - statistics.mean(sizes.values())))
 
-    time, memory = (ten / one for one, ten in zip(measured(1), measured(10), strict=True))
-    return f"{time:.1f}x the time, {memory:.2f}x the memory"
+
+def growth(job, model, recording, args):
+    def measured(steps):
+        command = [
+            sys.executable,
+            __file__,
+            "--alone",
+            json.dumps([job, model, str(recording.path), steps, args.device]),
+        ]
+        return np.array(json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout))
+
+    one, ten = typical_step(recording, SOME_LAYERS[model]), recording.steps[-10:]
+    time, memory = zip(*(measured(ten) / measured(one) for _ in range(min(args.rounds, 3))), strict=True)
+    return {
+        f"{job} on ten times the steps, {what}": spread(ratios) for what, ratios in (("time", time), ("memory", memory))
+    }
 
 
 def main():
@@ -76,11 +101,11 @@ def main():
         recording = Recording(workloads.recording(model, args))
         columns[model] = {
             "playback, faster by": against_literal(recording, args, args.rounds),
-            "with 32 trials, faster by": against_literal(recording, args, 2, layers, errors=("rv", "rz"), trials=32),
-            **{
-                f"{job} on ten times the steps": growth(job, model, recording.path, args)
-                for job in ("playback", "check")
-            },
+            "with 32 trials, faster by": against_literal(
+                recording, args, min(args.rounds, 3), layers, errors=("rv", "rz"), trials=32
+            ),
+            **growth("playback", model, recording, args),
+            **growth("check", model, recording, args),
         }
     tables = {"Playback": pd.DataFrame(columns).reset_index(names="what")}
     return show(tables | {"Scores of 10^7 elements": pd.DataFrame({"faster by": [scoring(args)]})}, as_json=args.json)

@@ -6,14 +6,16 @@ import time
 import torch
 
 
+def now():
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
 def seconds(work):
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    start = time.perf_counter()
+    start = now()
     work()
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    return time.perf_counter() - start
+    return now() - start
 
 
 def spread(ratios):
@@ -22,7 +24,3 @@ def spread(ratios):
         return f"{ratios[0]:.2f}x"
     low, _, high = statistics.quantiles(ratios) if len(ratios) >= 8 else (min(ratios), None, max(ratios))
     return f"{statistics.median(ratios):.2f}x ({low:.2f}..{high:.2f})"
-
-
-def speedup(baseline, ours, rounds):
-    return spread([seconds(baseline) / seconds(ours) for _ in range(rounds)])
