@@ -27,7 +27,7 @@ def on_disk(folder):
 def test_the_size_is_announced_after_the_first_step(either, tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         either.fit(PlaybackRecorder(tmp_path / "r"), net=deep(), data=examples((8, 64)), lr=1e-4)
-    announced = budget.parse_bytes(re.search(r"will take about (.*) of 8 GiB, in 8 steps", caplog.text)[1])
+    announced = budget.parse_bytes(re.search(r"will take up to about (.*) of 8 GiB, in 8 steps", caplog.text)[1])
     assert announced == pytest.approx(on_disk(tmp_path / "r"), rel=0.05)
 
 

@@ -110,7 +110,7 @@ DAMAGE = {
     "truncated": lambda folder: truncate(next(folder.rglob("*.safetensors"))),
     "is missing": lambda folder: next(folder.rglob("*.safetensors")).unlink(),
     "points outside": lambda folder: edit(folder / STEP, "tensors/rank0", "../elsewhere"),
-    "format version 2": lambda folder: edit(folder / "manifest.json", '"version": 1', '"version": 2'),
+    "format version 3": lambda folder: edit(folder / "manifest.json", '"version": 2', '"version": 3'),
 }
 
 

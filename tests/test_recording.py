@@ -42,7 +42,7 @@ def test_the_documented_format_opens_without_this_package(lightning, tmp_path):
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format"], manifest["version"], manifest["layers"]) == (
         "peat-recording",
-        1,
+        2,
         {"net.conv": "conv2d"},
     )
     (sample,) = json.loads((folder / "steps/step00000000-rank0.json").read_text())["samples"]

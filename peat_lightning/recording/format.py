@@ -12,7 +12,8 @@ from peat_lightning.faults.strike import CUSTOM, ERRORS
 from peat_lightning.messages import PeatError
 
 FORMAT = "peat-recording"
-VERSION = 1
+#: Each version so far only adds to the one before, so one reader opens them all.
+VERSION = 2
 MANIFEST = "manifest.json"
 MAX_JSON_BYTES = 64 * 2**20
 MAX_ELEMENTS = 2**36
@@ -132,9 +133,9 @@ def read_manifest(folder: Path) -> Manifest:
     header = read_json(path, _Header)
     if header.format != FORMAT:
         raise PeatError(f"{str(folder)!r} is not a recording: its {MANIFEST} does not have the format {FORMAT!r}")
-    if header.version != VERSION:
+    if not 1 <= header.version <= VERSION:
         raise PeatError(
-            f"{str(folder)!r} has format version {header.version}, and this release reads version {VERSION}; "
+            f"{str(folder)!r} has format version {header.version}, and this release reads versions 1 to {VERSION}; "
             "for a newer version, upgrade peat-lightning"
         )
     return read_json(path, Manifest)

@@ -7,14 +7,12 @@ from typing import Protocol, cast
 import torch
 import xxhash
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from peat_lightning.messages import PeatError
+from peat_lightning.recording.encoding import bits_of, load_values
 from peat_lightning.recording.format import DtypeName, TensorEntry, span, span_is_reasonable
-
-_KEY = "tensor"
 
 
 class DamagedTensor(PeatError):
@@ -48,7 +46,7 @@ def checksum(values: Tensor) -> str:
     """XXH3-128 of the dtype, the shape and the bytes of a contiguous CPU tensor."""
     digest = xxhash.xxh3_128(f"{dtype_name(values.dtype)}{list(values.shape)}".encode())
     if values.numel():
-        digest.update(values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy().data)
+        digest.update(bits_of(values).data)
     return digest.hexdigest()
 
 
@@ -76,11 +74,6 @@ def with_strides(values: Tensor, strides: tuple[int, ...], device: torch.device)
     return restored
 
 
-def save_values(values: Tensor, path: Path) -> None:
-    """A half file that a killed run leaves belongs to no step, and is removed when the recording goes on."""
-    save_file({_KEY: values}, path)
-
-
 class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -95,8 +88,8 @@ class TensorFiles:
         if not path.is_file():
             raise DamagedTensor(f"{str(path)!r} is missing")
         try:
-            values = load_file(path)[_KEY]
-        except (SafetensorError, KeyError, OSError) as error:
+            values = load_values(path, entry.shape)
+        except (SafetensorError, KeyError, OSError, ValueError) as error:
             raise DamagedTensor(f"{str(path)!r} is truncated or damaged ({error})") from None
         if tuple(values.shape) != entry.shape or dtype_name(values.dtype) != entry.dtype:
             raise DamagedTensor(f"{str(path)!r} does not hold the {entry.dtype} {entry.shape} that its step claims")

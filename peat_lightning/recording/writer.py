@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from peat_lightning.messages import PeatError, listing, log
+from peat_lightning.recording.encoding import save_values
 from peat_lightning.recording.format import (
     MANIFEST,
     STEP_FILE,
@@ -20,11 +21,11 @@ from peat_lightning.recording.format import (
     read_steps,
 )
 from peat_lightning.recording.spool import Spool
-from peat_lightning.recording.tensors import checksum, describe, host_values, save_values, stored_bytes
+from peat_lightning.recording.tensors import checksum, describe, host_values, stored_bytes
 
 _OWN_FILE = re.compile(
     r"(manifest|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.safetensors"
-    r"|tensors/rank\d+/\.tmp\w+"  # safetensors' own temporary file
+    r"|tensors/rank\d+/\.tmp\w+"  # a temporary file that a killed writer of format version 1 left
 )
 _LOCK_FILE = re.compile(r"rank\d+\.lock")
 
@@ -143,8 +144,7 @@ class Writer:
     def _save(self, entry: TensorEntry, values: Tensor) -> None:
         self._require_room(stored_bytes(entry))
         self._unfinished.add(entry.file)
-        save_values(values, self.folder / entry.file)
-        self._account(entry.file, (self.folder / entry.file).stat().st_size)
+        self._account(entry.file, save_values(values, self.folder / entry.file))
 
     def _remove(self, files: set[str]) -> None:
         for file in files:

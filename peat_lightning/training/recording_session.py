@@ -177,7 +177,7 @@ class RecordingSession(Session):
             )
         steps = self._steps_kept - 1 + steps_left
         if self.observed:
-            log.info(f"the recording will take about {budget.format_bytes(nbytes)} of {limit}, in {steps} steps")
+            log.info(f"the recording will take up to about {budget.format_bytes(nbytes)} of {limit}, in {steps} steps")
 
     def discard(self) -> None:
         self.sink.discard_unfinished()
