@@ -69,6 +69,18 @@ def test_slices_and_small_fp64_maps_are_computed_as_products(filters, channels, 
     assert list(by_products(call, [output], torch.ones(2, filters, 2, 2, dtype=dtype))) == [output]
 
 
+@pytest.mark.parametrize("poisoned", [None, "weight", "grad_output"])
+def test_taps_that_read_only_padding_are_left_out_unless_they_meet_a_nan(poisoned):
+    draw = normal(0)
+    x, tensors = draw(2, 3, 1, 1), {"weight": draw(4, 3, 3, 3), "grad_output": draw(2, 4, 1, 1)}
+    if poisoned:
+        tensors[poisoned][0, 0, 0, 0] = torch.nan
+    call = OPS["conv2d"].bind(x, tensors["weight"], padding=1)
+    expected = call.differentiate(call.differentiable, tensors["grad_output"])
+    assert any(result.isnan().any() for result in expected.values()) == bool(poisoned)
+    torch.testing.assert_close(by_products(call, list(expected), tensors["grad_output"]), expected, equal_nan=True)
+
+
 @given(st.sampled_from([(5, 3), (4, 1, 6), (3, 2, 2, 3)]), st.integers(0, 20))
 def test_batch_norm(shape, seed):
     draw = normal(seed)

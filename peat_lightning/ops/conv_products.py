@@ -82,20 +82,35 @@ class _Conv:
 
     def dense(self, outputs: Collection[str], grad_output: Tensor | None) -> dict[str, Tensor]:
         """The samples are innermost, so that each product takes the whole batch."""
-        weight, results = self._weight.flatten(1), {}
+        weight, sources, results = self._weight.flatten(2), self._sources, {}
+        if (taps := self._needed_taps(grad_output)) is not None:
+            weight, sources = weight.index_select(2, taps), sources.view(self.taps, -1)[taps].flatten()
+        weight = weight.flatten(1)
         padded = F.pad(self._x.flatten(2).permute(1, 2, 0), (0, 0, 1, 0))
-        patches = padded.index_select(1, self._sources).view(weight.shape[1], -1)
+        patches = padded.index_select(1, sources).view(weight.shape[1], -1)
         if OUTPUT in outputs:
             results[OUTPUT] = self._as_output(self._samples_first(weight @ patches))
         if grad_output is not None:
             incoming = grad_output.flatten(2).permute(1, 2, 0).reshape(self._filters, -1)
             if "dW" in outputs:
-                results["dW"] = (incoming @ patches.T).view(self._weight.shape)
+                results["dW"] = self._as_weight(incoming @ patches.T, taps)
             if "dA" in outputs:
                 by_tap = torch.mm(weight.T, incoming, out=patches).view(self._channels, -1, self._samples)
-                folded = padded.zero_().index_add_(1, self._sources, by_tap)
+                folded = padded.zero_().index_add_(1, sources, by_tap)
                 results["dA"] = self._samples_first(folded[:, 1:]).view(self._x.shape)
         return results
+
+    def _needed_taps(self, grad_output: Tensor | None) -> Tensor | None:
+        """On a small map most taps read only padding, and add nothing unless they meet a NaN. None stands for all."""
+        taps = self._sources.view(self.taps, -1).any(1).nonzero().flatten()
+        factors = (tensor for tensor in (self._weight, grad_output) if tensor is not None)
+        return taps if 0 < len(taps) <= self.taps / 2 and all(t.sum().isfinite() for t in factors) else None
+
+    def _as_weight(self, values: Tensor, taps: Tensor | None) -> Tensor:
+        if taps is not None:
+            by_tap = values.view(-1, len(taps))
+            values = by_tap.new_zeros(len(by_tap), self.taps).index_copy_(1, taps, by_tap)
+        return values.view(self._weight.shape)
 
     def _times(self, matrix: Tensor, images: Tensor) -> Tensor:
         return matrix.expand(self._samples, -1, -1).bmm(images.flatten(2))
