@@ -7,13 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 
-from harness import Net, replay_gradients, same_bits, seeded
-from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, check_kernel, compare, playback
+from harness import Net, same_bits, seeded
+from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, compare, playback
 from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.recording.format import MAX_JSON_BYTES
 
@@ -138,19 +136,3 @@ def test_a_mutated_manifest_opens_or_gets_a_clear_error(mutable, data):
         assert "\n" not in str(error)  # noqa: PT017
     finally:
         shutil.copy(FIXTURE / file, mutable / file)
-
-
-def test_a_version_1_recording_still_opens_whole():
-    recording, trained = Recording(FIXTURE), load_file(FIXTURE.with_name("recording-v1-gradients.safetensors"))
-    samples = list(recording.samples())
-    assert (recording.steps, len(samples)) == ([0, 1], 10)
-    for sample in samples:
-        torch.testing.assert_close(
-            replay_gradients(sample)[2], trained[f"{sample.step} {sample.layer}"], atol=1e-6, rtol=1e-4
-        )
-    with pytest.warns(PeatWarning, match="not a golden run"):
-        assert check_kernel(torch.nn.functional.linear, FIXTURE, op="linear").status == "pass"
-    assert [[strike.error for strike in sample._load_strikes()] for sample in samples[-2:]] == [
-        [],
-        ["bitflip", "custom"],
-    ]

@@ -1,0 +1,51 @@
+"""What each released format version stored still opens, whole. The fixtures are never made again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from harness import replay_gradients
+from peat_lightning import PlaybackRecorder, Recording, check_kernel
+from peat_lightning.messages import PeatWarning
+from peat_lightning.recording.format import VERSION
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def assert_replays_what_was_trained(samples, version):
+    trained = load_file(FIXTURES / f"recording-v{version}-gradients.safetensors")
+    replayed = {f"{sample.step} {sample.layer}": replay_gradients(sample)[2] for sample in samples}
+    torch.testing.assert_close(replayed, trained, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_version_opens_whole(version):
+    folder = FIXTURES / f"recording-v{version}"
+    assert json.loads((folder / "manifest.json").read_text())["version"] == version
+    assert_replays_what_was_trained(Recording(folder).samples(), version)
+
+
+def test_version_1_keeps_its_faults():
+    recording = Recording(FIXTURES / "recording-v1")
+    with pytest.warns(PeatWarning, match="not a golden run"):
+        assert check_kernel(torch.nn.functional.linear, recording, op="linear").status == "pass"
+    errors = [[strike.error for strike in sample._load_strikes()] for sample in recording.samples()]
+    assert errors[-2:] == [[], ["bitflip", "custom"]]
+
+
+def test_version_2_has_tensors_with_and_without_their_zeros():
+    keys = {tuple(sorted(load_file(path))) for path in (FIXTURES / "recording-v2").rglob("*.safetensors")}
+    assert keys == {("tensor",), ("mask", "values")}
+
+
+def test_a_resumed_run_continues_version_1_in_the_newest(lightning, tmp_path):
+    folder = shutil.copytree(FIXTURES / "recording-v1", tmp_path / "r")
+    lightning.fit(PlaybackRecorder(folder), resume=lightning.fit(save_every=2).checkpoint(2))
+    recording = Recording(folder)
+    assert recording.steps == list(range(8))
+    assert json.loads((folder / "manifest.json").read_text())["version"] == VERSION
+    assert_replays_what_was_trained(recording.samples(steps=[0, 1]), version=1)
