@@ -52,6 +52,7 @@ def faults(bench, rounds):
 
     idle, has_convolutions = "both callbacks, idle", bench.first_layer == "model.conv1"
     contenders = {
+        "no callback again, which shows the noise": [],
         idle: [unobserved(), PlaybackRecorder(bench.folder / "idle", every=NEVER)],
         "RV in one layer": [unobserved(Fault("rv", layers=bench.first_layer))],
         **(if_installed("pytorchfi, one layer", peers.PyTorchFI) if has_convolutions else {}),

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import resource
+import re
 import statistics
 import subprocess
 import sys
@@ -58,7 +58,12 @@ def run_alone(job, model, path, steps, device):
         partial(playback, recording) if job == "playback" else partial(check_kernel, getattr(F, op), recording, op=op)
     )
     playback(recording, **options | {"layers": recording.layers[0], "steps": recording.steps[0]})
-    print(json.dumps([seconds(partial(work, **options)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]))
+    print(json.dumps([seconds(partial(work, **options)), peak_memory()]))
+
+
+def peak_memory():
+    """From Linux's own count, since `getrusage` starts a child at its parent's peak."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def typical_step(recording, layers):
@@ -81,7 +86,7 @@ def growth(job, model, recording, args):
         return np.array(json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout))
 
     one, ten = typical_step(recording, SOME_LAYERS[model]), recording.steps[-10:]
-    time, memory = zip(*(measured(ten) / measured(one) for _ in range(min(args.rounds, 3))), strict=True)
+    time, memory = zip(*(measured(ten) / measured(one) for _ in range(args.rounds)), strict=True)
     return {
         f"{job} on ten times the steps, {what}": spread(ratios) for what, ratios in (("time", time), ("memory", memory))
     }

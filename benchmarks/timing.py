@@ -5,9 +5,12 @@ import time
 
 import torch
 
+#: Asked once, since asking takes longer than an idle callback does.
+HAS_ACCELERATOR = torch.accelerator.is_available()
+
 
 def now():
-    if torch.accelerator.is_available():
+    if HAS_ACCELERATOR:
         torch.accelerator.synchronize()
     return time.perf_counter()
 
