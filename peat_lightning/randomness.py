@@ -4,6 +4,9 @@ from contextlib import AbstractContextManager
 
 import torch
 
+#: Its multiples pick a subsample with no draw. It is prime, so they do not line up with rows or channels.
+SUBSAMPLE_STRIDE = 2_654_435_761
+
 
 def own_randomness(device: torch.device) -> AbstractContextManager[None]:
     """Whatever is drawn in here, the run's random numbers go on as if nothing had been."""

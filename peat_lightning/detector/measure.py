@@ -9,6 +9,7 @@ from torch import Tensor
 
 from peat_lightning.detector.place import ErrorMap, Place, error_map, locate
 from peat_lightning.ops.rounding import FP32_UNIT, Budget, Rounding
+from peat_lightning.randomness import SUBSAMPLE_STRIDE
 
 #: Truncation leans by 0.72 units, and rounding to nearest by none.
 _BIAS = 0.35
@@ -62,7 +63,7 @@ def bias_witnesses(expected: Tensor, budget: Budget, rounding: Rounding) -> tupl
     Elements whose budget is mostly something else say nothing of it, and equal values are rounded alike and count once.
     """
     size = expected.numel()
-    picks = torch.arange(min(size, _WITNESSES), device=expected.device) * 2_654_435_761 % size
+    picks = torch.arange(min(size, _WITNESSES), device=expected.device) * SUBSAMPLE_STRIDE % size
     values = expected.take(picks)
     unit = torch.add(budget.summation.take(picks), values.abs(), alpha=rounding.unit)
     telling = (budget.limit.take(picks) <= 16 * unit) & (values != 0)

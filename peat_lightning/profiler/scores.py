@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from peat_lightning.randomness import SUBSAMPLE_STRIDE
+
 _CHUNK = 2**16
 #: BLAS keeps a dot product of this length on one thread. Its other threads would fight torch's, and miss the cache.
 _DOT_LENGTH = 2**12
 _SUBSAMPLE = 2**12
-#: A prime multiplier keeps the subsample from lining up with rows or channels.
-_PICKS = np.arange(_SUBSAMPLE, dtype=np.int64) * 2_654_435_761
+_PICKS = np.arange(_SUBSAMPLE, dtype=np.int64) * SUBSAMPLE_STRIDE
 #: The subsample's share above the threshold: a tenth, and four standard errors more.
 _CANDIDATE_SHARE = 0.12
 

@@ -12,13 +12,14 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from peat_lightning.randomness import SUBSAMPLE_STRIDE
+
 _WHOLE, _VALUES, _MASK = "tensor", "values", "mask"
 #: With fewer zeros or elements than these, leaving the zeros out takes longer than writing them.
 _LEAST_ZEROS = 0.4
 _LEAST_ELEMENTS = 2**12
 _CHUNK = 2**16
-#: A prime multiplier keeps the subsample from lining up with rows or channels.
-_PICKS = np.arange(256, dtype=np.int64) * 2_654_435_761
+_PICKS = np.arange(256, dtype=np.int64) * SUBSAMPLE_STRIDE
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CODES = {
