@@ -1,10 +1,10 @@
 """The peak memory of attention's FP64 reference and budgets, with SmolLM2's heads over a long causal sequence."""
 
 import argparse
-import resource
 
 import torch
 
+from memory import peak_memory
 from peat_lightning.detector.case import Case
 from peat_lightning.detector.options import Options
 from peat_lightning.detector.reference import reference_for
@@ -18,7 +18,7 @@ def main():
     query, key, value, grad_output = (torch.randn(1, heads, tokens, 64).bfloat16() for heads in (9, 3, 3, 9))
     call = OPS["scaled_dot_product_attention"].bind(query, key, value, is_causal=True, enable_gqa=True)
     reference = reference_for(Case(call, grad_output), Options(torch.device("cpu")))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = peak_memory() / 2**20
     print(f"{', '.join(reference.budgets)} at {tokens} tokens: the process peaked at {peak:.2f} GiB, torch included")
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
+from memory import peak_memory
 from peat_lightning import Recording, check_kernel, playback
 from peat_lightning.profiler.scores import score
 from tables import show
@@ -59,11 +59,6 @@ def run_alone(job, model, path, steps, device):
     )
     playback(recording, **options | {"layers": recording.layers[0], "steps": recording.steps[0]})
     print(json.dumps([seconds(partial(work, **options)), peak_memory()]))
-
-
-def peak_memory():
-    """From Linux's own count, since `getrusage` starts a child at its parent's peak."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def typical_step(recording, layers):
