@@ -3,7 +3,6 @@
 import argparse
 import random
 import sys
-from dataclasses import replace
 from itertools import product
 from unittest.mock import patch
 
@@ -14,15 +13,17 @@ import torch.nn.functional as F
 import detection_figure
 import workloads
 from peat_lightning import Recording, check_kernel
-from peat_lightning.detector.case import recorded_case
-from peat_lightning.detector.options import Options
-from peat_lightning.detector.reference import reference_for
-from peat_lightning.detector.trial import run_kernel
 from peat_lightning.faults.strike import Strike, derive_seed
 from peat_lightning.ops.registry import OPS
-from peat_lightning.profiler.kernels import Inputs
+from peat_lightning.ops.running import run
+from peat_lightning.profiler.striking import corrupted, run_in_precision, run_phases
 from peat_lightning.profiler.work import choose_device
+from peat_lightning.recording.reader import open_archive
 from peat_lightning.recording.tensors import checksum
+from peat_lightning.verdict.options import Options
+from peat_lightning.verdict.reference import reference_for
+from peat_lightning.verdict.subjects import from_recording
+from peat_lightning.verdict.trial import run_kernel
 from rules import PEERS, rejections
 from tables import show
 from zoo.correct import CORRECT
@@ -48,15 +49,15 @@ def options_for(args, dtype):
     return Options(choose_device(args.device, "cpu"), getattr(torch, dtype))
 
 
-def native_results(case):
-    return case.call.differentiate(case.call.differentiable, case.grad_output)
+def recorded_case(stored, options):
+    return from_recording(stored, options).load()
 
 
 def randomised(case):
     """What a usual unit test feeds a kernel: normal random tensors of the same shapes."""
     torch.manual_seed(0)
-    operands = {operand.argument: torch.randn_like(case.call[operand.argument]) for operand in case.call.differentiable}
-    return replace(case, call=case.call.replace(**operands), grad_output=torch.randn_like(case.grad_output))
+    operands = {operand.argument: torch.randn_like(case[operand.argument]) for operand in case.differentiable}
+    return case.replace(operands).but(grad_outputs={name: torch.randn_like(t) for name, t in case.grad_outputs.items()})
 
 
 def shared_references():
@@ -64,23 +65,21 @@ def shared_references():
     known = {}
 
     def lookup(case, options):
-        tensors = [*case.call.tensors.values(), case.grad_output]
-        key = (case.variation, *(checksum(tensor.cpu().contiguous()) for tensor in tensors))
+        tensors = [*case.tensors.values(), *case.grad_outputs.values()]
+        settings = [value for name, value in case.arguments.items() if name not in case.tensors]
+        key = (repr(settings), options, case.constants, *(checksum(tensor.cpu().contiguous()) for tensor in tensors))
         return known.get(key) or known.setdefault(key, reference_for(case, options))
 
-    return patch("peat_lightning.detector.examination.reference_for", lookup)
+    return patch("peat_lightning.verdict.examination.reference_for", lookup)
 
 
 def zoo_rows(args, op, dtype):
     model, layers = SUBJECTS[op]
     recording, options = Recording(workloads.recording(model, args)), options_for(args, dtype)
     steps = [recording.steps[-1]] if model == "SmolLM2" else [recording.steps[0], recording.steps[-1]]
-    cases = [recorded_case(sample, options) for sample in recording.samples(layers, op, steps=steps)]
+    cases = [recorded_case(sample, options) for sample in open_archive(recording).calls(layers, op, steps)]
     data = {"recorded": cases, "random": [randomised(case) for case in cases[-len(layers) :]]}
-    data = {
-        name: [(case, reference_for(case, options), native_results(case)) for case in group]
-        for name, group in data.items()
-    }
+    data = {name: [(case, reference_for(case, options), run(case)) for case in group] for name, group in data.items()}
     with shared_references():
         for specimen in (*CORRECT, *FAULTY, *FUSED):
             if specimen.op != op or dtype not in specimen.dtypes:
@@ -151,23 +150,25 @@ def zoo(args):
 def strike_call(sample, options, cells):
     """A correct kernel, but for one element of one operand. Yields each rule's answer for each cell and draw."""
     case = recorded_case(sample, options)
-    reference, native, inputs = reference_for(case, options), native_results(case), Inputs(case.call, case.grad_output)
+    reference, native = reference_for(case, options), run(case)
     for cell in cells:
         phase, operand, error, draw = cell
-        seed = derive_seed(0, step=sample.step, layer=sample.layer, rank=0, site=(error, phase, operand), draw=draw)
-        struck = inputs.corrupted([Strike(error, phase, operand, seed=seed)])
-        results = struck.to(torch.float32).run([phase])
-        judged = rejections({name: result.to(case.dtype) for name, result in results.items()}, native, reference)
+        seed = derive_seed(
+            0, step=sample.step.step, layer=sample.layer, rank=0, site=(error, phase, operand), draw=draw
+        )
+        struck = corrupted(case, [Strike(error, phase, operand, seed=seed)])
+        results = run_phases(struck.to(torch.float32), [phase])
+        judged = rejections({name: result.to(case.input.dtype) for name, result in results.items()}, native, reference)
         if not judged["PEAT"]:
-            exact = struck.to(torch.float64).run([phase])
-            if all(torch.equal(value, reference.results[name]) for name, value in exact.items()):
+            exact = run_in_precision(struck, ["fp64"], [phase])
+            if all(map(torch.equal, exact.values(), run_in_precision(case, ["fp64"], [phase]).values())):
                 continue
         yield cell, judged
 
 
 def element_rows(args, op, dtype, wholes):
     """Rows for a random choice of calls. `wholes` gets whether a kernel that errs so in every call is caught in any."""
-    samples = list(Recording(workloads.recording(SUBJECTS[op][0], args)).samples(op=op))
+    samples = list(open_archive(workloads.recording(SUBJECTS[op][0], args)).calls(op=op))
     samples = random.Random(0).sample(samples, args.calls) + samples
     cells = [(*site, error, draw) for site, error, draw in product(OPS[op].sites(), ("rv", "rz"), range(args.draws))]
     uncaught = set(cells)

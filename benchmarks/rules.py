@@ -2,7 +2,7 @@
 
 import torch
 
-from peat_lightning.detector.measure import measure
+from peat_lightning.verdict.measure import measure
 
 
 def assert_close(result, native, exact):
@@ -36,13 +36,8 @@ PEERS = {"assert_close": assert_close, "KernelBench": kernelbench, "torchtitan":
 def rejections(results, native, reference):
     """{rule: whether it rejects any of the results}. `native` holds those of PyTorch's kernel in the same dtype."""
 
-    def over_budget(name, result):
-        measured = measure(
-            result, reference.results[name], reference.budgets[name], reference.rounding, {"": result.numel()}
-        )
-        return measured.excess is not None
-
-    verdicts = {"PEAT": any(over_budget(name, result) for name, result in results.items())}
+    verdicts = {"PEAT": any(measure(result, name, reference).excess for name, result in results.items())}
+    results = {name: result for name, result in results.items() if name in native}
     for rule, rejects in PEERS.items():
-        verdicts[rule] = any(rejects(result, native[name], reference.results[name]) for name, result in results.items())
+        verdicts[rule] = any(rejects(result, native[name], reference.answers[name]) for name, result in results.items())
     return verdicts

@@ -6,39 +6,43 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from peat_lightning.analyzer.correlation import correlations
     from peat_lightning.analyzer.ranges import error_ranges
-    from peat_lightning.detector.check import assert_kernel, check_kernel
-    from peat_lightning.detector.signatures import classify
+    from peat_lightning.detector import classify
     from peat_lightning.faults.fault import Fault
     from peat_lightning.faults.swap import Swap
     from peat_lightning.faults.window import Window
-    from peat_lightning.ops.custom import register_op
+    from peat_lightning.ops.registered import register_op
     from peat_lightning.profiler.compare import compare
     from peat_lightning.profiler.playback import playback
     from peat_lightning.recording.reader import Recording
     from peat_lightning.recording.sample import Sample
     from peat_lightning.report.html import write_report
-    from peat_lightning.training.peat_callback import PEATCallback
-    from peat_lightning.training.recorder import PlaybackRecorder
+    from peat_lightning.trainers.loop import attach
+    from peat_lightning.trainers.peat_callback import PEATCallback
+    from peat_lightning.trainers.recorder import PlaybackRecorder
+    from peat_lightning.verdict.check import assert_kernel, check_kernel
+    from peat_lightning.verdict.check_recording import check_recording
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that the `peat` command starts without torch or a trainer.
 _HOMES = {
     "Fault": "faults.fault",
-    "PEATCallback": "training.peat_callback",
-    "PlaybackRecorder": "training.recorder",
+    "PEATCallback": "trainers.peat_callback",
+    "PlaybackRecorder": "trainers.recorder",
     "Recording": "recording.reader",
     "Sample": "recording.sample",
     "Swap": "faults.swap",
     "Window": "faults.window",
-    "assert_kernel": "detector.check",
-    "check_kernel": "detector.check",
-    "classify": "detector.signatures",
+    "assert_kernel": "verdict.check",
+    "attach": "trainers.loop",
+    "check_kernel": "verdict.check",
+    "check_recording": "verdict.check_recording",
+    "classify": "detector",
     "compare": "profiler.compare",
     "correlations": "analyzer.correlation",
     "error_ranges": "analyzer.ranges",
     "playback": "profiler.playback",
-    "register_op": "ops.custom",
+    "register_op": "ops.registered",
     "write_report": "report.html",
 }
 
@@ -51,7 +55,9 @@ __all__ = [
     "Swap",
     "Window",
     "assert_kernel",
+    "attach",
     "check_kernel",
+    "check_recording",
     "classify",
     "compare",
     "correlations",

@@ -1,9 +1,11 @@
 """How PEAT speaks to its user: errors, warnings, the log, and checks of simple arguments."""
 
 import logging
+import os
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral
 
 
@@ -32,11 +34,30 @@ def warn(message: str) -> None:
     warnings.warn(message, PeatWarning, stacklevel=2)
 
 
+@contextmanager
+def print_warnings() -> Iterator[None]:
+    """As a command shows them: one line each, from the first process alone."""
+
+    def show(message: Warning | str, *_: object) -> None:
+        if os.environ.get("RANK", "0") == "0":
+            print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
 def listing(items: Iterable[object], most: int = 6) -> str:
     """`'a', 'b' and 3 more`. Quoting keeps a user's text on one line."""
     quoted = [repr(item) for item in items]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def describe_coverage(share: float, uncovered: Mapping[str, int]) -> str:
+    """`uncovered` counts the parameters of each class that no chosen layer holds."""
+    rest = f"; the rest are in {listing(uncovered)}" if uncovered else ""
+    return f"the chosen layers hold {min(share, 0.99) if uncovered else share:.0%} of the model's parameters{rest}"
 
 
 def one_line(error: BaseException) -> str:

@@ -89,7 +89,7 @@ def test_a_recording_is_replaced_only_on_request(trainer, tmp_path):
     assert Recording(folder).steps == list(range(8))
     trainer.fit(PlaybackRecorder(folder, overwrite=True, layers="head"), steps=2)
     assert (Recording(folder).steps, Recording(folder).layers) == ([0, 1], ["net.head"])
-    assert len(list(folder.rglob("*.safetensors"))) == 8
+    assert len(list(folder.rglob("*.safetensors"))) == 2
     assert (folder / "notes.txt").read_text() == (folder / "steps" / "notes.json").read_text() == "mine"
 
 

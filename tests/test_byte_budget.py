@@ -12,7 +12,7 @@ from harness import Spy, examples, same_bits, seeded
 from peat_lightning import PEATCallback, PlaybackRecorder, Recording
 from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.recording import budget
-from peat_lightning.training.layers import ModelLayers
+from peat_lightning.runtime.layers import ModelLayers
 
 
 def deep():
@@ -48,7 +48,7 @@ def test_layers_are_thinned_and_never_steps(either, tmp_path, max_bytes):
     assert len(list(recording.samples())) == 8 * len(recording.layers)
     assert "net.layer.13.1" in recording.layers
     assert {sample.op for sample in recording.samples()} == {"linear", "layer_norm"}
-    assert {*recording.layers, *recording._manifest.left_out} == set(recording._manifest.layers)
+    assert {*recording.layers, *recording._archive.manifest.left_out} == set(recording._archive.manifest.layers)
 
 
 class Grows(nn.Module):

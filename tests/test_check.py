@@ -24,8 +24,8 @@ from peat_lightning import (
     check_kernel,
     write_report,
 )
-from peat_lightning.detector.trial import DeviceError
 from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.verdict.crashes import DeviceError
 from test_ops import LAYERS
 from zoo import faulty, parts
 from zoo.parts import in_fp32, on_gradient
@@ -201,7 +201,8 @@ def test_the_default_dtype_is_what_the_layer_ran_in(lightning, tmp_path):
     options = {"net": seeded(EveryOp), "data": examples((4, 12, 12)), "steps": 1, "precision": "bf16-mixed"}
     lightning.fit(PlaybackRecorder(tmp_path / "r"), **options)
     assert assert_kernel(linear, tmp_path / "r", op="linear").coverage.dtypes == ("bfloat16",)
-    assert assert_kernel(F.layer_norm, tmp_path / "r", op="layer_norm").coverage.dtypes == ("float32",)
+    norm = assert_kernel(in_fp32(F.layer_norm), tmp_path / "r", op="layer_norm")
+    assert norm.coverage.dtypes == ("bfloat16", "float32")  # the CPU's autocast leaves norms alone
     mixed = assert_kernel(parts.hugging_face_rms_norm, tmp_path / "r", op="rms_norm", dtype="bf16", param_dtype="fp32")
     assert mixed.coverage.dtypes == ("bfloat16", "float32")
 
@@ -245,7 +246,8 @@ def test_the_diagnosis_counts_the_bits_that_are_left(every_op, dtype, bits):
 @settings(max_examples=15)
 @given(st.integers(0, 99), st.sampled_from([300, 5000]), st.sampled_from(["normal", "positive", "heavy", "sparse"]))
 def test_the_budget_admits_a_serial_sum(seed, length, kind):
-    from peat_lightning.ops.rounding import FP32_UNIT, Rounding
+    from peat_lightning.budgets.budget import FP32_UNIT
+    from peat_lightning.budgets.rounding import Rounding
 
     terms = torch.randn(length, 200, generator=torch.Generator().manual_seed(seed))
     terms = {"normal": terms, "positive": terms.abs(), "heavy": terms**7, "sparse": terms * (terms.abs() > 2.5)}[kind]
@@ -371,7 +373,7 @@ def test_a_swap_in_shadow_leaves_training_untouched(either, tmp_path, status):
     callback = PEATCallback(Swap(kernel, op="linear", shadow=True))
     assert same_bits(either.fit(callback, PlaybackRecorder(tmp_path / "r")).state, either.fit().state)
     assert {verdict.status for verdict in callback.verdicts["swap-linear"].values()} == {status}
-    assert Recording(tmp_path / "r")._manifest.faults == []
+    assert Recording(tmp_path / "r")._archive.manifest.faults == []
 
 
 def test_a_swapped_batch_norm_updates_the_statistics_once(lightning):
@@ -379,14 +381,14 @@ def test_a_swapped_batch_norm_updates_the_statistics_once(lightning):
     assert same_bits(swapped.state, lightning.fit().state)
 
 
-def test_a_norm_that_rounds_exactly_elsewhere_gets_no_allowance_for_held_terms(every_op):
+def test_a_strict_check_gives_a_norm_no_allowance_for_held_terms(every_op):
     def one_channel_off(x, shape, weight, eps):
         def nudge(gradient):
             return gradient.index_add(0, gradient.abs().argmin()[None], gradient.std()[None] * 2**-7)
 
         return F.rms_norm(x.float(), shape, on_gradient(weight.float(), nudge), eps).to(x.dtype)
 
-    verdict = check_kernel(one_channel_off, every_op, op="rms_norm", dtype="bfloat16")
+    verdict = check_kernel(one_channel_off, every_op, op="rms_norm", dtype="bfloat16", strict=True)
     assert {finding.output for finding in verdict.findings} == {"dW"}
 
 

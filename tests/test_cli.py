@@ -110,7 +110,7 @@ DAMAGE = {
     "truncated": lambda folder: truncate(next(folder.rglob("*.safetensors"))),
     "is missing": lambda folder: next(folder.rglob("*.safetensors")).unlink(),
     "points outside": lambda folder: edit(folder / STEP, "tensors/rank0", "../elsewhere"),
-    "format version 3": lambda folder: edit(folder / "manifest.json", '"version": 2', '"version": 3'),
+    "format version 4": lambda folder: edit(folder / "manifest.json", '"version": 3', '"version": 4'),
 }
 
 

@@ -75,17 +75,20 @@ def to_bits(value, bits):
 @given(st.floats(2**-10, 2**15, width=32), st.sampled_from([("fp16", 11), ("bf16", 8), ("tf32", 11), ("fp64", 53)]))
 def test_formats_round_to_nearest(value, format):
     name, bits = format
-    assert PRECISIONS[name](torch.tensor([value, -value])).tolist() == [to_bits(value, bits), -to_bits(value, bits)]
+    assert PRECISIONS[name].round(torch.tensor([value, -value])).tolist() == [
+        to_bits(value, bits),
+        -to_bits(value, bits),
+    ]
 
 
 @pytest.mark.parametrize(("name", "bits", "limit"), [("fp8_e4m3", 4, 448), ("fp8_e5m2", 3, 57344)])
 def test_fp8_is_scaled_per_tensor(name, bits, limit):
     values = np.array([1.0, -0.37, 0.11, 0.0]) * 1e-9
     expected = to_bits(values / 1e-9 * limit, bits) * 1e-9 / limit
-    assert PRECISIONS[name](torch.tensor(values).float()).numpy() == pytest.approx(expected, rel=1e-6, abs=0)
+    assert PRECISIONS[name].round(torch.tensor(values).float()).numpy() == pytest.approx(expected, rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_formats_keep_zeros_and_non_finite_values(name):
     for tensor in (torch.zeros(3), torch.tensor([torch.nan, torch.inf, -torch.inf, 1.0])):
-        torch.testing.assert_close(PRECISIONS[name](tensor).float(), tensor, equal_nan=True)
+        torch.testing.assert_close(PRECISIONS[name].round(tensor).float(), tensor, equal_nan=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from harness import Net, same_bits, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, compare, playback
@@ -64,7 +65,7 @@ def test_a_folder_that_stops_being_writable(either, tmp_path):
 
 @pytest.mark.parametrize(
     "broken",
-    ["profiler.replay.score", "report.dashboard.spearman", "training.capture.checksum", "training.logs.SummaryWriter"],
+    ["profiler.replay.score", "report.dashboard.spearman", "runtime.capture.checksum", "runtime.logs.SummaryWriter"],
 )
 def test_an_error_of_ours_gives_one_warning(either, monkeypatch, broken):
     expected = either.fit(PEATCallback(Fault("rv"))).state
@@ -76,9 +77,9 @@ def test_an_error_of_ours_gives_one_warning(either, monkeypatch, broken):
 
 def test_a_damaged_tensor_is_named_and_the_rest_opens(golden, tmp_path):
     folder = shutil.copytree(golden, tmp_path / "r")
-    path = folder / json.loads((folder / STEP).read_text())["samples"][-1]["tensors"]["weight"]["file"]
-    content = bytearray(path.read_bytes())
-    content[-1] ^= 1
+    weight = json.loads((folder / STEP).read_text())["samples"][-1]["tensors"]["weight"]
+    content = bytearray((path := folder / weight["file"]).read_bytes())
+    content[content.index(load_file(path)[weight["key"]].numpy().tobytes())] ^= 1
     path.write_bytes(content)
     with pytest.raises(PeatError, match=f"{path.name}.*checksum.*'net.head' at step 1"):
         playback(folder)

@@ -16,9 +16,11 @@ from torch import nn
 import tiny
 from harness import Spy, examples, same_bits, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Swap, assert_kernel, playback, register_op
+from peat_lightning.budgets import attention as attention_blocks
+from peat_lightning.budgets.answer import answer
 from peat_lightning.messages import PeatError, PeatWarning
-from peat_lightning.ops import attention_blocks
 from peat_lightning.ops.registry import OPS
+from peat_lightning.ops.running import run
 from zoo.fused import ATTENTION, math_form
 
 
@@ -151,11 +153,11 @@ def test_the_blocked_reference_agrees_with_torch(mask, key_heads, scale, block):
     given_mask = draw(5, 7) > 0.5 if mask == "bool" else draw(*mask) if isinstance(mask, tuple) else None
     tensors = draw(2, 4, 5, 3), draw(2, key_heads, 7, 3), draw(2, key_heads, 7, 6), given_mask
     call = OPS[ATTENTION].bind(*tensors, is_causal=mask == "causal", scale=scale, enable_gqa=key_heads < 4)
-    grad_output = draw(2, 4, 5, 6).detach()
+    call = call.but(grad_outputs={"O": draw(2, 4, 5, 6)})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention_blocks, "BLOCK_SCORES", block)
-        blocked = call.op.reference(call.map(torch.Tensor.detach), grad_output)
-    torch.testing.assert_close(blocked, call.differentiate(call.differentiable, grad_output))
+        blocked = answer(call.map(torch.Tensor.detach))
+    torch.testing.assert_close(blocked, run(call))
 
 
 class Gated(nn.Linear):

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import tiny
 from harness import scalars
 from peat_lightning import Recording, error_ranges, playback
-from peat_lightning.training.layers import ModelLayers
+from peat_lightning.runtime.layers import ModelLayers
 
 pytest.importorskip("datasets")
 

@@ -31,8 +31,9 @@ def test_tensors_that_repeat_are_stored_once(lightning, tmp_path):
     lightning.fit(PlaybackRecorder(folder), net=seeded(lambda: Spy(Attention(), (8,))), data=examples((8,)), steps=3)
     samples = [sample for path in folder.glob("steps/*.json") for sample in json.loads(path.read_text())["samples"]]
     assert len(samples) == 9
-    assert len({sample["tensors"]["input"]["file"] for sample in samples}) == 3
-    assert len({sample["tensors"]["weight"]["file"] for sample in samples}) == 3 + 1
+    assert len({sample["tensors"]["input"]["key"] for sample in samples}) == 3
+    assert len({sample["tensors"]["weight"]["key"] for sample in samples}) == 3 + 1
+    assert len({sample["tensors"]["weight"]["file"] for sample in samples if sample["layer"].endswith("k")}) == 1
     assert Recording(folder).nbytes == sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
@@ -42,12 +43,13 @@ def test_the_documented_format_opens_without_this_package(lightning, tmp_path):
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format"], manifest["version"], manifest["layers"]) == (
         "peat-recording",
-        2,
+        3,
         {"net.conv": "conv2d"},
     )
     (sample,) = json.loads((folder / "steps/step00000000-rank0.json").read_text())["samples"]
     assert sample["settings"] == {"stride": [1, 1], "padding": [1, 1], "dilation": [1, 1], "groups": 1}
-    assert torch.equal(load_file(folder / sample["tensors"]["weight"]["file"])["tensor"], seeded(Net).conv.weight)
+    weight = sample["tensors"]["weight"]
+    assert torch.equal(load_file(folder / weight["file"])[weight["key"]], seeded(Net).conv.weight)
 
 
 class ReadsItsRecording(Net):

@@ -29,7 +29,7 @@ from harness import (
 )
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window, assert_kernel, playback
 from peat_lightning.messages import PeatWarning
-from peat_lightning.profiler.kernels import full_fp32
+from peat_lightning.ops.running import full_fp32
 from promises import assert_replays_to, check_promises
 
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.conv_products import by_products
 from peat_lightning.ops.registry import OPS
-from peat_lightning.profiler.kernels import Inputs
+from peat_lightning.ops.running import run
 from peat_lightning.profiler.slices import Slicer
+from peat_lightning.profiler.striking import run_phases
 
 
 def normal(seed):
@@ -28,9 +29,9 @@ def by_autograd(function, x, weight, draw):
 
 def assert_shortcuts_agree(call, grad_output, expected):
     for dtype, tolerance in ((torch.float64, 1e-11), (torch.float32, 1e-3)):
-        narrow = call.map(lambda tensor, dtype=dtype: tensor.to(dtype))
+        narrow = call.but(grad_outputs={"O": grad_output}).to(dtype)
         for outputs in (["O"], ["dA"], ["dW"], ["O", "dA", "dW"]):
-            results = call.op.shortcut(narrow, outputs, grad_output.to(dtype))
+            results = call.op.shortcut(narrow, outputs)
             for name in outputs:
                 torch.testing.assert_close(results[name], expected[name].to(dtype), rtol=tolerance, atol=tolerance)
 
@@ -66,7 +67,9 @@ def test_slices_and_small_fp64_maps_are_computed_as_products(filters, channels, 
     call = OPS["conv2d"].bind(
         torch.ones(2, channels, 4, 4, dtype=dtype), torch.ones(filters, channels, 3, 3, dtype=dtype)
     )
-    assert list(by_products(call, [output], torch.ones(2, filters, 2, 2, dtype=dtype))) == [output]
+    assert list(by_products(call.but(grad_outputs={"O": torch.ones(2, filters, 2, 2, dtype=dtype)}), [output])) == [
+        output
+    ]
 
 
 @pytest.mark.parametrize("poisoned", [None, "weight", "grad_output"])
@@ -75,10 +78,10 @@ def test_taps_that_read_only_padding_are_left_out_unless_they_meet_a_nan(poisone
     x, tensors = draw(2, 3, 1, 1), {"weight": draw(4, 3, 3, 3), "grad_output": draw(2, 4, 1, 1)}
     if poisoned:
         tensors[poisoned][0, 0, 0, 0] = torch.nan
-    call = OPS["conv2d"].bind(x, tensors["weight"], padding=1)
-    expected = call.differentiate(call.differentiable, tensors["grad_output"])
+    call = OPS["conv2d"].bind(x, tensors["weight"], padding=1).but(grad_outputs={"O": tensors["grad_output"]})
+    expected = run(call)
     assert any(result.isnan().any() for result in expected.values()) == bool(poisoned)
-    torch.testing.assert_close(by_products(call, list(expected), tensors["grad_output"]), expected, equal_nan=True)
+    torch.testing.assert_close(by_products(call, list(expected)), expected, equal_nan=True)
 
 
 @given(st.sampled_from([(5, 3), (4, 1, 6), (3, 2, 2, 3)]), st.integers(0, 20))
@@ -106,10 +109,10 @@ def test_a_weight_that_meets_only_padding_changes_no_bit(seed, error, phase):
     draw = normal(seed)
     x, weight, grad_output = draw(4, 32, 1, 1).float(), draw(8, 32, 3, 3).float(), draw(4, 8, 1, 1).float()
     inputs, strike = (
-        Inputs(OPS["conv2d"].bind(x, weight, padding=1), grad_output),
+        OPS["conv2d"].bind(x, weight, padding=1).but(grad_outputs={"O": grad_output}),
         Strike(error, phase, "weight", seed=seed),
     )
     slicer = Slicer.for_strike(inputs, strike)
-    (patch,), clean = slicer.patches([strike]), inputs.run([phase])[slicer.output]
+    (patch,), clean = slicer.patches([strike]), run_phases(inputs, [phase])[slicer.output]
     centre_is_struck = not torch.equal(strike.corrupt(weight)[..., 1, 1], weight[..., 1, 1])
     assert centre_is_struck == (patch is not None and not torch.equal(patch.over(clean), clean[patch.where]))

@@ -1,10 +1,7 @@
 """Spearman's rank correlation of the top-10% score with the operands' statistics (the paper's section IV-C2)."""
 
-import math
-
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 from scipy import stats
 
 from peat_lightning.analyzer.grouping import error_keys
@@ -14,13 +11,19 @@ from peat_lightning.profiler.profile import METRICS, require_columns
 MIN_OBSERVATIONS = 5
 
 
-def spearman(scores: ArrayLike, metric: ArrayLike) -> float:
-    """Undefined (NaN) for too few observations, or when either side is constant, as a frozen weight is."""
-    pairs = np.column_stack([scores, metric]).astype(float)
-    pairs = pairs[~np.isnan(pairs).any(axis=1)]
-    if len(pairs) < MIN_OBSERVATIONS or (pairs == pairs[0]).all(axis=0).any():
-        return math.nan
-    return float(stats.spearmanr(pairs[:, 0], pairs[:, 1]).statistic)
+def spearman(pairs: pd.DataFrame, group: pd.Series) -> pd.DataFrame:
+    """`rho` between two columns, and `n`, for all groups at once: one scipy call for each would take minutes.
+
+    `rho` is NaN for too few observations, or when either side is constant, as a frozen weight is.
+    """
+    values = pairs.dropna().set_axis(["x", "y"], axis=1).astype(float)
+    within = group[values.index]
+    ranks = values.groupby(within).rank()
+    centred = ranks - ranks.groupby(within).transform("mean")
+    sums = centred.pow(2).assign(both=centred["x"] * centred["y"], n=1).groupby(within).sum()
+    sums = sums.reindex(group.unique(), fill_value=0).astype(float)
+    rho = (sums["both"] / np.sqrt(sums["x"] * sums["y"])).clip(-1, 1).where(sums["n"] >= MIN_OBSERVATIONS)
+    return pd.DataFrame({"rho": rho, "n": sums["n"].astype(int)})
 
 
 def correlations(profile: pd.DataFrame) -> pd.DataFrame:
@@ -36,13 +39,7 @@ def correlations(profile: pd.DataFrame) -> pd.DataFrame:
     pairs = observed.melt([*keys, "top10"], list(METRICS), var_name="metric")
     groups = pairs.groupby([*keys, "metric"], dropna=False, sort=False)
     table = groups.size().reset_index()[[*keys, "metric"]]
-    # All groups at once: one scipy call for each would take a minute on a large model.
-    values = pairs[["top10", "value"]].dropna()
-    group = groups.ngroup()[values.index]
-    ranks = values.groupby(group).rank()
-    centred = ranks - ranks.groupby(group).transform("mean")
-    sums = centred.pow(2).assign(both=centred["top10"] * centred["value"], n=1).groupby(group).sum()
-    sums = sums.reindex(table.index, fill_value=0).astype(float)
-    rho = (sums["both"] / np.sqrt(sums["top10"] * sums["value"])).clip(-1, 1).where(sums["n"] >= MIN_OBSERVATIONS)
-    statistic = rho.abs() * np.sqrt(((sums["n"] - 2) / (1 - rho**2)).clip(lower=0))
-    return table.assign(rho=rho, pvalue=2 * stats.t.sf(statistic, sums["n"] - 2), n=sums["n"].astype(int))
+    found = spearman(pairs[["top10", "value"]], groups.ngroup()).reindex(table.index)
+    rho, count = found["rho"], found["n"]
+    statistic = rho.abs() * np.sqrt(((count - 2) / (1 - rho**2)).clip(lower=0))
+    return table.assign(rho=rho, pvalue=2 * stats.t.sf(statistic, count - 2), n=count)

@@ -20,7 +20,7 @@ def load_module(source: str) -> ModuleType:
     sys.path.insert(0, str(Path(source).resolve().parent if is_file else Path.cwd()))
     try:
         return _run_file(Path(source).resolve()) if is_file else import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise PeatError(f"{source!r} could not be imported ({one_line(error)})") from error
 
 

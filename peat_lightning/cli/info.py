@@ -6,28 +6,31 @@ from pathlib import Path
 import pandas as pd
 
 from peat_lightning.cli.terminal import console, print_json, print_table, progress_bar
-from peat_lightning.messages import PeatError, listing
+from peat_lightning.messages import PeatError, describe_coverage, listing
 from peat_lightning.names import printable
+from peat_lightning.recording.archive import Archive
 from peat_lightning.recording.budget import format_bytes
 from peat_lightning.recording.format import TensorEntry
-from peat_lightning.recording.reader import Recording
 from peat_lightning.recording.tensors import DamagedTensor
 
 
 def show_info(path: Path, *, as_json: bool) -> None:
-    recording = Recording(path)
-    manifest, layers, damaged = recording._manifest, _layers(recording), _damaged(recording)
+    recording = Archive(path.expanduser())
+    manifest, layers, damaged = recording.manifest, _layers(recording), _damaged(recording)
     if as_json:
         fields = {name: getattr(manifest, name) for name in ("version", "faults", "left_out", "environment")}
-        contents = {"nbytes": recording.nbytes, "steps": recording.steps, "layers": layers, "damaged": damaged}
+        fields |= {"covered": manifest.covered, "uncovered": manifest.uncovered}
+        contents = {"nbytes": recording.nbytes, "steps": recording.step_numbers, "layers": layers, "damaged": damaged}
         print_json({"path": path, **fields, **contents})
     else:
         _print_lines(
             f"{path}: format version {manifest.version}, {format_bytes(recording.nbytes)}",
-            f"steps: {listing(recording.steps, most=20) or 'none finished yet'}",
+            f"steps: {listing(recording.step_numbers, most=20) or 'none finished yet'}",
             f"faults: {'; '.join(manifest.faults) or 'none, so it is a golden run'}",
             "made with: " + ", ".join(f"{name} {value}" for name, value in manifest.environment.items()),
         )
+        if manifest.covered is not None:
+            _print_lines(describe_coverage(manifest.covered, manifest.uncovered))
         print_table(f"{len(layers)} layers", layers)
         if manifest.left_out:
             print_table("Left out", pd.DataFrame(manifest.left_out.items(), columns=["layer", "reason"]))
@@ -43,37 +46,38 @@ def _print_lines(*lines: str) -> None:
         console().print(printable(line), soft_wrap=True)
 
 
-def _layers(recording: Recording) -> pd.DataFrame:
+def _layers(recording: Archive) -> pd.DataFrame:
     def shape(sizes: Iterable[int]) -> str:
         return "x".join(map(str, sizes))
 
-    rows: dict[str, dict] = {}
-    for sample in recording.samples():
-        tensors = sample._entry.tensors
+    rows: dict[tuple[str, str], dict] = {}
+    for sample in recording.calls():
+        tensors = sample.entry.tensors
         first, weight = next(iter(tensors.values()), None), tensors.get("weight")
         described = {
             "layer": sample.layer,
-            "op": sample.op,
+            "op": sample.entry.op,
             "input": first and shape(first.shape),
             "weight": weight and shape(weight.shape),
             "dtype": first and first.dtype,
-            "autocast": sample._entry.autocast,
+            "autocast": sample.entry.autocast,
             "samples": 0,
         }
-        rows.setdefault(sample.layer, described)["samples"] += 1
-    return pd.DataFrame([rows[name] for name in recording.layers])
+        rows.setdefault((sample.layer, sample.entry.op), described)["samples"] += 1
+    order = {name: index for index, name in enumerate(recording.layers)}
+    return pd.DataFrame(sorted(rows.values(), key=lambda row: order[row["layer"]]))
 
 
-def _damaged(recording: Recording) -> list[dict]:
-    samples, damaged = list(recording.samples()), []
+def _damaged(recording: Archive) -> list[dict]:
+    samples, damaged = list(recording.calls()), []
     intact: set[TensorEntry] = set()
     with progress_bar("Verifying") as progress:
         for done, sample in enumerate(samples):
             try:
-                for entry in set(sample._entry.stored()) - intact:
-                    recording._files.read(entry)
+                for entry in set(sample.entry.stored()) - intact:
+                    recording.files.read(entry)
                     intact.add(entry)
             except DamagedTensor as error:
-                damaged.append({"layer": sample.layer, "step": sample.step, "problem": str(error)})
+                damaged.append({"layer": sample.layer, "step": sample.step.step, "problem": str(error)})
             progress(done + 1, len(samples))
     return damaged

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from peat_lightning import __version__
-from peat_lightning.messages import one_line
+from peat_lightning.messages import one_line, print_warnings
 
 USAGE_ERROR = 2
 
@@ -52,7 +51,7 @@ def peat(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Study kernel errors on a recording of real training."""
+    """Judge training kernels with no tolerance to pick, and study their errors on real training."""
 
 
 @app.command()
@@ -89,9 +88,10 @@ def playback(
 
     With no output flag, the profile, the report and the figures go to the folder RECORDING-playback.
     """
-    from peat_lightning.cli.profiles import Outputs, run_playback
+    from peat_lightning.cli.outputs import Outputs
+    from peat_lightning.cli.profiles import run_playback
 
-    names = [name.strip() for group in errors or ["fp64,fp16,rv,rz"] for name in group.split(",")]
+    names = _listed(errors or ["fp64,fp16,rv,rz"])
     outputs = Outputs(out, report, tensorboard, json).or_beside(recording, "playback")
     draws = {"num_pos": num_pos, "trials": trials, "seed": seed, "bit": bit, "steps": steps or None}
     run_playback(
@@ -116,7 +116,8 @@ def compare(
 
     With no output flag, the profile, the report and the figures go to the folder FAULTY-compare.
     """
-    from peat_lightning.cli.profiles import Outputs, run_compare
+    from peat_lightning.cli.outputs import Outputs
+    from peat_lightning.cli.profiles import run_compare
 
     outputs = Outputs(out, report, tensorboard, json).or_beside(faulty, "compare")
     run_compare(golden, faulty, outputs, layers=layers or None, op=op or None, device=device)
@@ -124,37 +125,73 @@ def compare(
 
 @app.command()
 def check(
-    recording: RecordingPath,
-    kernel: Annotated[str, Argument(metavar="KERNEL", help="module:function or file.py:function.")],
-    op: Annotated[str, Option(help="The op that the kernel computes, such as linear.")],
-    dtype: Annotated[str | None, Option(help="float32, float16 or bfloat16. Default: what each layer ran in.")] = None,
+    first: Annotated[str, Argument(metavar="[RECORDING]", help="The folder that PlaybackRecorder wrote.")],
+    second: Annotated[str | None, Argument(metavar="[KERNEL]", help="module:name or file.py:name.")] = None,
+    reference: Annotated[str | None, Option(help="What is right, as module:name or file.py:name.")] = None,
+    args: Annotated[
+        str | None, Option(metavar="MAKER", help="A function that returns example arguments, as a tuple or a dict.")
+    ] = None,
+    op: Annotated[str | None, Option(help="The op that the kernel computes, such as linear.")] = None,
+    dtype: Annotated[str | None, Option(help="float32, float16 or bfloat16. Default: what each call has.")] = None,
     param_dtype: Annotated[str | None, Option(help="Another dtype for the parameters.")] = None,
     device: Device = None,
     layers: Layers = None,
     steps: Steps = None,
-    backward: Annotated[bool, Option(help="Judge the gradients too.")] = True,
+    backward: Annotated[
+        bool | None, Option(help="Judge the gradients too. Default: yes, but not for KernelBench.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="The kernel must stay in FP32 inside, and round once.")] = False,
+    vary: Annotated[
+        list[str] | None, Option(help="none, or some of layout, size, value, option, sequence and shape.")
+    ] = None,
     allow: Annotated[
         list[str] | None, Option(help="mutation, refusal, flush_denormals, winograd, or a precision such as tf32.")
     ] = None,
+    timeout: Annotated[float, Option(help="The seconds after which one run of the kernel counts as hung.")] = 600,
     repro: Annotated[Path, Option(help="The folder for the reproducer of a kernel that does not pass.")] = Path(
         "peat-repro"
     ),
     out: Out = None,
     report: Report = None,
     json: Json = False,
-    imports: Imports = None,
+    imports: Annotated[
+        list[str] | None, Option("--import", metavar="MODULE", help="A module or file.py that calls register_op.")
+    ] = None,
 ) -> None:
-    """Judge a kernel on a recording, with no tolerance to pick.
+    """Judge a kernel, or the results that a recording stored, with no tolerance to pick.
+
+    \b
+    peat check KERNEL --reference REF --args MAKER
+    peat check solution.py --reference problem.py    KernelBench's files, as they are
+    peat check RECORDING KERNEL --op OP
+    peat check RECORDING                             what results=True stored
 
     Exits 0 for pass, 1 for imprecise or fail, 3 for inconclusive, and 2 for an error.
     """
-    from peat_lightning.cli.check import run_check
-    from peat_lightning.cli.profiles import Outputs
+    from peat_lightning.cli.check import Request, run_check, sources
 
-    allowed = [name.strip() for group in allow or () for name in group.split(",")]
-    scope = {"op": op, "layers": layers or None, "steps": steps or None, "device": device}
-    numerics = {"dtype": dtype, "param_dtype": param_dtype, "backward": backward, "allow": allowed}
-    raise typer.Exit(run_check(recording, kernel, repro, Outputs(out, report, None, json), **scope, **numerics))
+    families = _listed(vary)
+    given = {
+        "op": op,
+        "layers": layers or None,
+        "steps": steps or None,
+        "device": device,
+        "dtype": dtype,
+        "param_dtype": param_dtype,
+        "backward": backward,
+        "strict": strict or None,
+        "allow": _listed(allow),
+        "vary": False if families in (["none"], ["false"], ["False"]) else families,
+    }
+    options = {name: value for name, value in given.items() if value is not None}
+    request = Request(
+        *sources(first, second, reference), reference, args, imports or [], repro, out, report, json, options
+    )
+    raise typer.Exit(run_check(request, timeout))
+
+
+def _listed(groups: list[str] | None) -> list[str] | None:
+    return [name.strip() for group in groups for name in group.split(",")] if groups else None
 
 
 @app.command()
@@ -166,20 +203,15 @@ def report(
     imports: Imports = None,
 ) -> None:
     """Draw the paper's figures for one profile, or for several side by side."""
-    from peat_lightning.cli.profiles import Outputs, run_report
+    from peat_lightning.cli.outputs import Outputs
+    from peat_lightning.cli.profiles import run_report
 
     run_report(sources, Outputs(None, out, tensorboard, json))
 
 
-def _show_warning(message: Warning | str, *_: object) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"warning: {message}", file=sys.stderr)
-
-
 def main() -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning  # type: ignore[assignment]
+        with print_warnings():
             app(prog_name="peat")
     except Exception as error:
         if os.environ.get("PEAT_TRACEBACK"):

@@ -5,16 +5,16 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import torch.distributed as dist
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from peat_lightning.report.tables import cell
+if TYPE_CHECKING:
+    import pandas as pd
 
 _UNWRAPPED = 1000
 
@@ -27,7 +27,9 @@ def console() -> Console:
     return plain
 
 
-def print_table(title: str, table: pd.DataFrame) -> None:
+def print_table(title: str, table: "pd.DataFrame") -> None:
+    from peat_lightning.report.tables import cell
+
     shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name, dtype in table.dtypes.items():
         shown.add_column(str(name), justify="right" if dtype.kind in "if" else "left", overflow="fold")
@@ -37,13 +39,17 @@ def print_table(title: str, table: pd.DataFrame) -> None:
     console().print(shown)
 
 
+def as_json(document: dict[str, Any]) -> str:
+    return json.dumps(_plain(document), indent=2, allow_nan=False)
+
+
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(_plain(document), indent=2, allow_nan=False))
+    print(as_json(document))
 
 
 def _plain(value: Any) -> Any:
     """JSON has no NaN or infinity: they become null and "inf"."""
-    if isinstance(value, pd.DataFrame):
+    if hasattr(value, "to_dict"):
         value = value.to_dict("records")
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}

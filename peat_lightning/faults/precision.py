@@ -1,7 +1,8 @@
-"""Precision errors: tensors rounded to a narrower format, and still held in FP32."""
+"""The precisions that a fault may round to and a verdict may allow. A rounded tensor is still held in FP32."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,11 +32,18 @@ def _fp8(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return torch.where(tensor.isfinite(), rounded, tensor)
 
 
-PRECISIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "fp64": torch.Tensor.double,
-    "fp16": partial(_through, torch.float16),
-    "bf16": partial(_through, torch.bfloat16),
-    "tf32": _tf32,
-    "fp8_e4m3": partial(_fp8, torch.float8_e4m3fn),
-    "fp8_e5m2": partial(_fp8, torch.float8_e5m2),
+class Precision(NamedTuple):
+    round: Callable[[Tensor], Tensor]
+    #: The unit roundoff, and the smallest step where no scale keeps the values clear of it.
+    unit: float
+    step: float = 0.0
+
+
+PRECISIONS = {
+    "fp64": Precision(torch.Tensor.double, 2.0**-53),
+    "fp16": Precision(partial(_through, torch.float16), 2.0**-11, step=2.0**-24),
+    "bf16": Precision(partial(_through, torch.bfloat16), 2.0**-8),
+    "tf32": Precision(_tf32, 2.0**-11),
+    "fp8_e4m3": Precision(partial(_fp8, torch.float8_e4m3fn), 2.0**-4),
+    "fp8_e5m2": Precision(partial(_fp8, torch.float8_e5m2), 2.0**-3),
 }

@@ -1,1 +1,1 @@
-"""One file per op family."""
+"""A call and its results, and one file for each op family, which says what the function is."""

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from peat_lightning.ops.base import OUTPUT, Call
+from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.op import OUTPUT
 
 _FEW_CHANNELS = 2
 _FEW_POSITIONS = 16
@@ -19,9 +20,9 @@ _FEW_POSITIONS = 16
 Sizes = tuple[int, ...]
 
 
-def by_products(call: Call, outputs: Collection[str], grad_output: Tensor | None) -> dict[str, Tensor] | None:
+def by_products(call: Call, outputs: Collection[str]) -> Results | None:
     """For a batched call with numeric padding. None unless this way is the faster."""
-    x, weight = call.input, call["weight"]
+    x, weight, grad_output = call.input, call["weight"], call.grad_output
     if not (x.is_cpu and x.numel() and call["groups"] == 1 and x.dtype in (torch.float32, torch.float64)):
         return None
     conv = _Conv(call)

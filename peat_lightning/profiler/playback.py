@@ -11,12 +11,13 @@ from peat_lightning.faults.corruption import CORRUPTIONS
 from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.faults.strike import CUSTOM, ERRORS, CustomError, Strike, derive_seed
 from peat_lightning.messages import PeatError, require_choice, require_integer
-from peat_lightning.ops.base import GRAD_OUTPUT
-from peat_lightning.profiler.profile import Row, pack, unpack
+from peat_lightning.profiler.context import Row
+from peat_lightning.profiler.profile import pack, unpack
 from peat_lightning.profiler.replay import Replay
 from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples, replaying
-from peat_lightning.recording.reader import RecordingLike, Steps, choose_samples, open_recording, warn_unless_golden
-from peat_lightning.recording.sample import Sample
+from peat_lightning.recording.archive import Steps
+from peat_lightning.recording.reader import RecordingLike, open_archive
+from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.selection import Names
 
 Error = str | CustomError
@@ -55,13 +56,13 @@ def playback(
     """
     templates = _templates(errors, require_integer("num_pos", num_pos, 1), bit)
     trials, seed = require_integer("trials", trials, 1), require_integer("seed", seed, 0)
-    opened = open_recording(recording)
-    samples = choose_samples(opened, layers, op, steps)
-    chosen = choose_device(device, samples[0]._entry.device)
+    archive = open_archive(recording)
+    samples = archive.choose(layers, op, steps)
+    chosen = choose_device(device, samples[0].entry.device)
     _check_sizes(samples, templates)
-    warn_unless_golden(opened)
+    archive.warn_unless_golden()
 
-    def job(sample: Sample) -> list[tuple]:
+    def job(sample: StoredCall) -> list[tuple]:
         with replaying(sample):
             replay = Replay(sample, chosen)
             return pack(row for template in templates for row in _rows(replay, template, trials, seed))
@@ -89,26 +90,24 @@ def _templates(errors: Error | Sequence[Error], num_pos: int, bit: int | None) -
     return templates
 
 
-def _check_sizes(samples: Sequence[Sample], templates: Sequence[Strike]) -> None:
+def _check_sizes(samples: Sequence[StoredCall], templates: Sequence[Strike]) -> None:
     """From the manifest, so that a bad `num_pos` or `bit` is refused before any work."""
     checked = [template for template in templates if template.error in CORRUPTIONS]
-    for sample in samples:
-        entry, op = sample._entry, sample._known_op()
-        operands = {operand.name: entry.tensors.get(operand.argument) for operand in op.operands if operand.strikable}
-        for name, tensor in (operands | {GRAD_OUTPUT: entry.grad_output}).items():
-            if tensor is not None and "float" in tensor.dtype and 0 not in tensor.shape:
+    for sample in samples if checked else ():
+        call = sample.outline()
+        for operand in dict.fromkeys(operand for _, operand in call.op.sites(call)):
+            if (tensor := call.get(operand)) is not None and tensor.numel():
                 for template in checked:
-                    blank = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
-                    replace(template, operand=name).check(blank, sample.layer)
+                    replace(template, operand=operand).check(tensor, sample.layer)
 
 
 def _rows(replay: Replay, template: Strike, trials: int, seed: int) -> Iterator[Row]:
     if template.error in PRECISIONS:
         yield from replay.precision_rows(template.error)
         return
-    sample = replay.sample
-    for phase, operand in replay.op.sites():
+    step, layer = replay.stored.step, replay.stored.layer
+    for phase, operand in replay.call.op.sites(replay.call):
         site = (template.error, phase, operand)
-        where = partial(derive_seed, seed, step=sample.step, layer=sample.layer, rank=sample.rank, site=site)
+        where = partial(derive_seed, seed, step=step.step, layer=layer, rank=step.rank, site=site)
         strikes = [replace(template, phase=phase, operand=operand, seed=where(draw=trial)) for trial in range(trials)]
         yield from replay.corruption_rows(strikes)

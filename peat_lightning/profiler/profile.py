@@ -10,8 +10,7 @@ from typing import Any
 import pandas as pd
 
 from peat_lightning.messages import PeatError, listing, one_line
-
-Row = dict[str, Any]
+from peat_lightning.profiler.context import Row
 
 SCORES = ("max", "mean", "top10", "variance")
 METRICS = ("weight_mean", "weight_var", "activation_mean", "activation_var")

@@ -7,22 +7,21 @@ from functools import cached_property
 import torch
 
 from peat_lightning.faults.strike import CUSTOM, PHASES, Strike
-from peat_lightning.ops.base import OUTPUT
-from peat_lightning.profiler.kernels import Inputs, Results, full_fp32, phase_of
-from peat_lightning.profiler.profile import Row
-from peat_lightning.profiler.scores import NO_ERROR, Scores, moments, score
+from peat_lightning.ops.call import Results
+from peat_lightning.ops.running import full_fp32
+from peat_lightning.profiler.context import Row, call_context
+from peat_lightning.profiler.scores import NO_ERROR, Scores, score
 from peat_lightning.profiler.slices import Slicer
-from peat_lightning.recording.sample import Sample
+from peat_lightning.profiler.striking import corrupted, of_phases, run_in_precision, run_phases, run_struck
+from peat_lightning.recording.stored_call import StoredCall
 
 DRIFT = "drift"
 
 
 class Replay:
-    def __init__(self, sample: Sample, device: torch.device) -> None:
-        self.sample, self.device = sample, device
-        call = sample._load_call(device)
-        self.op = call.op
-        self.inputs = Inputs(call.op.replayable(call), sample._load_grad_output(device), sample.autocast)
+    def __init__(self, stored: StoredCall, device: torch.device) -> None:
+        self.stored, self.device = stored, device
+        self.call = stored.op.replayable(stored.load(device))
 
     @cached_property
     def golden(self) -> Results:
@@ -31,11 +30,11 @@ class Replay:
     def precision_rows(self, error: str) -> list[Row]:
         if error == "fp64":
             return self._rows(self._floor, error=error)
-        return self._rows(self._scores(self.inputs.run_in_precision([error], PHASES), self.golden), error=error)
+        return self._rows(self._scores(run_in_precision(self.call, [error], PHASES), self.golden), error=error)
 
     def corruption_rows(self, trials: Sequence[Strike]) -> list[Row]:
         """For strikes that differ only in their seeds."""
-        if self.inputs.get(trials[0].operand) is None or not self._produces(trials[0].phase):
+        if self.call.get(trials[0].operand) is None or not self._produces(trials[0].phase):
             return []
         scores = self._sliced_scores(trials) or [
             self._scores(self._in_fp32([s], [s.phase]), self.golden) for s in trials
@@ -43,7 +42,7 @@ class Replay:
         return [row for trial, strike in enumerate(trials) for row in self._strike_rows(strike, scores[trial], trial)]
 
     def _sliced_scores(self, trials: Sequence[Strike]) -> list[dict[str, Scores]] | None:
-        slicer = Slicer.for_strike(self.inputs, trials[0])
+        slicer = Slicer.for_strike(self.call, trials[0])
         # A NaN in the golden result must show, wherever it lies.
         if slicer is None or not math.isfinite(self._floor[slicer.output].mean):
             return None
@@ -61,46 +60,53 @@ class Replay:
 
     def injected_rows(self) -> list[Row]:
         """What each runtime fault did, alone, in the dtypes that training ran in."""
-        strikes = self.sample._load_strikes()
-        clean = self.inputs.run({strike.phase for strike in strikes}) if strikes else {}
+        strikes = self.stored.strikes()
+        clean = run_phases(self.call, {strike.phase for strike in strikes}) if strikes else {}
         return [row for strike in strikes for row in self._strike_rows(strike, self._injected(strike, clean), trial=0)]
 
     def _injected(self, strike: Strike, clean: Results) -> dict[str, Scores]:
-        slicer = Slicer.for_strike(self.inputs, strike)
+        slicer = Slicer.for_strike(self.call, strike)
         if slicer and math.isfinite(self._floor[name := slicer.output].mean):
             (patch,), whole = slicer.patches([strike]), clean[name]
             scores = score(patch.over(whole), whole[patch.where], whole.numel()) if patch else NO_ERROR
             return {name: scores.divided(self._loss_scale(name))}
-        struck = self.inputs.run_struck([strike], [strike.phase])
+        struck = run_struck(self.call, [strike], [strike.phase])
         return self._scores({name: result.to(clean[name]) for name, result in struck.items()}, clean)
 
     def drift_rows(self, golden: "Replay") -> list[Row]:
         """Algorithm 2's propagated error: this run's results against the golden run's."""
-        ours, theirs = self._as_trained(), golden._as_trained()
-        return self._rows({name: score(ours[name], theirs[name]) for name in ours if name in theirs}, error=DRIFT)
+        both_stored = bool(self.stored.entry.results and golden.stored.entry.results)
+        ours, theirs = self._as_trained(both_stored), golden._as_trained(both_stored)
+        shared = [name for name in ours if name in theirs and name in self._floor]
+        return self._rows({name: score(ours[name], theirs[name]) for name in shared}, error=DRIFT)
 
-    def _as_trained(self) -> Results:
-        results, strikes = dict(self.golden), self.sample._load_strikes()
-        for phase in PHASES:
-            if in_phase := [strike for strike in strikes if strike.phase == phase]:
-                results |= self._in_fp32(in_phase, [phase])
+    def _as_trained(self, stored: bool) -> Results:
+        """What the device computed, or else what the recorded operands and faults give."""
+        if stored:
+            results = of_phases(self.call, self.stored.results(self.device), PHASES)
+            results = {name: t.to(torch.promote_types(t.dtype, torch.float32)) for name, t in results.items()}
+        else:
+            results, strikes = dict(self.golden), self.stored.strikes()
+            for phase in PHASES:
+                if in_phase := [strike for strike in strikes if strike.phase == phase]:
+                    results |= self._in_fp32(in_phase, [phase])
         return {name: result / self._loss_scale(name) for name, result in results.items()}
 
     def _in_fp32(self, strikes: Sequence[Strike], phases: Sequence[str]) -> Results:
         # Struck before the cast, so that a flipped bit is one of the recorded dtype's.
-        inputs = self.inputs.corrupted(strikes).to(torch.float32)
+        call = corrupted(self.call, strikes).to(torch.float32)
         with full_fp32(self.device):
-            return inputs.run_struck([strike for strike in strikes if strike.is_precision], phases)
+            return run_struck(call, [strike for strike in strikes if strike.is_precision], phases)
 
     def _produces(self, phase: str) -> bool:
-        return phase == "fwd" or bool(self.inputs.differentiated([phase]))
+        return phase == "fwd" or bool(self.call.grad_outputs and self.call.produced_by([phase]))
 
     @cached_property
     def _floor(self) -> dict[str, Scores]:
-        return self._scores(self.inputs.run_in_precision(["fp64"], PHASES), self.golden)
+        return self._scores(run_in_precision(self.call, ["fp64"], PHASES), self.golden)
 
     def _loss_scale(self, output: str) -> float:
-        return 1.0 if output == OUTPUT else self.sample._entry.loss_scale
+        return 1.0 if self.call.phase_of(output) == "fwd" else self.call.loss_scale
 
     def _scores(self, results: Results, golden: Results) -> dict[str, Scores]:
         return {
@@ -117,30 +123,11 @@ class Replay:
         rows = []
         for output, scored in scores.items():
             floor = self._floor[output].top10
-            where = {"phase": phase_of(self.op, output), "output": output}
+            where = {"phase": self.call.phase_of(output), "output": output}
             relative = scored.top10 / floor if floor else math.nan
             rows.append({**self._context, **where, **scored._asdict(), "relative": relative, **labels})
         return rows
 
     @cached_property
     def _context(self) -> Row:
-        return sample_context(self.sample, self.inputs, self.sample._entry.loss_scale)
-
-
-def sample_context(sample: Sample, inputs: Inputs, loss_scale: float) -> Row:
-    """The columns that all rows of a sample share."""
-    weight, activation = inputs.get("weight"), inputs.call.input
-    context: Row = {name: getattr(sample, name) for name in ("layer", "op", "epoch", "step", "call", "rank")}
-    for name, tensor in (("weight", weight), ("activation", activation)):
-        context |= dict(zip((f"{name}_mean", f"{name}_var", f"{name}_max"), moments(tensor), strict=True))
-    return context | {
-        "grad_output_max": moments(inputs.grad_output).largest / loss_scale,
-        "fault_active": sample._step.fault_active,
-        "weight_shape": None if weight is None else "x".join(map(str, weight.shape)),
-        "input_shape": "x".join(map(str, activation.shape)),
-        "device": activation.device.type,
-        "fault": None,
-        "num_pos": 0,
-        "operand": None,
-        "trial": 0,
-    }
+        return call_context(self.call) | self.stored.place

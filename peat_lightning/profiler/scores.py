@@ -59,7 +59,7 @@ def score(result: Tensor, golden: Tensor, size: int | None = None) -> Scores:
 
 @np.errstate(over="ignore", invalid="ignore")
 def moments(tensor: Tensor | None) -> Moments:
-    if tensor is None or tensor.numel() == 0:
+    if tensor is None or tensor.numel() == 0 or tensor.is_complex():
         return Moments()
     if tensor.is_cpu and tensor.numel() > _SUBSAMPLE:
         (values,), sums = _arrays(tensor), _Sums()
@@ -87,7 +87,7 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     """Flat, in the first one's memory order, which spares a channels-last tensor its copy."""
     order = sorted(range(tensors[0].dim()), key=tensors[0].stride().__getitem__, reverse=True)
     flat = (tensor.detach().permute(order).reshape(-1) for tensor in tensors)
-    return [tensor.to(torch.promote_types(tensor.dtype, torch.float32)).numpy() for tensor in flat]
+    return [(tensor if tensor.dtype == torch.float64 else tensor.float()).numpy() for tensor in flat]
 
 
 def _chunks(length: int) -> Iterator[slice]:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from peat_lightning.faults.corruption import CORRUPTIONS, on_device, put, take, unravel
 from peat_lightning.faults.strike import Strike
-from peat_lightning.ops.base import GRAD_OUTPUT, OUTPUT, Axis
-from peat_lightning.profiler.kernels import Inputs
+from peat_lightning.ops.call import Call
+from peat_lightning.ops.op import OUTPUT
+from peat_lightning.profiler.reach import Axis, independent_axes
+from peat_lightning.profiler.striking import run_phases
 
 Index = tuple[int | slice | Tensor, ...]
 #: A slice's place in the dimensions that its axis spans.
@@ -42,27 +44,23 @@ class Patch(NamedTuple):
 
 
 class Slicer:
-    def __init__(self, inputs: Inputs, axis: Axis, strike: Strike, struck: str, target: str, output: str) -> None:
-        self._inputs, self._axis, self._struck, self._target = inputs, axis, struck, target
+    def __init__(self, call: Call, axis: Axis, strike: Strike, struck: str, target: str, output: str) -> None:
+        self._call, self._axis, self._struck, self._target = call, axis, struck, target
         self._phase, self._operand = strike.phase, strike.operand
-        self._tensor, self._dims = self._struck_in(inputs), axis.dims[struck]
+        self._tensor, self._dims = self._struck_in(call), axis.dims[struck]
         #: The name of the result, and how many slices it has.
         self.output, self.length = output, math.prod(self._tensor.shape[dim] for dim in self._dims)
 
     @classmethod
-    def for_strike(cls, inputs: Inputs, strike: Strike) -> "Slicer | None":
+    def for_strike(cls, call: Call, strike: Strike) -> "Slicer | None":
         """None where the strike may reach most of the result."""
-        call, tensor = inputs.call, inputs.get(strike.operand)
-        produced = inputs.differentiated([strike.phase])
+        tensor, produced = call.get(strike.operand), call.produced_by([strike.phase])
         if strike.error not in CORRUPTIONS or tensor is None or not tensor.numel() or len(produced) > 1:
             return None
-        declared = call.op.operand(strike.operand or GRAD_OUTPUT)
-        struck = declared.argument if declared else OUTPUT
+        struck = next((operand.argument for operand in call.operands if operand.name == strike.operand), OUTPUT)
         target, output = (produced[0].argument, produced[0].gradient) if produced else (OUTPUT, OUTPUT)
-        axis = next(
-            (axis for axis in call.op.independent_axes(call) if axis.dims.get(struck) and axis.dims.get(target)), None
-        )
-        slicer = axis and cls(inputs, axis, strike, struck, target, output)
+        axis = next((axis for axis in independent_axes(call) if axis.dims.get(struck) and axis.dims.get(target)), None)
+        slicer = axis and cls(call, axis, strike, struck, target, output)
         return slicer if slicer and 2 * strike.num_pos <= slicer.length else None
 
     def patches(self, strikes: Sequence[Strike], dtype: torch.dtype | None = None) -> list[Patch | None]:
@@ -84,15 +82,15 @@ class Slicer:
         put(sliced, places, torch.cat([draw.values for draw in live]))
         struck = clean.set(self._operand, sliced)
         results = (
-            (inputs.to(dtype) if dtype else inputs).run([self._phase], in_any_order=True)[self.output]
-            for inputs in (struck, clean)
+            run_phases(call.to(dtype) if dtype else call, [self._phase], in_any_order=True)[self.output]
+            for call in (struck, clean)
         )
         parts = (result.split_with_sizes(counts, self._axis.dims[self._target][0]) for result in results)
         wheres = (self._index(self._target, self._coordinates(draw.keys)) for draw in live)
         return [Patch(*fields) for fields in zip(wheres, *parts, strict=True)]
 
-    def _struck_in(self, inputs: Inputs) -> Tensor:
-        return {**inputs.call.arguments, OUTPUT: inputs.grad_output}[self._struck]
+    def _struck_in(self, call: Call) -> Tensor:
+        return call.grad_outputs[OUTPUT] if self._struck == OUTPUT else call[self._struck]
 
     def _draw(self, strike: Strike) -> Draw | None:
         positions, values = strike.draw(self._tensor)
@@ -113,8 +111,8 @@ class Slicer:
     def _index(self, name: str, coordinates: Index) -> Index:
         return (*[slice(None)] * self._axis.dims[name][0], *coordinates)
 
-    def _cut(self, keys: Sequence[Key]) -> Inputs:
-        call, grad_output, dims = self._inputs.call, self._inputs.grad_output, self._axis.dims
+    def _cut(self, keys: Sequence[Key]) -> Call:
+        call, grad_output, dims = self._call, self._call.grad_output, self._axis.dims
         where = self._coordinates(keys)
 
         def cut(name: str, tensor: Tensor) -> Tensor:
@@ -128,4 +126,5 @@ class Slicer:
         elif grad_output is not None and OUTPUT in dims:
             grad_output = cut(OUTPUT, grad_output)
         counted = dict.fromkeys(self._axis.counted_by, len(keys))
-        return Inputs(call.replace(**parts, **counted), grad_output, self._inputs.autocast)
+        grad_outputs = {} if grad_output is None else {OUTPUT: grad_output}
+        return call.but(arguments={**call.arguments, **parts, **counted}, grad_outputs=grad_outputs)

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from peat_lightning.messages import PeatError, log, one_line
-from peat_lightning.recording.sample import Sample
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -66,7 +65,7 @@ def _map(job: Callable[[Item], Result], items: Sequence[Item], progress: Progres
 
 
 @contextmanager
-def replaying(sample: Sample) -> Iterator[None]:
+def replaying(sample: object) -> Iterator[None]:
     """A step's file may be well formed and still describe a call that the op refuses."""
     try:
         yield

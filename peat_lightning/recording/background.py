@@ -52,11 +52,7 @@ class BackgroundSink:
             )
 
         for sample in step.samples:
-            sample.tensors = {name: final(entry) for name, entry in sample.tensors.items()}
-            sample.grad_output = sample.grad_output and final(sample.grad_output)
-            sample.strikes = [
-                replace(strike, struck=strike.struck and final(strike.struck)) for strike in sample.strikes
-            ]
+            sample.relocate(final)
 
     def close(self) -> None:
         if self._worker:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 import humanfriendly
-import msgspec
 
 from peat_lightning.messages import PeatError
 from peat_lightning.recording.format import SampleEntry
@@ -12,7 +11,9 @@ from peat_lightning.recording.tensors import stored_bytes
 
 #: Once layers must go, this share of the room is planned for, since later batches may be longer.
 PLANNED_SHARE = 0.8
-_STEP_BYTES = 160
+_STEP_BYTES = 200
+#: What a tensor's entry grows by once it has its key in a pack.
+_KEY_BYTES = 30
 
 #: What each layer adds to the rest of the recording, by file. A file that layers share counts once.
 Costs = Mapping[str, Mapping[Hashable, int]]
@@ -57,15 +58,15 @@ def measured_costs(samples: Sequence[SampleEntry], steps_left: int, is_stored: C
     """One step's samples, projected over the steps that are left."""
     costs: dict[str, dict[Hashable, int]] = defaultdict(dict)
     for index, sample in enumerate(samples):
-        weight = sample.tensors.get("weight")
-        costs[sample.layer] |= {index: (len(msgspec.json.encode(sample)) + 1) * steps_left}
+        weights = {id(entry): name for name, entry in sample.tensors.items() if name in ("weight", *sample.parameters)}
+        costs[sample.layer] |= {index: (len(sample.encoded()) + _KEY_BYTES * len(sample.stored()) + 1) * steps_left}
         costs[sample.layer] |= {"step": _STEP_BYTES * steps_left}
         for entry in sample.stored():
-            frozen = entry is weight and not entry.requires_grad
+            frozen = id(entry) in weights and not entry.requires_grad
             repeats = int(not is_stored(entry.file)) if frozen else steps_left
             # Equal values are no promise of equal values later: new norms' weights are all ones.
-            shared = frozen or entry is not weight
-            costs[sample.layer][entry.file if shared else (sample.layer, "weight")] = stored_bytes(entry) * repeats
+            file = entry.file if frozen or id(entry) not in weights else (sample.layer, weights[id(entry)])
+            costs[sample.layer][file] = stored_bytes(entry) * repeats
     return costs
 
 

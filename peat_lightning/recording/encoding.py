@@ -1,4 +1,4 @@
-"""One tensor as a safetensors file: whole, or without its zeros. Either way every bit comes back."""
+"""Tensors as safetensors files: one whole, one without its zeros, or many small ones. Every bit comes back."""
 
 import math
 import struct
@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -27,6 +28,9 @@ _CODES = {
     torch.float32: "F32",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
@@ -56,6 +60,18 @@ def save_values(values: Tensor, path: Path) -> int:
     return _write(path, {_WHOLE: (values.dtype, tuple(values.shape))}, [bits])
 
 
+def save_pack(tensors: Mapping[str, Tensor], path: Path) -> int:
+    """The widest dtypes come first, so that each tensor is aligned."""
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+    layout = {key: (values.dtype, tuple(values.shape)) for key, values in ordered.items()}
+    return _write(path, layout, map(bits_of, ordered.values()))
+
+
+def load_packed(path: Path, key: str) -> Tensor:
+    with safe_open(path, "pt") as pack:
+        return pack.get_tensor(key)
+
+
 def load_values(path: Path, shape: tuple[int, ...]) -> Tensor:
     """`shape` is what a tensor without its zeros is restored to."""
     stored = load_file(path)
@@ -80,7 +96,7 @@ def _is_worth_packing(values: np.ndarray) -> bool:
 
 
 def _write(path: Path, layout: Layout, data: Iterable[np.ndarray]) -> int:
-    """safetensors' own writer cannot stream, and its temporary file and its buffer add a quarter to the time."""
+    """safetensors' own writer cannot stream, takes a quarter longer, and makes files that only their owner can read."""
     fields, end = {}, 0
     for key, (dtype, shape) in layout.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize

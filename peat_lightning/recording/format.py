@@ -2,19 +2,25 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
 
 from peat_lightning.faults.strike import CUSTOM, ERRORS
 from peat_lightning.messages import PeatError
+from peat_lightning.ops.op import OUTPUT
+from peat_lightning.recording.settings import Unstorable, decode, encode
 
 FORMAT = "peat-recording"
 #: Each version so far only adds to the one before, so one reader opens them all.
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
+#: Joins the names of the gradients of one tensor that a call got twice. Only their sum can be seen.
+SHARED = " + "
 MAX_JSON_BYTES = 64 * 2**20
 MAX_ELEMENTS = 2**36
 
@@ -24,8 +30,9 @@ TENSOR_FILE = re.compile(r"tensors/rank\d+/[0-9a-f]{32}\.safetensors")
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Sizes = Annotated[tuple[Count, ...], Meta(max_length=16)]
 FloatName = Literal["float64", "float32", "float16", "bfloat16"]
-DtypeName = Literal[FloatName, "int64", "int32", "int16", "int8", "uint8", "bool"]
-Setting = bool | int | float | str | tuple[int | float, ...] | None
+DtypeName = Literal[
+    FloatName, "float8_e4m3fn", "float8_e5m2", "complex64", "int64", "int32", "int16", "int8", "uint8", "bool"
+]
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -44,6 +51,12 @@ class TensorEntry(Struct, frozen=True):
     shape: Sizes
     strides: Sizes
     requires_grad: bool = False
+    #: Its checksum, under which it lies in a file of many small tensors.
+    key: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}$")] | None = None
+
+    @property
+    def checksum(self) -> str:
+        return self.key or Path(self.file).stem
 
     def __post_init__(self) -> None:
         if not TENSOR_FILE.fullmatch(self.file):
@@ -70,21 +83,62 @@ class StrikeEntry(Struct, frozen=True):
             raise ValueError(f"{self.error!r} is not an error model that can be applied again")
 
 
-class SampleEntry(Struct):
+class SampleEntry(Struct, omit_defaults=True):
     layer: str
     op: str
     call: Count
     tensors: dict[str, TensorEntry]
-    settings: dict[str, Setting]
+    #: Python's values in memory, and encoded on disk.
+    settings: dict[str, Any]
     device: Annotated[str, Meta(pattern=r"^[a-z]+$")]
     autocast: FloatName | None = None
+    #: What autocast made of a built-in op's operands: a dtype, or None if it left them alone.
+    cast: FloatName | UnsetType | None = UNSET
+    #: A registered op's positional and keyword arguments, and which of its tensors are parameters.
+    form: tuple[tuple[str, ...], tuple[str, ...]] | None = None
+    parameters: tuple[str, ...] = ()
+    #: Whether the call drew random numbers.
+    random: bool = False
+    grad_outputs: dict[str, TensorEntry] = {}
+    #: How versions 1 and 2 hold their only dO.
     grad_output: TensorEntry | None = None
     loss_scale: Annotated[float, Meta(gt=0)] = 1.0
     strikes: list[StrikeEntry] = []
+    results: dict[str, TensorEntry] = {}
+
+    def __post_init__(self) -> None:
+        if self.grad_output is not None:
+            self.grad_outputs, self.grad_output = {OUTPUT: self.grad_output}, None
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        """Tells it from the step's other calls."""
+        return self.layer, self.op, self.call
 
     def stored(self) -> list[TensorEntry]:
-        entries = [*self.tensors.values(), self.grad_output, *(strike.struck for strike in self.strikes)]
-        return [entry for entry in entries if entry is not None]
+        struck = (strike.struck for strike in self.strikes if strike.struck)
+        return [*self.tensors.values(), *self.grad_outputs.values(), *struck, *self.results.values()]
+
+    def relocate(self, move: Callable[[TensorEntry], TensorEntry]) -> None:
+        self.tensors, self.grad_outputs, self.results = (
+            {name: move(entry) for name, entry in table.items()}
+            for table in (self.tensors, self.grad_outputs, self.results)
+        )
+        self.strikes = [replace(strike, struck=strike.struck and move(strike.struck)) for strike in self.strikes]
+
+    def encoded(self) -> bytes:
+        """Its JSON. Raises `Unstorable` unless that reads back."""
+        settings = {}
+        for name, value in self.settings.items():
+            try:
+                settings[name] = encode(value)
+            except Unstorable as error:
+                raise Unstorable(f"its argument {name!r} is no plain value: {error}") from None
+        try:
+            msgspec.json.decode(content := msgspec.json.encode(replace(self, settings=settings)), type=SampleEntry)
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise Unstorable(f"the format has no place for it: {error}") from None
+        return content
 
 
 class StepEntry(Struct):
@@ -93,6 +147,8 @@ class StepEntry(Struct):
     rank: Count
     #: A digest of the batch, by which two runs are lined up.
     batch: str | None = None
+    #: In a plain loop, which shows no batch, a digest of what the model was given.
+    inputs: str | None = None
     fault_active: bool = False
     samples: list[SampleEntry] = []
 
@@ -103,16 +159,25 @@ class StepEntry(Struct):
     def files(self) -> set[str]:
         return {self.file, *(entry.file for sample in self.samples for entry in sample.stored())}
 
+    def encoded(self) -> bytes:
+        samples = [msgspec.Raw(sample.encoded()) for sample in self.samples]
+        if len(content := msgspec.json.encode(msgspec.structs.asdict(self) | {"samples": samples})) > MAX_JSON_BYTES:
+            raise Unstorable(f"its {len(samples)} calls are too many for one step's file; choose fewer layers")
+        return content
+
 
 class Manifest(Struct, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     #: Identifies the run that is writing.
     writer: str
-    #: Each chosen layer's op, in the model's order.
+    #: Each chosen layer's op, in the model's order. The callers of a registered function are not known in advance.
     layers: dict[str, str]
     #: Layers that were chosen but are not recorded, and why.
     left_out: dict[str, str] = {}
+    #: The share of the model's parameters that the chosen layers hold, and the classes that hold the rest.
+    covered: float | None = None
+    uncovered: dict[str, int] = {}
     faults: list[str] = []
     environment: dict[str, str] = {}
 
@@ -156,7 +221,10 @@ def read_json(path: Path, kind: type[Document]) -> Document:
     try:
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
             raise ValueError(f"it has {size} bytes, over the limit of {MAX_JSON_BYTES}")
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        document = msgspec.json.decode(path.read_bytes(), type=kind)
+        for sample in document.samples if isinstance(document, StepEntry) else ():
+            sample.settings = {name: decode(value) for name, value in sample.settings.items()}
+        return document
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         remedy = "delete it to open the other steps" if kind is StepEntry else "restore it or record again"
         raise PeatError(f"{str(path)!r} is damaged: {error}; {remedy}") from None

@@ -1,18 +1,15 @@
 """`Sample`: one recorded call of one layer."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from peat_lightning.faults.strike import Strike
-from peat_lightning.messages import PeatError
-from peat_lightning.ops.base import Call, Op
-from peat_lightning.ops.registry import OPS
-from peat_lightning.recording.format import SampleEntry, StepEntry, StrikeEntry, TensorEntry
-from peat_lightning.recording.tensors import DamagedTensor, TensorSource
+from peat_lightning.ops.call import filled
+from peat_lightning.recording.format import TensorEntry
+from peat_lightning.recording.stored_call import StoredCall
 
 CPU = torch.device("cpu")
 
@@ -20,79 +17,56 @@ CPU = torch.device("cpu")
 class Sample:
     """One call of one layer. Its tensors are read on first use, onto the CPU, with the strides they had in training.
 
-    `function(*sample.args, **sample.kwargs)` repeats the call, where `function` is the op's in `torch.nn.functional`.
+    `function(*sample.args, **sample.kwargs)` repeats the call, where `function` is the op's in `torch.nn.functional`,
+    a registered op's reference, or a registered class's `forward`.
     """
 
-    def __init__(self, step: StepEntry, entry: SampleEntry, source: TensorSource) -> None:
-        self._step, self._entry, self._source = step, entry, source
-        self.layer: str = entry.layer
-        self.op: str = entry.op
-        self.epoch: int = step.epoch
-        self.step: int = step.step
-        self.call: int = entry.call
-        self.rank: int = step.rank
+    def __init__(self, stored: StoredCall) -> None:
+        self._stored = stored
+        self.layer: str = stored.layer
+        self.op: str = stored.entry.op
+        self.epoch: int = stored.step.epoch
+        self.step: int = stored.step.step
+        self.call: int = stored.entry.call
+        self.rank: int = stored.step.rank
         #: The dtype of the autocast region that the layer ran in, if any.
-        self.autocast: torch.dtype | None = getattr(torch, entry.autocast) if entry.autocast else None
+        self.autocast: torch.dtype | None = stored.autocast
 
     def __repr__(self) -> str:
-        return f"Sample(layer={self.layer!r}, op={self.op!r}, step={self.step}, call={self.call}, rank={self.rank})"
+        return repr(self._stored)
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return self._cpu_call.args
+        return tuple(self._arguments[name] for name in self._stored.form.positional)
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return self._cpu_call.kwargs
+        return {name: self._arguments[name] for name in self._stored.form.keywords}
 
     @cached_property
+    def grad_outputs(self) -> dict[str, Tensor]:
+        """The dO of each output that a gradient reached, without the loss scale, and in FP32 if there was one."""
+        return {name: self._unscaled(tensor) for name, tensor in self._load(self._stored.entry.grad_outputs).items()}
+
+    @property
     def grad_output(self) -> Tensor | None:
-        """dO without the loss scale, in FP32 if there was one. None if no gradient reached the layer."""
-        scaled = self._load_grad_output(CPU)
-        if scaled is None or self._entry.loss_scale == 1:
-            return scaled
-        return scaled.to(torch.promote_types(scaled.dtype, torch.float32)) / self._entry.loss_scale
+        """The first of `grad_outputs`. None if no gradient reached the layer."""
+        return next(iter(self.grad_outputs.values()), None)
 
     @cached_property
-    def _cpu_call(self) -> Call:
-        return self._load_call(CPU)
+    def results(self) -> dict[str, Tensor]:
+        """With `results=True`, the outputs and gradients that the call gave. Gradients are as `grad_outputs`."""
+        results = self._load(self._stored.entry.results)
+        return {name: tensor if name[0] == "O" else self._unscaled(tensor) for name, tensor in results.items()}
 
-    def _known_op(self) -> Op:
-        if self.op not in OPS:
-            raise PeatError(
-                f"layer {self.layer!r} was recorded as op {self.op!r}, which is not registered; "
-                "import the module that calls register_op for it (peat --import MODULE)"
-            )
-        return OPS[self.op]
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        tensors = self._load(self._stored.entry.tensors)
+        return tensors | {name: filled(value, tensors) for name, value in self._stored.entry.settings.items()}
 
-    def _load_call(self, device: torch.device) -> Call:
-        op, entry = self._known_op(), self._entry
-        if {*entry.tensors, *entry.settings} != {*op.arguments} or not any(
-            tensor.dtype.count("float") for tensor in entry.tensors.values()
-        ):
-            raise PeatError(f"{self} does not hold the arguments of {self.op}: its step's file is damaged")
-        tensors = {name: self._load(tensor, device) for name, tensor in entry.tensors.items()}
-        return op.call(
-            {**entry.settings, **tensors}, [name for name, tensor in entry.tensors.items() if tensor.requires_grad]
-        )
+    def _load(self, entries: Mapping[str, TensorEntry]) -> dict[str, Tensor]:
+        return {name: self._stored.tensor(entry, CPU) for name, entry in entries.items()}
 
-    def _load_grad_output(self, device: torch.device) -> Tensor | None:
-        """As the kernel received it: still multiplied by the loss scale."""
-        return self._load(self._entry.grad_output, device) if self._entry.grad_output else None
-
-    def _load_strikes(self) -> list[Strike]:
-        return [
-            Strike(s.error, s.phase, s.operand, s.num_pos, s.bit, s.seed, s.fault, self._stored_result(s))
-            for s in self._entry.strikes
-        ]
-
-    def _stored_result(self, strike: StrikeEntry) -> Callable[[Tensor, torch.Generator], Tensor] | None:
-        struck = strike.struck
-        return None if struck is None else lambda tensor, _: self._load(struck, tensor.device)
-
-    def _load(self, entry: TensorEntry, device: torch.device) -> Tensor:
-        try:
-            return self._source.get(entry, device)
-        except DamagedTensor as error:
-            where = f"layer {self.layer!r} at step {self.step}"
-            raise DamagedTensor(f"{error}; it belongs to {where}, and other layers can still be chosen") from None
+    def _unscaled(self, gradient: Tensor) -> Tensor:
+        scale = self._stored.entry.loss_scale
+        return gradient if scale == 1 else gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale

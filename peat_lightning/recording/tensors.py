@@ -1,4 +1,4 @@
-"""Tensors on disk: one safetensors file each, named by its checksum, so that repeats are stored once."""
+"""Tensors on disk: each is known by its checksum, so that repeats are stored once."""
 
 import math
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from peat_lightning.messages import PeatError
-from peat_lightning.recording.encoding import bits_of, load_values
+from peat_lightning.recording.encoding import bits_of, load_packed, load_values
 from peat_lightning.recording.format import DtypeName, TensorEntry, span, span_is_reasonable
 
 
@@ -38,8 +38,10 @@ def host_values(tensor: Tensor) -> Tensor:
 
     NumPy's view of a storage forbids resizing it for good, which FSDP needs. So the memory gets a storage of its own.
     """
-    values = tensor.detach().cpu().contiguous()
-    return values if values.is_pinned() else from_dlpack(to_dlpack(values))
+    values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    if values.is_pinned() or values.element_size() == 1:  # older releases have no DLPack type for FP8
+        return values if values.is_pinned() else values.clone()
+    return from_dlpack(to_dlpack(values))
 
 
 def checksum(values: Tensor) -> str:
@@ -58,9 +60,13 @@ def describe(tensor: Tensor, name: str, rank: int) -> TensorEntry:
     return TensorEntry(file, dtype_name(tensor.dtype), shape, strides, tensor.requires_grad)
 
 
+def size_of(entry: TensorEntry) -> int:
+    return math.prod(entry.shape) * getattr(torch, entry.dtype).itemsize
+
+
 def stored_bytes(entry: TensorEntry) -> int:
     """An upper bound on the file's size, header included."""
-    return math.prod(entry.shape) * getattr(torch, entry.dtype).itemsize + 112 + 12 * len(entry.shape)
+    return size_of(entry) + 112 + 12 * len(entry.shape)
 
 
 def with_strides(values: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:
@@ -88,11 +94,11 @@ class TensorFiles:
         if not path.is_file():
             raise DamagedTensor(f"{str(path)!r} is missing")
         try:
-            values = load_values(path, entry.shape)
+            values = load_packed(path, entry.key) if entry.key else load_values(path, entry.shape)
         except (SafetensorError, KeyError, OSError, ValueError) as error:
             raise DamagedTensor(f"{str(path)!r} is truncated or damaged ({error})") from None
         if tuple(values.shape) != entry.shape or dtype_name(values.dtype) != entry.dtype:
             raise DamagedTensor(f"{str(path)!r} does not hold the {entry.dtype} {entry.shape} that its step claims")
-        if checksum(values) != path.stem:
+        if checksum(values) != entry.checksum:
             raise DamagedTensor(f"{str(path)!r} is damaged: its checksum does not match")
         return values

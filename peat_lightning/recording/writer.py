@@ -1,16 +1,19 @@
 """Writes one rank's part of a recording. Whenever the process dies, the finished steps open."""
 
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import torch
+import xxhash
 from filelock import FileLock, Timeout
+from msgspec.structs import replace
 from torch import Tensor
 
 from peat_lightning.messages import PeatError, listing, log
-from peat_lightning.recording.encoding import save_values
+from peat_lightning.recording.encoding import save_pack, save_values
 from peat_lightning.recording.format import (
     MANIFEST,
     STEP_FILE,
@@ -21,13 +24,23 @@ from peat_lightning.recording.format import (
     read_steps,
 )
 from peat_lightning.recording.spool import Spool
-from peat_lightning.recording.tensors import checksum, describe, host_values, stored_bytes
+from peat_lightning.recording.tensors import (
+    TensorFiles,
+    checksum,
+    describe,
+    host_values,
+    size_of,
+    stored_bytes,
+    with_strides,
+)
 
 _OWN_FILE = re.compile(
     r"(manifest|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.safetensors"
     r"|tensors/rank\d+/\.tmp\w+"  # a temporary file that a killed writer of format version 1 left
 )
 _LOCK_FILE = re.compile(r"rank\d+\.lock")
+#: A step's tensors up to this size share files. Reading one parses its file's whole header, so their count is bounded.
+SMALL_BYTES, PACK_TENSORS = 2**16, 512
 
 
 def check_folder(folder: Path, *, continuing: bool, overwrite: bool) -> None:
@@ -60,12 +73,18 @@ def clear_folder(folder: Path) -> None:
                 path.unlink()
 
 
+def _in_pack(entry: TensorEntry, packed: Mapping[str, str]) -> TensorEntry:
+    return replace(entry, file=packed[entry.checksum], key=entry.checksum) if entry.checksum in packed else entry
+
+
 class Writer:
     def __init__(self, folder: Path, rank: int, max_bytes: int) -> None:
         self.folder, self.rank, self.max_bytes = folder, rank, max_bytes
         self._sizes: dict[str, int] = {}
         self._unfinished: set[str] = set()
         self._waiting: dict[str, TensorEntry] = {}
+        #: The file of each small tensor of the last step, by checksum. One that repeats, repeats in every step.
+        self._packed: dict[str, str] = {}
         self._spool = Spool()
         self.nbytes = 0
         # One lock per process: a run that died of an exception must not lock out its own resumption.
@@ -100,23 +119,30 @@ class Writer:
         for file in files:
             with suppress(FileNotFoundError):  # a damaged old step is no reason to stop recording
                 self._account(file, (self.folder / file).stat().st_size)
+        self._remember_packs(kept[-1:])
         return kept
 
     def put(self, tensor: Tensor) -> TensorEntry:
         values = host_values(tensor)
         entry = describe(tensor, checksum(values), self.rank)
-        if entry.file in self._sizes or entry.file in self._waiting:
+        if entry.file in self._sizes or entry.file in self._waiting or entry.checksum in self._packed:
             return entry
-        if self.nbytes + stored_bytes(entry) > self.max_bytes:
-            # Thinning may yet make room for it. Until then it waits outside the recording.
+        if values.nbytes <= SMALL_BYTES or self.nbytes + stored_bytes(entry) > self.max_bytes:
+            # It waits outside the recording: for its pack, or for the room that thinning may yet make.
             self._waiting[entry.file] = self._spool.put(values)
         else:
             self._save(entry, values)
         return entry
 
+    def get(self, entry: TensorEntry, device: torch.device) -> Tensor:
+        """A tensor of the step that is being recorded."""
+        if entry.file in self._waiting:
+            return with_strides(self._waited(entry), entry.strides, device)
+        return TensorFiles(self.folder).get(_in_pack(entry, self._packed), device)
+
     def holds(self, file: str) -> bool:
         """Whether a finished step has this tensor already."""
-        return file in self._sizes and file not in self._unfinished
+        return Path(file).stem in self._packed or (file in self._sizes and file not in self._unfinished)
 
     @property
     def room(self) -> int:
@@ -125,11 +151,18 @@ class Writer:
 
     def commit(self, step: StepEntry) -> None:
         self._remove(self._unfinished - step.files())
-        for entry in (entry for sample in step.samples for entry in sample.stored()):
-            if entry.file not in self._sizes:
-                self._save(entry, self._spool.get(self._waiting[entry.file], torch.device("cpu")))
-        self._write_json(step.file, msgspec.json.encode(step))
+        waiting = {e.file: e for sample in step.samples for e in sample.stored() if e.file in self._waiting}
+        small = [entry for entry in waiting.values() if size_of(entry) <= SMALL_BYTES]
+        for entry in (entry for entry in waiting.values() if size_of(entry) > SMALL_BYTES):
+            self._save(entry, self._waited(entry))
+        packed = dict(self._packed)
+        for start in range(0, len(small), PACK_TENSORS):
+            packed |= self._save_pack(small[start : start + PACK_TENSORS])
+        for sample in step.samples:
+            sample.relocate(lambda entry: _in_pack(entry, packed))
+        self._write_json(step.file, step.encoded())
         self._unfinished.clear()
+        self._remember_packs([step])
         self.discard_unfinished()
 
     def write_manifest(self, manifest: Manifest) -> None:
@@ -145,6 +178,22 @@ class Writer:
         self._require_room(stored_bytes(entry))
         self._unfinished.add(entry.file)
         self._account(entry.file, save_values(values, self.folder / entry.file))
+
+    def _save_pack(self, entries: Sequence[TensorEntry]) -> dict[str, str]:
+        tensors = {entry.checksum: self._waited(entry) for entry in entries}
+        file = f"tensors/rank{self.rank}/{xxhash.xxh3_128_hexdigest(''.join(tensors).encode())}.safetensors"
+        if file not in self._sizes:  # an earlier step may have had the very same tensors
+            self._require_room(sum(map(stored_bytes, entries)))
+            self._unfinished.add(file)
+            self._account(file, save_pack(tensors, self.folder / file))
+        return dict.fromkeys(tensors, file)
+
+    def _waited(self, entry: TensorEntry) -> Tensor:
+        return self._spool.get(self._waiting[entry.file], torch.device("cpu"))
+
+    def _remember_packs(self, steps: Sequence[StepEntry]) -> None:
+        entries = (entry for step in steps for sample in step.samples for entry in sample.stored())
+        self._packed = {entry.key: entry.file for entry in entries if entry.key and entry.file in self._sizes}
 
     def _remove(self, files: set[str]) -> None:
         for file in files:

@@ -1,16 +1,17 @@
 """Turns each observed step's profile rows into a bounded set of TensorBoard scalars."""
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import pandas as pd
 
 from peat_lightning.analyzer.correlation import spearman
 from peat_lightning.messages import log
 from peat_lightning.names import slug
-from peat_lightning.profiler.profile import METRICS, SCORES, Row
+from peat_lightning.profiler.context import Row
+from peat_lightning.profiler.profile import METRICS, SCORES
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.selection import spread
 
@@ -19,11 +20,14 @@ MAX_OTHER_CURVES = 6
 
 
 class Dashboard:
-    def __init__(self, prefix: str, observed: Sequence[str], struck: Sequence[str]) -> None:
+    def __init__(self, prefix: str) -> None:
         self.prefix = prefix
+        self.curves: set[str] = set()
+        self._history: dict[str, list[list[float]]] = defaultdict(list)
+
+    def choose_curves(self, observed: Sequence[str], struck: Sequence[str]) -> None:
         others = [name for name in observed if name not in set(struck)]
         self.curves = {*spread(struck, MAX_STRUCK_CURVES), *spread(others, MAX_OTHER_CURVES)}
-        self._history: dict[str, list[list[float]]] = defaultdict(list)
         if len(self.curves) < len({*observed, *struck}):
             log.info(f"{len(self.curves)} layers get curves of their own; the summaries and the profile cover all")
 
@@ -37,7 +41,7 @@ class Dashboard:
         return grown
 
     def scalars(self, rows: Sequence[Row]) -> dict[str, float]:
-        scalars = {**self._summaries(rows), **self._curves(rows), **dict(self._correlations(self.remember(rows)))}
+        scalars = {**self._summaries(rows), **self._curves(rows), **self._correlations(self.remember(rows))}
         return {f"{self.prefix}_{tag}": float(value) for tag, value in scalars.items()}
 
     def layout(
@@ -59,17 +63,17 @@ class Dashboard:
             first["Verdict: 0 pass, 1 inconclusive, 2 imprecise, 3 fail"] = chart("_verdict/.*/status")
             first["Share of the rounding budget used"] = chart("_verdict/.*/budget_used")
         if has_golden:
-            first["Drift from the golden run, top 10%, worst layer"] = chart("_ops/[^/]+/drift/O/top10_worst")
+            first["Drift from the golden run, top 10%, worst layer"] = chart("_ops/[^/]+/drift/O[^/]*/top10_worst")
         first |= {"Loss": user_chart("loss"), "Accuracy": user_chart("(acc|f1)")}
         return {
             f"{self.prefix} 1: the run": first,
             f"{self.prefix} 2: forward error by op, top 10%, median layer": {
-                f"{op} {error}": chart(f"_ops/{re.escape(slug(op))}/{error}/O/top10_median")
+                f"{op} {error}": chart(f"_ops/{re.escape(slug(op))}/{error}/O[^/]*/top10_median")
                 for op in ops
                 for error in ("fp16", "fp64")
             },
             f"{self.prefix} 3: Spearman of the FP16 error, by layer": {
-                metric: chart(f"_spearman/[^/]+/fp16/O/{metric}") for metric in METRICS
+                metric: chart(f"_spearman/[^/]+/fp16/O[^/]*/{metric}") for metric in METRICS
             },
         }
 
@@ -89,12 +93,15 @@ class Dashboard:
                     groups[f"{section}/{slug(row['layer'])}/{_series(row)}/{name}"].append(row[name])
         return {tag: np.max(calls) for tag, calls in groups.items()}  # a layer called twice shows its worse call
 
-    def _correlations(self, grown: Iterable[str]) -> Iterator[tuple[str, float]]:
-        for series in sorted(grown):
-            top10, *metrics = np.array(self._history[series], dtype=float).T
-            for name, metric in zip(METRICS, metrics, strict=True):
-                if not math.isnan(rho := spearman(top10, metric)):
-                    yield f"spearman/{series}/{name}", rho
+    def _correlations(self, grown: Iterable[str]) -> dict[str, float]:
+        pairs = [
+            (top10, metric, f"spearman/{series}/{name}")
+            for series in sorted(grown)
+            for top10, *metrics in self._history[series]
+            for name, metric in zip(METRICS, metrics, strict=True)
+        ]
+        table = pd.DataFrame(pairs, columns=["top10", "metric", "tag"])
+        return spearman(table[["top10", "metric"]], table["tag"])["rho"].dropna().to_dict()
 
 
 def _series(row: Row) -> str:

@@ -12,7 +12,6 @@ import pandas as pd
 from matplotlib.image import imread
 from torch.utils.tensorboard import SummaryWriter
 
-from peat_lightning.detector.verdict import Verdict
 from peat_lightning.messages import PeatError
 from peat_lightning.names import slug
 from peat_lightning.profiler.profile import COLUMNS, require_columns
@@ -21,6 +20,7 @@ from peat_lightning.report import tables
 from peat_lightning.report.drawing import Picture
 from peat_lightning.report.figures import profile_figures, side_by_side
 from peat_lightning.report.verdict_figures import verdict_figures
+from peat_lightning.verdict.verdict import Verdict
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">

@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from peat_lightning.analyzer.ranges import error_ranges
-from peat_lightning.detector.signatures import classify
+from peat_lightning.detector import classify
 from peat_lightning.names import printable
 from peat_lightning.profiler.replay import DRIFT
 

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.ticker import MaxNLocator
 
-from peat_lightning.detector.verdict import Verdict
 from peat_lightning.report.drawing import Picture, grid, label, layer_axis, legend, log_scale, marker_size
+from peat_lightning.verdict.verdict import Verdict
 
 _MAX_MAPS = 4
 _SHOWN_DECADES = 2

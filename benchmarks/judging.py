@@ -1,0 +1,113 @@
+"""Judges many kernels against one reference, with the pieces that `check_kernel(..., vary=False)` is made of."""
+
+from typing import NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from peat_lightning.verdict.blindness import blind_results
+from peat_lightning.verdict.measure import measure
+from peat_lightning.verdict.options import Options
+from peat_lightning.verdict.reference import reference_for
+from peat_lightning.verdict.subjects import ReferenceOp, from_example
+from peat_lightning.verdict.trial import run_kernel
+
+
+class Judgement(NamedTuple):
+    #: What is wrong, by result.
+    faults: dict[str, str]
+    blind: list[str]
+    #: The largest share of its limit that an element uses.
+    used: float
+
+    @property
+    def passed(self):
+        return not self.faults and not self.blind
+
+
+def judge(kernel, reference, args, **options):
+    return Judge(reference, args, **options)(kernel)
+
+
+class Judge:
+    """Keeps one reference's draws. `upstream` holds dO for each output, which is otherwise drawn.
+
+    Its results are named by their places: `output 0`, `grad 1`, and `argument 2` for one that is changed in place.
+    """
+
+    def __init__(self, reference, args, upstream=None, **options):
+        self.args = args
+        options = Options(tensors(args)[0].device, backward=any(x.requires_grad for x in tensors(args)), **options)
+        call = from_example(ReferenceOp(_flat(reference)), args, {}, options).load()
+        if upstream is not None:
+            given = {f"output[{i}]": gradient for i, gradient in enumerate(upstream)}
+            call = call.but(grad_outputs={n: given[n].to(t) for n, t in call.grad_outputs.items()}, loss_scale=1.0)
+        self.reference = reference_for(call, options)
+        self._names = {name: f"output {i}" for i, name in enumerate(self.reference.outputs)}
+        for i, name in enumerate(call.tensors):
+            self._names |= {name: f"argument {i}", f"grad of {name}": f"grad {i}"}
+        self.answers = self._renamed(self.reference.answers)
+        self._blind = list(self._renamed(blind_results(self.reference)))
+
+    def __call__(self, kernel):
+        trial = self._trial(kernel)
+        measured = self._renamed(
+            {name: measure(result, name, self.reference) for name, result in trial.results.items()}
+        )
+        faults = {name: _described(found) for name, found in measured.items() if found.excess}
+        faults |= {breach.kind: breach.message for breach in trial.breaches}
+        return Judgement(faults, self._blind, max((found.used for found in measured.values()), default=0.0))
+
+    def results(self, kernel):
+        return self._renamed(self._trial(kernel).results)
+
+    def _trial(self, kernel):
+        return run_kernel(_flat(kernel), self.reference.call, self.reference, poison=False)
+
+    def _renamed(self, by_name):
+        return {self._names[name]: value for name, value in by_name.items()}
+
+
+def _flat(function):
+    return lambda *args: tensors(function(*args))
+
+
+def _described(measured):
+    if measured.used > 1:
+        return f"over by up to {measured.used:.3g} times, {measured.excess.place.text}"
+    return f"slope of {measured.slope:.2g} units" if measured.slope else f"leans {measured.bias}"
+
+
+def tampered(kernel, name, change):
+    """`kernel`, with `change` applied to one of its results, named as a Judge names them."""
+    kind, index = name.split()[0], int(name.split()[1])
+
+    def wrong(*args):
+        if kind == "grad":
+            tensors(args)[index].register_hook(change)
+        outputs = tensors(kernel(*args))
+        if kind == "output":
+            outputs[index] = _Changed.apply(outputs[index], change)
+        if kind == "argument":
+            tensors(args)[index].copy_(change(tensors(args)[index]))
+        return outputs
+
+    return wrong
+
+
+class _Changed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, change):
+        return change(value)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
+
+
+def copied(args):
+    return tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), args)

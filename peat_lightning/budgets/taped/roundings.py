@@ -1,0 +1,106 @@
+"""The arithmetic of a draw: FP64, with noise wherever a correct kernel may round."""
+
+import torch
+from torch import Tensor
+
+from peat_lightning.budgets.budget import FP32_UNIT
+from peat_lightning.budgets.taped.baked_numbers import BakedNumbers
+from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, kind_of
+from peat_lightning.budgets.taped.memory import Place, is_fp8, rounds, unit_of
+from peat_lightning.budgets.taped.noise import Noise
+from peat_lightning.budgets.taped.replay import blank, evaluate
+from peat_lightning.budgets.taped.survey import Survey
+
+#: A rare flip of a decision moves a result far. With the error magnified, every draw has a fair chance to show it.
+_MAGNIFY = 3
+_TIE = 2.0**-36
+
+
+class Rounded:
+    """One batch of draws."""
+
+    def __init__(self, survey: Survey, noise: Noise, outermost: set[int]) -> None:
+        self._survey, self._allowance, self._noise, self._outermost = survey, survey.allowance, noise, outermost
+        self._baked = BakedNumbers(noise)
+
+    def constant(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        if not dtype.is_floating_point:
+            return rows
+        if self._allowance.flush_denormals:
+            rows = self._noise.shifted(rows, rows.abs().where(rows.abs() < torch.finfo(dtype).smallest_normal, 0))
+        if (unit := self._allowance.waived(rows.numel())) > unit_of(dtype) and rows.nan_to_num().frac().any():
+            rows = self._noise.scaled(rows, unit)
+        return rows
+
+    def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
+        if isinstance(call.kept, float):
+            self._baked.note(call.kept, operands[0])
+            return []
+        operands = [self._operand(call, position, operand) for position, operand in enumerate(operands)]
+        try:
+            values = self._decided(call, operands, self._survey.decided_on.get(index))
+            values = self._baked.doubted(call, operands, values)
+        except (RuntimeError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or "memory" in str(error):
+                raise
+            return [blank(place, 1) for place in call.outputs]  # noise took an operand out of the op's domain
+        spreads = self._survey.spreads.get(index)
+        for position, (place, loss) in enumerate(zip(call.outputs, call.losses, strict=False)):
+            if loss is not None and not is_fp8(place.dtype):
+                value = self._rounded(values[position], place, loss)
+                values[position] = self._noise.shifted(value, spreads[position]) if spreads else value
+        return values
+
+    def _operand(self, call: TapedCall, position: int, operand: Tensor) -> Tensor:
+        kind, allowance = kind_of(call.op), self._allowance
+        if not rounds(operand.dtype):
+            return operand
+        if kind is Kind.PRODUCT and allowance.allowed_unit:
+            operand = self._noise.scaled(operand, allowance.allowed_unit)
+        if position in call.unheld and not allowance.strict:  # as flash attention holds its probabilities
+            operand = self._noise.scaled(operand, unit_of(allowance.dtype))
+            return self._underflowed(operand, allowance.dtype) if allowance.dtype == torch.float16 else operand
+        if call.inexact and (kind is Kind.OPAQUE or (kind is Kind.FUNCTION and position == 0)):
+            return self._noise.scaled(operand, 2 * allowance.working_unit)
+        return operand
+
+    def _decided(self, call: TapedCall, operands: list[Tensor], truths: list[Tensor] | None) -> list[Tensor]:
+        if call.name == "nonzero" and len(operands[0]) == self._noise.draws:
+            return [torch.stack([_as_many(mask.nonzero(), call.kept[0]) for mask in operands[0]])]
+        if truths is None:
+            return evaluate(call, operands)
+        far = [
+            x + (x - truth).nan_to_num_(0.0, 0.0, 0.0).mul_(_MAGNIFY - 1) if x.is_floating_point() else x
+            for x, truth in zip(operands, truths, strict=True)
+        ]
+        if call.name == "topk" or (call.name == "sort" and not call.arguments[1].get("stable")):
+            far[0] = self._noise.shifted(self._noise.scaled(far[0], _TIE), _TIE**16)  # either of a tie is right
+        decisions = evaluate(call, far)
+        if len(decisions) == 1:
+            return decisions
+        values = evaluate(call, operands)
+        return [value if rounds(value.dtype) else decision for value, decision in zip(values, decisions, strict=True)]
+
+    def _rounded(self, value: Tensor, place: Place, loss: Loss) -> Tensor:
+        allowance, dtype = self._allowance, self._allowance.held_in(place.dtype)
+        unit = unit_of(dtype) if dtype.itemsize == 2 else 2 * allowance.working_unit
+        if place.storage in self._outermost:
+            unit = max(unit, allowance.waived(place.size))
+        value = self._noise.scaled(value, unit, in_place=0 not in value.stride())
+        if loss.shared and not allowance.strict:
+            value = value * (1 + loss.shared / 2 * self._noise.per_draw(value))
+        if loss.measured is not None:
+            value = self._noise.shifted(value, loss.measured * (allowance.working_unit / FP32_UNIT))
+        return self._underflowed(value, dtype) if loss.underflows or allowance.flush_denormals else value
+
+    def _underflowed(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._noise.shifted(value, value.abs().clamp_(max=self._allowance.step(dtype) / 2))
+
+
+def _as_many(found: Tensor, taped: Tensor) -> Tensor:
+    """Later shapes depend on how many positions `nonzero` found. One in the middle makes up the difference."""
+    if not len(found):
+        return taped
+    middle, surplus = min(len(found), len(taped)) // 2, len(found) - len(taped)
+    filling = found[middle : middle + 1].expand(max(-surplus, 0), -1)
+    return torch.cat([found[:middle], filling, found[middle + max(surplus, 0) :]])

@@ -1,0 +1,209 @@
+"""Tapes the reference's own run, in its own dtypes: they say where rounding is allowed."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, absorbs, kind_of, loss_of, only_moves
+from peat_lightning.budgets.taped.decompositions import decomposition
+from peat_lightning.budgets.taped.memory import Place, fp64_by_default, leaves, mapped, real, rounds, wide
+from peat_lightning.messages import PeatError, one_line
+from peat_lightning.randomness import own_randomness
+from peat_lightning.torch_names import (
+    DispatchMode,
+    OpOverload,
+    as_written,
+    name_of,
+    storage_address,
+    without_vendor_libraries,
+    written_parameters,
+)
+
+UNWRITTEN = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
+
+
+class Unreplayable(PeatError):
+    """The reference has no FP64 answer."""
+
+
+def not_in_fp64(op: OpOverload, reason: str) -> Unreplayable:
+    return Unreplayable(
+        f"the reference calls {name_of(op)}, which cannot run in FP64 ({reason}); write that step in plain PyTorch ops"
+    )
+
+
+class Tape(DispatchMode):
+    """The calls of one run and the storages that it started from. It keeps no other tensor alive."""
+
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        """With no `dtype`, what each call loses is not measured, and the tape gives only the answer."""
+        super().__init__()
+        self.dtype = dtype
+        self.calls: list[TapedCall] = []
+        self.constants: dict[int, Tensor] = {}
+        #: The storages that the reference's own ops returned, as against their insides.
+        self.outermost: set[int] = set()
+        self._storages: dict[int, tuple[int, StorageWeakRef]] = {}
+        self._depth = 0
+
+    def record(self, run: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], dict[str, Place]]:
+        with _plain_ops(), self:
+            results = run()
+        results = {name: result.detach().to_dense() for name, result in results.items()}
+        places = {name: self._place(result) for name, result in results.items()}
+        self._storages.clear()
+        return results, places
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = leaves(Tensor, (args, kwargs))
+        _require_dense(op, tensors)
+        result = self._opened(op, args, kwargs, tensors)
+        if result is NotImplemented:
+            result = self._taped(op, args, kwargs, tensors)
+        if not self._depth and not op.is_view:
+            self.outermost.update(self._place(tensor).storage for tensor in leaves(Tensor, result))
+        return result
+
+    def _opened(self, op: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        # Below a mode nothing resolves a lazy conjugate, which a decomposition may make.
+        function = op.decompose if any(tensor.is_complex() for tensor in tensors) else decomposition(op)
+        self._depth += 1
+        try:
+            with self:
+                result = function(*args, **kwargs)
+                if function == op.decompose or written_parameters(op) or result is NotImplemented:
+                    return result
+                return _unaliased(result, tensors)
+        except Unreplayable:
+            raise
+        except Exception:
+            if name_of(op).startswith("_foreach_"):  # it may have changed some of its tensors already
+                raise
+            return NotImplemented  # the op itself takes these arguments, or says what is wrong with them
+        finally:
+            self._depth -= 1
+
+    def _taped(self, op: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        name = name_of(op)
+        if torch.Tag.nondeterministic_seeded in op.tags and _draws(op, args, kwargs):
+            raise Unreplayable(
+                f"the reference draws random numbers, in {name}; pass the mask or the noise as an argument, "
+                "or turn dropout off"
+            )
+        if name == "lift_fresh":
+            return self._literal(args[0])
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            for tensor in tensors:
+                self._place(tensor)
+            return op(*args, **kwargs)
+        arguments = mapped(
+            lambda x: self._place(x) if torch.is_tensor(x) else wide(x), Tensor | torch.dtype, (args, kwargs)
+        )
+        targets = leaves(Tensor, [args[i] if i < len(args) else kwargs.get(key) for i, key in written_parameters(op)])
+        written = [next(i for i, tensor in enumerate(tensors) if tensor is target) for target in targets]
+        measured = self.dtype and name not in UNWRITTEN and not only_moves(op, tensors, kwargs)
+        operands = [_widened(tensor) for tensor in tensors] if measured else []
+        result = op(*args, **kwargs)
+        returns = leaves(Tensor, result)
+        _require_dense(op, returns)
+        returned = [i for i, tensor in enumerate(returns) if storage_address(tensor) not in self._storages]
+        outputs = [*targets, *(returns[i] for i in returned)]
+        places = [self._place(tensor, made=True) for tensor in outputs]
+        call = TapedCall(op, arguments, leaves(Place, arguments), written, places, returned)
+        if isinstance(result, float):
+            call.kept = result
+        elif torch.Tag.dynamic_output_shape in op.tags and name != "index" and not name.startswith("linalg"):
+            call.kept = [tensor.clone() for tensor in outputs]
+        elif measured and any(rounds(tensor.dtype) for tensor in outputs):
+            self._measure(call, tensors, operands, outputs)
+        self.calls.append(call)
+        return result
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """`torch.tensor(0.1)` was rounded before we saw it."""
+        place, result = self._place(tensor), tensor.clone()
+        call = TapedCall(
+            torch.ops.aten.clone.default, [[place], {}], [place], [], [self._place(result, made=True)], [0]
+        )
+        if tensor.is_floating_point() and tensor.double().nan_to_num().mul(8).frac().any():
+            call.losses, call.literal = [Loss()], True
+        self.calls.append(call)
+        return result
+
+    def _measure(self, call: TapedCall, tensors: list[Tensor], operands: list[Tensor], outputs: list[Tensor]) -> None:
+        try:
+            with fp64_by_default():
+                exact = call.run(operands)
+        except Exception as error:
+            raise not_in_fp64(call.op, one_line(error)[:200]) from error
+        call.losses = [loss_of(call.op, output, value) for output, value in zip(outputs, exact, strict=True)]
+        if not call.inexact and absorbs(call.op, operands, exact[0]):
+            call.losses = [Loss()]
+        if kind_of(call.op) in (Kind.SUM, Kind.PRODUCT) and self.dtype and self.dtype.itemsize < 4:
+            wider = [i for i, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.itemsize >= 4]
+            call.unheld = tuple(i for i in wider if not torch.equal(tensors[i].to(self.dtype), tensors[i]))
+
+    def _place(self, tensor: Tensor, made: bool = False) -> Place:
+        storage, address = tensor.untyped_storage(), storage_address(tensor)
+        if address not in self._storages:
+            number = len(self._storages)
+            self._storages[address] = number, StorageWeakRef(storage)
+            if not made:
+                self.constants[number] = tensor.new_empty(0, dtype=real(tensor.dtype)).set_(storage).clone()
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
+        return Place(self._storages[address][0], storage.nbytes(), tensor.dtype, tensor.device, *layout)
+
+
+def _draws(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    """Tries an op that may draw, such as attention with no dropout, on copies and with the random state put back."""
+    if leaves(torch.Generator, (args, kwargs)):
+        return True
+    devices = [*leaves(torch.device, kwargs), *(tensor.device for tensor in leaves(Tensor, args)), torch.device("cpu")]
+    if devices[0].type not in ("cpu", "cuda"):
+        return True
+    state = partial(torch.cuda.get_rng_state, devices[0]) if devices[0].type == "cuda" else torch.get_rng_state
+    with own_randomness(devices[0]):
+        before = state()
+        op(*mapped(Tensor.clone, Tensor, args), **mapped(Tensor.clone, Tensor, kwargs))
+        return not torch.equal(before, state())
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """An FP64 tensor is first rounded to FP32: a kernel need not follow a reference that calls `.double()`."""
+    if real(tensor.dtype) == torch.float64:
+        tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
+    return tensor.to(wide(tensor.dtype), copy=True)
+
+
+def _unaliased(result: Any, inputs: list[Tensor]) -> Any:
+    """A decomposition may hand back its input, where the op would have made a copy."""
+    taken = {storage_address(tensor) for tensor in inputs}
+    fresh = mapped(lambda tensor: tensor.clone() if storage_address(tensor) in taken else tensor, Tensor, result)
+    return tuple(fresh) if isinstance(result, tuple) else fresh
+
+
+def _require_dense(op: OpOverload, tensors: list[Tensor]) -> None:
+    if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized for tensor in tensors):
+        raise not_in_fp64(op, "a tensor is sparse, nested or quantized")
+
+
+@contextmanager
+def _plain_ops() -> Iterator[None]:
+    """Attention, recurrent layers and compiled helpers go the way that shows their insides."""
+    with ExitStack() as stack:
+        stack.enter_context(as_written())
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(without_vendor_libraries())
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield

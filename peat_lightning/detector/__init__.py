@@ -1,1 +1,0 @@
-"""The paper's signatures, and the verdict on a kernel."""

@@ -1,0 +1,132 @@
+"""Any function or module as an op. Its operands are the floating tensors that a call happens to hold."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from peat_lightning.messages import PeatError
+from peat_lightning.ops.blueprint import Blueprint
+from peat_lightning.ops.call import GRAD_OUTPUT, Call, Form, Operand
+from peat_lightning.ops.op import Op, Site
+from peat_lightning.ops.trees import Slot, map_leaves
+
+#: The argument that holds the module, in a call of a whole module.
+SELF = "self"
+_PAPER_GRADIENTS = {"input": "dA", "weight": "dW", "bias": "dB"}
+
+
+class FunctionOp(Op):
+    """It is called as its caller called it: the same arguments by position, and the same by keyword."""
+
+    #: Whether a module among the arguments keeps its forward hooks, and a `forward` that was set on the instance.
+    keeps_patches = False
+
+    def __init__(self, name: str, function: Callable[..., Any], signature_of: Callable[..., Any] | None = None) -> None:
+        self.name, self.function = name, function
+        self.signature = signature(signature_of or function)
+        listed = self.signature.parameters.values() if self.signature else ()
+        self._positional = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._rest = next((p.name for p in listed if p.kind is p.VAR_POSITIONAL), "args")
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Call:
+        names = [*self._positional, *(f"{self._rest}[{index}]" for index in range(len(args)))][: len(args)]
+        return self.call(dict(zip(names, args, strict=True)) | kwargs, Form(tuple(names), tuple(kwargs)))
+
+    def call(self, given: Mapping[str, Any], form: Form) -> Call:
+        tensors: dict[str, Tensor] = {}
+
+        def take(name: str, leaf: Any) -> Any:
+            if isinstance(leaf, nn.Module):
+                blueprint, own = Blueprint.of(leaf, "" if name == SELF else f"{name}.", as_it_is=self.keeps_patches)
+                if clash := own.keys() & given.keys():
+                    raise PeatError(f"{min(clash)!r} names both an argument of {self.name} and a tensor of its module")
+                tensors.update(own)
+                return blueprint
+            if isinstance(leaf, Tensor):
+                tensors[name] = leaf
+                return Slot(name)
+            return leaf
+
+        arguments = {name: map_leaves(take, value, name) for name, value in given.items()}
+        settings = {name: value for name, value in arguments.items() if name not in tensors}
+        wanted = frozenset(name for name, tensor in tensors.items() if tensor.requires_grad)
+        return Call(self, tensors | settings, form, wanted, self.parameters_among(tensors))
+
+    def parameters_among(self, tensors: Mapping[str, Tensor]) -> frozenset[str]:
+        """Their gradients belong to the phase `weight_grad`."""
+        return frozenset(
+            name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter) or name in ("weight", "bias")
+        )
+
+    def operands(self, call: Call) -> list[Operand]:
+        names = [name for name, tensor in call.tensors.items() if tensor.is_floating_point() or tensor.is_complex()]
+        first = call.form.positional[:1]
+        return [
+            Operand(
+                name,
+                name,
+                self.gradient_name(name),
+                "weight_grad" if name in call.parameters else "input_grad",
+                strikable=not call[name].is_complex(),
+                may_be_constant=(name,) != first or call[name].element_size() == 1,
+            )
+            for name in names
+        ]
+
+    def gradient_name(self, argument: str) -> str:
+        return _PAPER_GRADIENTS.get(argument, f"d{argument}" if argument.isidentifier() else f"d({argument})")
+
+    def sites(self, call: Call) -> list[Site]:
+        """Nothing is known of what its backward pass reads, so each phase may read every operand."""
+        operands = [operand.name for operand in call.operands if operand.strikable]
+        later = [GRAD_OUTPUT + name.removeprefix(self.output) for name in list(call.grad_outputs)[1:]]
+        sites = [("fwd", name) for name in operands]
+        for phase in ("input_grad", "weight_grad"):
+            if any(operand.phase == phase for operand in call.operands):
+                sites += [(phase, name) for name in (GRAD_OUTPUT, *later, *operands)]
+        return sites
+
+    def written(self, call: Call) -> Collection[str]:
+        return call.tensors.keys()
+
+    def may_be_random(self, call: Call) -> bool:
+        return True
+
+
+def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+def module_signature(kind: type[nn.Module]) -> Callable[..., Any]:
+    """A stand-in for `forward` whose first argument is `self`, whatever the class calls it."""
+
+    def forward() -> None: ...
+
+    parameters: Sequence[inspect.Parameter] = list(inspect.signature(kind.forward).parameters.values())
+    rest = parameters if parameters[0].kind is inspect.Parameter.VAR_POSITIONAL else parameters[1:]
+    first = inspect.Parameter(SELF, inspect.Parameter.POSITIONAL_ONLY)
+    forward.__signature__ = inspect.Signature([first, *rest])  # type: ignore[attr-defined]
+    return forward
+
+
+def signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    """None for torch's functions in C++."""
+    try:
+        return inspect.signature(function)
+    except (ValueError, TypeError):
+        return None
+
+
+def plain_function(target: Callable[..., Any]) -> Callable[..., Any]:
+    """With `kernels` installed, Hugging Face wraps a function such as its RoPE in a module that holds nothing else."""
+    if (
+        isinstance(target, nn.Module)
+        and not target.state_dict()
+        and inspect.isfunction(forward := type(target).forward)
+    ):
+        enclosed = [value for value in inspect.getclosurevars(forward).nonlocals.values() if inspect.isfunction(value)]
+        if len(enclosed) == 1 and list(inspect.signature(forward).parameters)[1:] == ["args", "kwargs"]:
+            return enclosed[0]
+    return target

@@ -1,0 +1,84 @@
+"""The one way to run a call forward and backward. Faults, playback, references and kernels under test share it."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peat_lightning.ops.call import Call, Operand, Results
+from peat_lightning.ops.trees import named_tensors
+from peat_lightning.randomness import drawing_from
+
+
+def current_autocast(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def under_autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[object]:
+    """Exactly this autocast, or with None none, whatever surrounds it."""
+    if dtype is None and current_autocast(device) is None:
+        return nullcontext()
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+@contextmanager
+def full_fp32(device: torch.device) -> Iterator[None]:
+    """FP32 means FP32 in here: TF32 and its kin are off, and are as they were afterwards."""
+    backends = torch.backends
+    cuda, cpu = (backends.cuda.matmul, backends.cudnn.conv), (backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
+    with ExitStack() as restore:
+        for switch in cuda if device.type == "cuda" else cpu:
+            if switch.fp32_precision not in ("ieee", "none"):
+                restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
+        yield
+
+
+class Pass:
+    """A forward pass, of the op's own function or of a kernel, that awaits its backward pass.
+
+    It runs on the call's very tensors, so the caller copies what must not change.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        operands: Sequence[Operand] = (),
+        kernel: Callable[..., Any] | None = None,
+        *,
+        writable: Collection[str] = (),
+        copy: Callable[[Tensor], Tensor] = Tensor.clone,
+    ) -> None:
+        """`operands` get gradients. Those that are `writable` are passed as `copy` makes them, and so as no leaves."""
+        self._leaves = {operand.gradient: call[operand.argument].requires_grad_() for operand in operands}
+        self._device = device = call.input.device
+        drawing = nullcontext() if call.random_state is None else drawing_from(call.random_state, device)
+        with torch.set_grad_enabled(bool(operands)), under_autocast(device, call.autocast), drawing:
+            #: What the function was given.
+            self.call = call.replace({name: copy(call[name]) for name in writable}) if writable else call
+            self.returned = self.call.through(kernel) if kernel else call.op.compute(self.call)
+        self.outputs = named_tensors(self.returned, call.op.output)
+
+    def backward(self, grad_outputs: Mapping[str, Tensor], *, retain_graph: bool = False) -> dict[str, Tensor | None]:
+        """Each operand's gradient, or None if autograd gave it none."""
+        outputs = {name: self.outputs[name] for name in grad_outputs if self.outputs[name].requires_grad}
+        if not (outputs and self._leaves):
+            return dict.fromkeys(self._leaves)
+        incoming = [grad_outputs[name].to(output.dtype) for name, output in outputs.items()]
+        with under_autocast(self._device, None):
+            gradients = torch.autograd.grad(
+                list(outputs.values()), list(self._leaves.values()), incoming, retain_graph, allow_unused=True
+            )
+        return dict(zip(self._leaves, gradients, strict=True))
+
+
+def run(call: Call, operands: Sequence[Operand] | None = None) -> Results:
+    """The outputs, and if there is a dO the gradients of `operands`, by default all. No argument is changed."""
+    operands = (call.differentiable if operands is None else operands) if call.grad_outputs else ()
+    ran = Pass(call.map(Tensor.detach), operands, writable=call.op.written(call))
+    results = {name: output.detach() for name, output in ran.outputs.items()}
+    for operand, gradient in zip(operands, ran.backward(call.grad_outputs).values(), strict=True):
+        results[operand.gradient] = torch.zeros_like(call[operand.argument]) if gradient is None else gradient
+    return results

@@ -1,0 +1,80 @@
+"""Arguments and results are pytrees. Each tensor in one has a name that spells its place: `O[1]`, `batch.mask`."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from peat_lightning.messages import PeatError
+from peat_lightning.torch_names import tree_flatten, tree_unflatten
+
+MAX_DEPTH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Stands in a tree for the tensor of that name."""
+
+    name: str
+
+
+def map_leaves(change: Callable[[str, Any], Any], tree: Any, name: str, depth: int = 0) -> Any:
+    """`change` gets each leaf's name and value. Containers are made anew, so nobody can change the caller's."""
+    if tree is None or isinstance(tree, Tensor | Slot | int | float | str):
+        return change(name, tree)
+    if depth > MAX_DEPTH:
+        raise PeatError(f"{name[:40]!r}... is nested more than {MAX_DEPTH} deep, or holds itself; flatten it")
+    children, rebuild = _open(tree)
+    if children is None:
+        return change(name, tree)
+    return rebuild([map_leaves(change, child, name + step, depth + 1) for step, child in children])
+
+
+def named_leaves(tree: Any, name: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_leaves(lambda key, leaf: found.setdefault(key, leaf), tree, name)
+    return found
+
+
+def named_tensors(tree: Any, name: str) -> dict[str, Tensor]:
+    if isinstance(tree, Tensor):
+        return {name: tree}
+    return {key: leaf for key, leaf in named_leaves(tree, name).items() if isinstance(leaf, Tensor)}
+
+
+def with_tensors(tree: Any, name: str, tensors: Mapping[str, Tensor]) -> Any:
+    """The tree, with these tensors in place of those of the same names."""
+    return map_leaves(tensors.get, tree, name)
+
+
+def _open(tree: Any) -> tuple[list[tuple[str, Any]] | None, Callable[[list[Any]], Any]]:
+    """One level: each child with its step in a name, and the way back. A leaf has no children."""
+    opened: list[Any] = []
+
+    def is_child(node: Any) -> bool:
+        opened.append(node)
+        return len(opened) > 1
+
+    children, spec = tree_flatten(tree, is_leaf=is_child)
+    if not spec.is_leaf():
+        keys = list(tree) if isinstance(tree, Mapping) else getattr(tree, "_fields", ())
+        steps = map(_step, keys if len(keys) == len(children) else range(len(children)))
+        return list(zip(steps, children, strict=True)), lambda values: tree_unflatten(values, spec)
+    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) and not isinstance(tree, type) else ()
+    held = {field.name: value for field in fields if (value := getattr(tree, field.name, None)) is not None}
+    if not any(isinstance(value, Tensor | Slot | tuple | list) for value in held.values()):
+        return None, list
+
+    def rebuild(values: list[Any]) -> Any:
+        twin = copy.copy(tree)
+        for key, value in zip(held, values, strict=True):
+            object.__setattr__(twin, key, value)
+        return twin
+
+    return [(_step(key), value) for key, value in held.items()], rebuild
+
+
+def _step(key: object) -> str:
+    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"

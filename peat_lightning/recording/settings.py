@@ -1,0 +1,133 @@
+"""A call's arguments that are no tensors, as JSON. What is written reads back equal, and the rest is refused.
+
+An array is a tuple. What JSON lacks is an object with one key, which names the type: `{"float": "inf"}`.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from peat_lightning.messages import PeatError
+from peat_lightning.ops.blueprint import Blueprint
+from peat_lightning.ops.trees import MAX_DEPTH, Slot
+
+#: The only functions that a stored module may name: activations and their kin, which do nothing but compute.
+_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    **{f"torch.{name}": getattr(torch, name) for name in ("relu", "sigmoid", "tanh", "exp", "sin", "square", "abs")},
+    **{
+        f"F.{name}": function
+        for name, function in vars(F).items()
+        if name[0] != "_" and getattr(function, "__module__", None) in (F.__name__, "torch._C._nn")
+    },
+}
+_FUNCTION_NAMES = {id(function): name for name, function in _FUNCTIONS.items()}
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+#: A module's parts nest too.
+_MAX_LEVELS = 4 * MAX_DEPTH
+
+
+class Unstorable(PeatError):
+    """A value that would not read back equal."""
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    if depth > _MAX_LEVELS:
+        raise Unstorable(f"it is nested more than {_MAX_LEVELS} deep")
+
+    def each(values: Any) -> list[Any]:
+        return [encode(item, depth + 1) for item in values]
+
+    match value:
+        case np.generic() if not isinstance(value.item(), np.generic):
+            return encode(value.item(), depth)
+        case None | bool():
+            return value
+        case int():
+            return int(value) if abs(value) < 2**63 else {"int": hex(value)}
+        case float():
+            return float(value) if math.isfinite(value) else {"float": repr(float(value))}
+        case complex():
+            return {"complex": each((value.real, value.imag))}
+        case str() if not any("\ud800" <= character <= "\udfff" for character in value):
+            return str.__str__(value)
+        case tuple():
+            return each(value)
+        case list():
+            return {"list": each(value)}
+        case dict():
+            return {"dict": each(value.items())}
+        case slice():
+            return {"slice": each((value.start, value.stop, value.step))}
+        case torch.dtype():
+            return {"dtype": str(value).removeprefix("torch.")}
+        case torch.device():
+            return {"device": str(value)}
+        case Slot():
+            return {"tensor": value.name}
+        case Blueprint():
+            tables = map(dict, (value.parameters, value.buffers, value.children))
+            return {"module": [value.name, _attributes(value.attributes, depth + 1), *each(tables)]}
+        case _ if id(value) in _FUNCTION_NAMES:
+            return {"function": _FUNCTION_NAMES[id(value)]}
+    raise Unstorable(f"a {type(value).__name__} cannot be stored")
+
+
+def _attributes(attributes: Mapping[str, Any], depth: int, *, open_objects: bool = True) -> dict[str, Any]:
+    """Those that can be stored. Of an object, such as a config, they are its own plain ones.
+
+    Whether the module needs any of the others shows when it is built again, which the recorder tries.
+    """
+    pairs = []
+    for name, value in attributes.items():
+        try:
+            pairs.append([name, encode(value, depth + 1)])
+        except Unstorable:
+            if open_objects and hasattr(value, "__dict__") and not callable(value):
+                pairs.append([name, {"object": _attributes(_readable(value), depth + 1, open_objects=False)}])
+    return {"dict": pairs}
+
+
+def _readable(holder: object) -> dict[str, Any]:
+    found = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in dir(holder):
+            with suppress(Exception):  # a property may refuse
+                found[name] = getattr(holder, name)
+    return {name: value for name, value in found.items() if not name.startswith("__")}
+
+
+_DECODERS: Mapping[str, Callable[[Any], Any]] = {
+    "int": lambda digits: int(digits, 16),
+    "float": float,
+    "complex": lambda parts: complex(*parts),
+    "list": list,
+    "dict": dict,
+    "slice": lambda parts: slice(*parts),
+    "dtype": _DTYPES.__getitem__,
+    "device": torch.device,
+    "tensor": Slot,
+    "module": lambda parts: Blueprint(*parts),
+    "object": lambda attributes: SimpleNamespace(**attributes),
+    "function": _FUNCTIONS.__getitem__,
+}
+
+
+def decode(stored: Any) -> Any:
+    """Raises `ValueError` for what `encode` cannot have written."""
+    if isinstance(stored, list):
+        return tuple(map(decode, stored))
+    if not isinstance(stored, dict):
+        return stored
+    try:
+        ((kind, content),) = stored.items()
+        return _DECODERS[kind](decode(content))
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        raise ValueError(f"{str(stored)[:60]!r} is not a setting") from None

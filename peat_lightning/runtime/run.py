@@ -1,0 +1,110 @@
+"""What the callbacks need to know of a training run, whichever trainer drives it.
+
+A new trainer is a subclass of `Run` in `trainers/`, which tells each callback's `Session` of its events.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from peat_lightning.messages import PeatError
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a micro-batch lies in the run."""
+
+    step: int
+    epoch: int
+    step_in_epoch: int
+    micro_batch: int
+    #: Where the trainer draws this step's loss.
+    axis: int
+
+
+class Run(ABC):
+    model: nn.Module
+    callbacks: Sequence[Any]
+    rank: int
+    world_size: int
+    first_step: int
+    resumed: bool
+    #: None where the trainer cannot tell.
+    total_steps: int | None
+    total_epochs: int | None
+    #: Whether the model runs through `torch.compile`.
+    compiled: bool
+    #: Whether the run tells its epochs apart, and whether its callbacks see whole batches or only the model's inputs.
+    counts_epochs = shows_batches = True
+    #: Which steps are observed by default, if not those that suit a long run.
+    default_every: int | None = None
+
+    @abstractmethod
+    def scaler(self) -> Any:
+        """The GradScaler, or None."""
+
+    @abstractmethod
+    def tensorboard(self) -> Any:
+        """The SummaryWriter that the trainer logs its loss to, or None."""
+
+    @abstractmethod
+    def own_log_dir(self) -> Path:
+        """A new folder for a TensorBoard run, for when the trainer has none."""
+
+    @abstractmethod
+    def earlier_profile(self, file: str) -> Path | None:
+        """On a resume, the profile of that name from before the interruption."""
+
+    def log_elsewhere(self, scalars: dict[str, float], axis: int) -> None:  # noqa: B027
+        """Hand scalars to the trainer's other loggers."""
+
+    def training_test(self) -> Callable[[], bool]:
+        """For a micro-batch that begins now. It is false during an evaluation in mid-step, which is left alone."""
+        model, was_training = self.model, self.model.training
+        return lambda: model.training or not was_training
+
+    def require_epochs(self, subject: str) -> None:
+        if not self.counts_epochs:
+            raise PeatError(f"{subject} counts epochs, which this loop does not show; pass steps_per_epoch= to attach")
+
+    def loss_scale(self) -> float:
+        scaler = self.scaler()
+        return 1.0 if scaler is None else float(scaler.get_scale())
+
+    def check_ranks(self, ranks: Sequence[int] | None) -> None:
+        if ranks and max(ranks) >= self.world_size:
+            raise PeatError(
+                f"ranks={list(ranks)} names a process that this run lacks; it has {self.world_size}, from 0"
+            )
+
+    def together(self, action: Callable[[], Result]) -> list[Result]:
+        """Run `action` on every process and wait for all. If one raises, all do, so that none is left waiting."""
+        if self.world_size == 1 or not dist.is_initialized():
+            return [action()]
+        outcome: tuple[Result | None, str | None]
+        try:
+            outcome = (action(), None)
+        except (PeatError, OSError) as error:
+            outcome = (None, str(error))
+        outcomes: list[Any] = [None] * self.world_size
+        dist.all_gather_object(outcomes, outcome)
+        if errors := [error for _, error in outcomes if error]:
+            raise PeatError(errors[0])
+        return [result for result, _ in outcomes]
+
+
+def refuse_flat_parameters(model: nn.Module, *others: object) -> None:
+    """DeepSpeed and FSDP1 keep weights, gradients and the loss scale where a layer's call does not show them."""
+    kinds = {base.__name__ for part in (*model.modules(), *others) for base in type(part).__mro__}
+    marks = {mark for parameter in model.parameters() for mark in vars(parameter)}
+    if any(kind.startswith("DeepSpeed") for kind in kinds) or "ds_id" in marks:
+        raise PeatError("DeepSpeed is not supported, since the recorded gradients would mislead; use DDP or FSDP2")
+    if "FullyShardedDataParallel" in kinds or "_fsdp_flattened" in marks:
+        raise PeatError("FSDP1 is not supported, since its flat parameters hide a layer's weight; use FSDP2 or DDP")

@@ -1,0 +1,1 @@
+"""The two callbacks and `attach`, with one thin adapter each for Lightning, Hugging Face and a plain loop."""

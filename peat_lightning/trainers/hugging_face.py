@@ -1,0 +1,173 @@
+"""The adapter for `transformers.Trainer`.
+
+That trainer has no event for an exception, and shows callbacks neither the batch nor the loss. So the callbacks stand
+in for the trainer instance's `training_step`, and are attached to the model only inside it.
+"""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Sized
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from peat_lightning.messages import PeatError
+from peat_lightning.override import Override
+from peat_lightning.runtime.compilation import is_compiled
+from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.runtime.session import Session
+from peat_lightning.trainers.sessions import SessionOwner, start
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class HuggingFaceEvents(SessionOwner):
+    def __getattr__(self, name: str) -> Any:
+        # The trainer calls each of its events on every callback, and adds events between releases.
+        if name.startswith("on_"):
+            return _ignore
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        run = HuggingFaceRun(calling_trainer(state), kwargs.get("train_dataloader"))
+        session = start(self, run)
+        self._on_stop = run.drive(self, session)
+
+    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._session and isinstance(self._session.run, HuggingFaceRun):
+            self._session.run.begin_epoch()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._session:
+            self._session.end_step()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        if self._session:
+            self._session.mirror(_tensorboard_names(logs or {}), state.global_step)
+
+
+def calling_trainer(state: Any) -> Any:
+    """Events do not carry the trainer, but it is the caller."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        candidate = frame.f_locals.get("self")
+        if hasattr(type(candidate), "training_step") and getattr(candidate, "state", None) is state:
+            return candidate
+    raise PeatError("on_train_begin was not called by a transformers.Trainer; pass the callback in its callbacks=")
+
+
+class HuggingFaceRun(Run):
+    def __init__(self, trainer: Any, loader: Any) -> None:
+        refuse_flat_parameters(trainer.model_wrapped, trainer.optimizer)
+        self._trainer = trainer
+        args, state = trainer.args, trainer.state
+        self.model, self.callbacks = trainer.model, list(trainer.callback_handler.callbacks)
+        self.rank, self.world_size = args.process_index, args.world_size
+        self.first_step, self.resumed = state.global_step, state.global_step > 0
+        self.compiled = bool(args.torch_compile) or is_compiled(trainer.model_wrapped)
+        if args.n_gpu > 1:
+            raise PeatError(
+                f"the Trainer would use nn.DataParallel on {args.n_gpu} GPUs, whose replicas cannot be intercepted; "
+                "launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
+            )
+        batches = _length(loader)
+        self._per_epoch = math.ceil(batches / args.gradient_accumulation_steps) if batches else None
+        self.total_steps = state.max_steps
+        self.total_epochs = math.ceil(state.max_steps / self._per_epoch) if self._per_epoch else None
+        self._epoch = state.global_step // self._per_epoch - 1 if self._per_epoch else -1
+        self._epoch_start = self._micro_batch = 0
+        self._last_step = -1
+
+    def begin_epoch(self) -> None:
+        """`state.epoch` misleads on iterable data, so epochs are counted here."""
+        self._epoch += 1
+        step = self._trainer.state.global_step
+        if self._per_epoch and self._last_step < 0:
+            self._epoch_start = step - step % self._per_epoch
+        else:
+            self._epoch_start = step if self._epoch else 0
+
+    def next_position(self) -> Position:
+        step = self._trainer.state.global_step
+        self._micro_batch = self._micro_batch + 1 if step == self._last_step else 0
+        self._last_step = step
+        # The trainer counts a step before it logs its loss.
+        return Position(step, self._epoch, step - self._epoch_start, self._micro_batch, axis=step + 1)
+
+    def drive(self, callback: object, session: Session) -> Callable[[], None]:
+        """Have the trainer's steps run through `session`. Returns the function that undoes it."""
+        return _TrainingStep.join(self._trainer, (callback, self, session))
+
+    def is_driving(self, callback: object) -> bool:
+        """False for what an earlier, interrupted `train()` left behind."""
+        return any(callback is other for other in self._trainer.callback_handler.callbacks)
+
+    def scaler(self) -> Any:
+        return getattr(self._trainer.accelerator, "scaler", None)
+
+    def tensorboard(self) -> Any:
+        return next((writer for callback in self.callbacks if (writer := getattr(callback, "tb_writer", None))), None)
+
+    def own_log_dir(self) -> Path:
+        return Path(self._trainer.args.output_dir, "runs", f"peat_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}")
+
+    def earlier_profile(self, file: str) -> Path | None:
+        profiles = Path(self._trainer.args.output_dir, "runs").glob(f"*/{file}")
+        return max(profiles, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+    def log_elsewhere(self, scalars: dict[str, float], axis: int) -> None:
+        """Through W&B's, MLflow's and the other integrations' own `on_log`, which no other callback sees."""
+        trainer, state = self._trainer, copy.copy(self._trainer.state)
+        state.global_step = axis
+        for callback in self.callbacks:
+            modules = [base.__module__ for base in type(callback).__mro__]
+            if any(m.startswith("transformers.integrations") for m in modules) and not hasattr(callback, "tb_writer"):
+                callback.on_log(trainer.args, state, trainer.control, model=self.model, logs=dict(scalars))
+
+
+def _length(loader: Sized) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):
+    attribute = "training_step"
+
+    def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        for member in self.members:
+            if not member[1].is_driving(member[0]):
+                self._drop(member)
+        try:
+            model.train()  # as the step will: a pretrained model comes in eval mode
+            for _, run, session in self.members:
+                session.begin(run.next_position(), dict(inputs) if hasattr(inputs, "keys") else inputs)
+            loss = self.__wrapped__(model, inputs, *args, **kwargs)
+        except BaseException:
+            for member in self.members:
+                self._drop(member)
+            raise
+        for _, _, session in self.members:
+            session.release()
+        # With that filter the trainer waits for the loss anyway. Without it, it logs a NaN itself.
+        for _, _, session in self.members if self.owner.args.logging_nan_inf_filter else ():
+            session.see_loss(loss)
+        return loss
+
+    def _drop(self, member: tuple[object, HuggingFaceRun, Session]) -> None:
+        self.leave(member)
+        member[2].abort()
+
+
+def _tensorboard_names(logs: dict[str, Any]) -> dict[str, float]:
+    """The trainer's logs, under the tags that its own TensorBoard callback would use."""
+    renamed = {}
+    for name, value in logs.items():
+        if isinstance(value, int | float):
+            split, _, rest = name.partition("_")
+            renamed[f"{split}/{rest}" if split in ("eval", "test") else f"train/{name}"] = value
+    return renamed

@@ -1,0 +1,153 @@
+"""The adapter for `lightning.pytorch.Trainer` and `pytorch_lightning.Trainer`."""
+
+import math
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+from torch import Tensor
+
+from peat_lightning.messages import PeatError
+from peat_lightning.runtime.compilation import is_compiled
+from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.trainers.sessions import SessionOwner, start, stop
+
+_CHECKPOINT_KEY = "peat_log_dirs"
+
+
+class LightningEvents(SessionOwner, Callback):
+    #: Where the profile lay when the checkpoint that is being resumed was saved.
+    _saved_log_dirs: Sequence[str] = ()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        start(self, LightningRun(trainer, pl_module, self._saved_log_dirs))
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if (session := self._session) and isinstance(session.run, LightningRun):
+            session.begin(session.run.position(batch_idx), batch)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if (session := self._session) and isinstance(session.run, LightningRun) and session.position:
+            session.release()
+            if session.run.has_stepped(session.position):
+                session.end_step()
+            if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
+                self._mirror_lightning()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._mirror_lightning()  # the last epoch's metrics are complete only now
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._release()  # a batch that the module skipped has no end event
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._release()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._mirror_lightning()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        stop(self, finished=False)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """A resumed run logs to a new folder, and must find the profile in the old one."""
+        if self._session and self._session.log_folder:
+            checkpoint.setdefault(_CHECKPOINT_KEY, []).append(str(self._session.log_folder))
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saved_log_dirs = list(checkpoint.get(_CHECKPOINT_KEY, []))
+
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
+        """Fabric's event. It has none for the start of a step."""
+        raise PeatError(
+            f"Fabric(callbacks=...) cannot drive a {type(self).__name__}; take it out there, and put the loop inside "
+            "`with peat_lightning.attach(model, [callback], optimizer=optimizer):`"
+        )
+
+    def on_after_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Fabric's event too, and the only one after `setup_module` and `setup_optimizers`."""
+        self.on_after_setup()
+
+    def _release(self) -> None:
+        if self._session:
+            self._session.release()
+
+    def _mirror_lightning(self) -> None:
+        if (session := self._session) and isinstance(session.run, LightningRun) and session.mirrors:
+            session.mirror(session.run.new_metrics(), session.position.axis if session.position else 0)
+
+
+class LightningRun(Run):
+    def __init__(self, trainer: Any, module: Any, saved_log_dirs: Sequence[str]) -> None:
+        refuse_flat_parameters(trainer.model, trainer.strategy)
+        self._trainer, self._saved_log_dirs = trainer, saved_log_dirs
+        self._automatic = module.automatic_optimization
+        self._mirrored: dict[str, Any] = {}
+        self.model, self.callbacks = module, trainer.callbacks
+        self.rank, self.world_size = trainer.global_rank, trainer.world_size
+        self.first_step = trainer.global_step if self._automatic else self._batches.total.completed
+        self.resumed = self.first_step > 0 or trainer.ckpt_path is not None
+        self.compiled = module._compiler_ctx is not None or is_compiled(trainer.model)
+        self.total_steps, self.total_epochs = self._totals()
+
+    @property
+    def _batches(self) -> Any:
+        return self._trainer.fit_loop.epoch_loop.batch_progress
+
+    def _totals(self) -> tuple[int | None, int | None]:
+        trainer = self._trainer
+        epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+        steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
+        if not self._automatic and math.isfinite(steps):  # max_steps counts each optimizer's steps
+            steps = math.ceil(steps / max(len(trainer.optimizers), 1))
+        if math.isfinite(trainer.num_training_batches) and trainer.num_training_batches:
+            per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            steps = min(steps, epochs * per_epoch)
+            epochs = math.ceil(steps / per_epoch) if math.isfinite(steps) else epochs
+        return (int(steps) if math.isfinite(steps) else None, int(epochs) if math.isfinite(epochs) else None)
+
+    def position(self, batch_index: int) -> Position:
+        """Under manual optimization a step is a batch, however many optimizers it steps."""
+        trainer = self._trainer
+        step = trainer.global_step if self._automatic else self._batches.total.completed
+        step_in_epoch, micro_batch = divmod(batch_index, trainer.accumulate_grad_batches)
+        return Position(step, trainer.current_epoch, step_in_epoch, micro_batch, self.axis)
+
+    @property
+    def axis(self) -> int:
+        return self._trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    def has_stepped(self, position: Position) -> bool:
+        return not self._automatic or self._trainer.global_step > position.step
+
+    def new_metrics(self) -> dict[str, float]:
+        """What was logged since the last call. It may reduce across processes, so every rank must call it."""
+        logged = self._trainer.logged_metrics
+        fresh = {name: value for name, value in logged.items() if value is not self._mirrored.get(name)}
+        self._mirrored = dict(logged)
+        return {name: float(value) for name, value in fresh.items() if isinstance(value, Tensor | float | int)}
+
+    def scaler(self) -> Any:
+        return getattr(self._trainer.precision_plugin, "scaler", None)
+
+    def tensorboard(self) -> Any:
+        return next((logger.experiment for logger in self._trainer.loggers if _is_tensorboard(logger)), None)
+
+    def own_log_dir(self) -> Path:
+        folders = (Path(self._trainer.default_root_dir, "peat_logs", f"version_{index}") for index in count())
+        return next(folder for folder in folders if not folder.exists())
+
+    def earlier_profile(self, file: str) -> Path | None:
+        return next((path for folder in self._saved_log_dirs if (path := Path(folder, file)).is_file()), None)
+
+    def log_elsewhere(self, scalars: dict[str, float], axis: int) -> None:
+        for logger in self._trainer.loggers:
+            if not _is_tensorboard(logger):
+                logger.log_metrics(dict(scalars), step=axis)
+
+
+def _is_tensorboard(logger: Any) -> bool:
+    # By name, since `lightning` and `pytorch_lightning` each have a class of their own.
+    return any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__)

@@ -1,0 +1,191 @@
+"""`attach`: the adapter for a plain loop, and so for Accelerate's and Fabric's."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from peat_lightning.messages import PeatError, require_integer, warn
+from peat_lightning.override import After
+from peat_lightning.runtime.compilation import eager
+from peat_lightning.runtime.recognition import Layer
+from peat_lightning.runtime.session import Session
+from peat_lightning.trainers.loop_passes import Passes
+from peat_lightning.trainers.loop_run import LoopRun, inner_optimizer
+from peat_lightning.trainers.sessions import SessionOwner, start, stop
+
+
+@contextmanager
+def attach(
+    model: nn.Module,
+    callbacks: SessionOwner | Sequence[SessionOwner],
+    *,
+    optimizer: Any = None,
+    scaler: Any = None,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+    first_step: int = 0,
+    log_dir: str | PathLike[str] | None = None,
+) -> Iterator["Handle"]:
+    """Drives `PEATCallback` and `PlaybackRecorder` in any loop, as a trainer would.
+
+    Args:
+        model: The model, bare or as DDP, `torch.compile`, Accelerate or Fabric wrapped it.
+        callbacks: One, or a list.
+        optimizer: A step ends at its `step()`. With none, the whole block is one step.
+        scaler: The `GradScaler`. Accelerate's and Fabric's are found from the optimizer.
+        total_steps: The optimizer steps of the whole run. `Window.fraction` needs it, and observed steps follow it.
+        steps_per_epoch: `Window.epochs` and `every="epoch"` need it.
+        first_step: The number of the block's first step. Above 0, the run is a resumed one.
+        log_dir: The TensorBoard run. The default is a new folder in `peat_logs`.
+    """
+    listed: list[Any] = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+    if not all(isinstance(callback, SessionOwner) for callback in listed) or len(set(map(id, listed))) < len(listed):
+        raise PeatError(f"callbacks={callbacks!r} is not valid; give each PEATCallback and PlaybackRecorder once")
+    counts = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
+    counts = {name: None if value is None else require_integer(name, value, 1) for name, value in counts.items()}
+    folder = None if log_dir is None else Path(log_dir).expanduser().absolute()
+    run = LoopRun(model, listed, optimizer, scaler, require_integer("first_step", first_step, 0), folder, **counts)
+    with ExitStack() as leaving:
+        leaving.callback(run.close)
+        sessions = []
+        for callback in listed:
+            sessions.append(start(callback, run))
+            leaving.push(lambda kind, *_, callback=callback: stop(callback, finished=kind is None))
+        loop = _Loop(run, sessions)
+        leaving.callback(loop.disarm)
+        if optimizer is not None:
+            leaving.callback(_on_step_end(optimizer, run.scaler(), loop.end_step))
+        loop.arm()
+        yield Handle(loop)
+        loop.finish(is_one_step=optimizer is None)
+
+
+class Handle:
+    """What `attach` yields."""
+
+    def __init__(self, loop: "_Loop") -> None:
+        self._loop = loop
+
+    def log(self, **scalars: Any) -> None:
+        """Puts numbers such as the loss into TensorBoard, on our step axis. Call it before or after the step ends."""
+        try:
+            values = {
+                name: float(value.detach() if torch.is_tensor(value) else value) for name, value in scalars.items()
+            }
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise PeatError(f"log takes one number for each name ({error})") from None
+        self._loop.log(values)
+
+
+class _Loop:
+    """Turns the model's passes and the optimizer's steps into the sessions' events."""
+
+    def __init__(self, run: LoopRun, sessions: Sequence[Session]) -> None:
+        self._run, self._sessions = run, sessions
+        self._step, self._micro_batch = run.first_step, -1
+        self._armed: ExitStack | None = None
+        self._passes = run.passes = Passes(self._begin, self._retry, strict=run.has_optimizer)
+        self._logged_early: set[str] = set()
+        self._has_warned = False
+
+    def arm(self) -> None:
+        """In a step that no callback has a use for, nothing is attached at all."""
+        position, self._micro_batch = self._run.position(self._step, 0), -1
+        if sessions := [session for session in self._sessions if session.expects(position)]:
+            targets = [target for session in sessions for target in session.observed]
+            # A loop may call the model's parts, and any of them may call a registered function.
+            are_layers = [target.module for target in targets if isinstance(target, Layer)]
+            parts = are_layers if len(are_layers) == len(targets) else self._run.model.modules()
+            self._armed = self._passes.watch(self._run.model, parts)
+            if self._run.compiled:
+                self._armed.enter_context(eager())
+
+    def disarm(self) -> None:
+        if self._armed:
+            self._armed.close()
+        self._armed = None
+
+    def _begin(self, inputs: Any) -> None:
+        self._micro_batch += 1
+        for session in self._sessions:
+            session.begin(self._run.position(self._step, self._micro_batch), inputs)
+
+    def _retry(self) -> None:
+        """The pass raised, and the loop may skip the batch and go on."""
+        self._micro_batch -= 1
+        for session in self._sessions:
+            session.drop_step() if self._micro_batch < 0 else session.release()
+
+    def end_step(self) -> None:
+        self._close_step()
+        self._step += 1
+        self.arm()
+
+    def _close_step(self) -> None:
+        was_armed = self._armed is not None
+        self.disarm()
+        if self._micro_batch < 0 and not was_armed:
+            self._begin(None)
+        elif self._micro_batch < 0 and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"step {self._step} ended, and no training pass of the model was seen in it; "
+                "give attach the model that the loop calls, and call it with gradients on"
+            )
+        for session in self._sessions:
+            session.release()
+        for session in self._sessions:
+            session.end_step()
+
+    def finish(self, *, is_one_step: bool) -> None:
+        if is_one_step:
+            self._close_step()
+        elif self._step == self._run.first_step:
+            ending = "scaler.update()" if self._run.scaler() else "optimizer.step()"
+            warn(f"no step ended inside attach, so nothing was kept; a step ends at {ending}")
+
+    def log(self, values: dict[str, float]) -> None:
+        """An idle step shows no pass, so a name that was once logged before its step's end is taken to be so always."""
+        if self._micro_batch >= 0 or self._step == self._run.first_step:
+            self._logged_early.update(values)
+        for name, value in values.items():
+            axis = self._step if name in self._logged_early else self._step - 1
+            self._run.log_scalar(name, value, axis, elsewhere=any(session.mirrors for session in self._sessions))
+            for session in self._sessions:
+                session.mirror({name: value}, axis)
+
+
+class _AfterUpdate(After):
+    attribute = "update"
+
+
+def _on_step_end(optimizer: Any, scaler: Any, end_step: Callable[[], None]) -> Callable[[], None]:
+    """A scaler skips a step that overflows, and only its `update` shows that. Returns the function that undoes it."""
+    end_step = torch.compiler.disable(end_step)
+    if scaler is not None:
+        return _AfterUpdate.join(scaler, end_step)
+    optimizer, unchecked = inner_optimizer(optimizer), [True]
+
+    @torch.compiler.disable
+    def refuse_unknown_scaler(*_: Any) -> None:
+        if unchecked and unchecked.pop() and _is_called_by_a_scaler():
+            raise PeatError("a GradScaler steps the optimizer, and its scale would be recorded; pass scaler= to attach")
+
+    hooks = ExitStack()
+    hooks.enter_context(optimizer.register_step_pre_hook(refuse_unknown_scaler))
+    hooks.enter_context(optimizer.register_step_post_hook(lambda *_: end_step()))
+    return hooks.close
+
+
+def _is_called_by_a_scaler() -> bool:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if isinstance(caller := frame.f_locals.get("self"), torch.amp.GradScaler) and caller.is_enabled():
+            return True
+    return False

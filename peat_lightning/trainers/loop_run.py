@@ -1,0 +1,122 @@
+"""What `attach` is told, or can find out, of a plain loop's run."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+from peat_lightning.messages import PeatError, log
+from peat_lightning.runtime.compilation import is_compiled
+from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.trainers.loop_passes import Passes
+
+_LOG_ROOT = "peat_logs"
+
+
+class LoopRun(Run):
+    shows_batches = False
+    passes: Passes
+
+    def __init__(
+        self,
+        model: nn.Module,
+        callbacks: Sequence[Any],
+        optimizer: Any,
+        scaler: Any,
+        first_step: int,
+        log_dir: Path | None,
+        *,
+        total_steps: int | None,
+        steps_per_epoch: int | None,
+    ) -> None:
+        _check(model, optimizer, scaler)
+        self.model, self.callbacks, self.compiled = _unwrapped(model), callbacks, is_compiled(model)
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.first_step, self.resumed = first_step, first_step > 0
+        self.has_optimizer = optimizer is not None
+        if optimizer is None:
+            total_steps, self.default_every = total_steps or first_step + 1, 1
+        if total_steps is not None and first_step >= total_steps:
+            raise PeatError(f"first_step={first_step} lies past total_steps={total_steps}, which counts the whole run")
+        self.total_steps, self._per_epoch, self.counts_epochs = total_steps, steps_per_epoch, bool(steps_per_epoch)
+        self.total_epochs = math.ceil(total_steps / steps_per_epoch) if total_steps and steps_per_epoch else None
+        scaler = scaler or _own_scaler(optimizer)
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._log_dir = log_dir
+        self._writer: SummaryWriter | None = None
+
+    def position(self, step: int, micro_batch: int) -> Position:
+        epoch, step_in_epoch = divmod(step, self._per_epoch) if self._per_epoch else (0, step)
+        return Position(step, epoch, step_in_epoch, micro_batch, axis=step)
+
+    def training_test(self) -> Callable[[], bool]:
+        return lambda: not self.passes.is_evaluating
+
+    def scaler(self) -> Any:
+        return self._scaler
+
+    def tensorboard(self) -> Any:
+        if self._writer is None and self.rank == 0:
+            folder = self._log_dir or self.own_log_dir()
+            try:
+                self._writer = SummaryWriter(str(folder))
+            except OSError as error:
+                raise PeatError(
+                    f"the log folder {str(folder)!r} cannot be made ({error}); pass another log_dir"
+                ) from None
+            log.info(f"writing a TensorBoard run; see it with: tensorboard --logdir {folder}")
+        return self._writer
+
+    def log_scalar(self, name: str, value: float, axis: int, *, elsewhere: bool) -> None:
+        """With no `log_dir`, a callback's own folder is enough, into which it copies the value."""
+        if (self._writer or self._log_dir or not elsewhere) and (writer := self.tensorboard()):
+            writer.add_scalar(name, value, axis)
+
+    def own_log_dir(self) -> Path:
+        folders = (Path(_LOG_ROOT, f"version_{index}").absolute() for index in count())
+        return next(folder for folder in folders if not folder.exists())
+
+    def earlier_profile(self, file: str) -> Path | None:
+        return None  # only the same log_dir tells which run this one continues
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """Accelerate's and Fabric's pass their steps on to torch's."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    return optimizer
+
+
+def _own_scaler(optimizer: Any) -> Any:
+    fabrics = getattr(getattr(optimizer, "_strategy", None), "precision", None)
+    return getattr(optimizer, "scaler", None) or getattr(fabrics, "scaler", None)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Layers are named as they are without DDP's, Fabric's and torch.compile's wrappers."""
+    kinds = {base.__name__ for base in type(model).__mro__}
+    if kinds & {"DistributedDataParallel", "DataParallel", "_FabricModule"}:
+        return _unwrapped(model.module)  # type: ignore[arg-type]
+    return _unwrapped(next(model.children())) if "OptimizedModule" in kinds else model
+
+
+def _check(model: nn.Module, optimizer: Any, scaler: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise PeatError(f"attach takes a module, and received a {type(model).__name__}; pass the model itself")
+    refuse_flat_parameters(model, optimizer)
+    if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in model.modules()):
+        raise PeatError("the replicas of nn.DataParallel cannot be intercepted; use DDP under torchrun")
+    if optimizer is not None and not isinstance(inner_optimizer(optimizer), torch.optim.Optimizer):
+        raise PeatError(f"optimizer is a {type(optimizer).__name__}; pass the one torch optimizer that steps last")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise PeatError(f"scaler is a {type(scaler).__name__}; pass the loop's torch.amp.GradScaler")

@@ -1,0 +1,110 @@
+"""`PEATCallback`: runtime fault injection and live scores."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+
+from peat_lightning.faults.fault import Fault
+from peat_lightning.faults.swap import Swap
+from peat_lightning.messages import PeatError, require_integer
+from peat_lightning.ops.registry import choose_ops
+from peat_lightning.profiler.profile import load_profile, to_frame
+from peat_lightning.runtime.live_session import LiveSession, LiveSettings
+from peat_lightning.runtime.run import Run
+from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.trainers.callback import TrainerCallback
+from peat_lightning.trainers.recorder import PlaybackRecorder
+from peat_lightning.verdict.verdict import Verdict
+
+
+class PEATCallback(TrainerCallback):
+    """Injects faults into training, and logs error scores and Spearman correlations to TensorBoard.
+
+    It works in Lightning's and Hugging Face's `Trainer`, and through `attach` in any loop. With no fault it only
+    observes.
+
+    Args:
+        faults: One `Fault` or `Swap`, or a list.
+        layers: The layers to observe besides the struck ones. With no fault, the default is all.
+        op: The ops to observe, or `"all"`. The default is convolutions, linear layers and norms.
+        every: `"epoch"`, or a number of optimizer steps. The default is once an epoch, or ten times in a short run.
+        golden: A clean run's recording, to measure this run's drift from.
+        seed: Decides which elements are struck. The run's own random numbers are never touched.
+        log_dir: A folder for a TensorBoard run of its own. The default is the trainer's run.
+        ranks: The processes that observe and log. The default is rank 0.
+    """
+
+    def __init__(
+        self,
+        faults: Fault | Swap | Sequence[Fault | Swap] = (),
+        *,
+        layers: str | Sequence[str] | None = None,
+        op: str | Sequence[str] | None = None,
+        every: int | str | None = None,
+        golden: str | PathLike | None = None,
+        seed: int = 0,
+        log_dir: str | PathLike | None = None,
+        ranks: int | Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(layers, op, every, ranks)
+        self._faults = _as_faults(faults)
+        if golden is not None and not isinstance(golden, str | PathLike):
+            raise PeatError(f"golden={golden!r} is not a recording; give a Recording or the path of its folder")
+        self._golden = None if golden is None else Path(golden).expanduser().absolute()
+        self._seed = require_integer("seed", seed, 0)
+        self._log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        self._chunks: list[pd.DataFrame] = []
+        self._verdicts: dict[str, dict[int, Verdict]] = {}
+        self._mailbox: TemporaryDirectory[str] | None = None
+        self._parent_mailbox: str | None = None
+
+    @property
+    def profile(self) -> pd.DataFrame:
+        """The scores so far: one row for each error in each output of each observed call."""
+        notes = sorted(Path(self._mailbox.name).iterdir()) if self._mailbox and not self._chunks else []
+        paths = [path for note in notes if (path := Path(note.read_text("utf-8"))).is_file()]
+        return pd.concat([to_frame([]), *self._chunks, *map(load_profile, paths)], ignore_index=True)
+
+    @property
+    def verdicts(self) -> dict[str, dict[int, Verdict]]:
+        """For each `Swap`, under a label such as `swap-linear`, its verdict at each observed step in this process."""
+        return {label: dict(by_step) for label, by_step in self._verdicts.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Under ddp_spawn a pickled copy does the training. It leaves word here of where its profile is.
+        self._mailbox = self._mailbox or TemporaryDirectory(prefix="peat-")
+        return {**super().__getstate__(), "_mailbox": None, "_parent_mailbox": self._mailbox.name}
+
+    def _open(self, run: Run, origin: Origin) -> Session:
+        for other in run.callbacks:
+            if isinstance(other, PlaybackRecorder) and self._golden and other.path.resolve() == self._golden.resolve():
+                raise PeatError(f"golden={str(other.path)!r} is where this run records; record to another folder")
+        ours = [other for other in run.callbacks if isinstance(other, PEATCallback)]
+        earlier = ours[: ours.index(self)]
+        settings = LiveSettings(
+            faults=self._faults,
+            earlier_faults=[fault for other in earlier for fault in other._faults],
+            layers=self._layers,
+            op=self._op,
+            golden=self._golden,
+            seed=self._seed,
+            log_dir=self._log_dir,
+            prefix=f"peat{len(earlier) + 1}" if earlier else "peat",
+        )
+        session = LiveSession(run, origin, self._every, self._ranks, settings, self._chunks, self._verdicts)
+        if session.logs and self._parent_mailbox and Path(self._parent_mailbox).is_dir():
+            Path(self._parent_mailbox, f"{run.rank:06d}").write_text(str(session.logs.files.profile_path), "utf-8")
+        return session
+
+
+def _as_faults(faults: Fault | Swap | Sequence[Fault | Swap] | None) -> list[Fault | Swap]:
+    listed = list(faults) if isinstance(faults, list | tuple) else [] if faults is None else [faults]
+    for fault in listed:
+        if not isinstance(fault, Fault | Swap):
+            raise PeatError(f"faults holds {fault!r}, which is not a Fault or a Swap; write, for instance, Fault('rv')")
+        choose_ops(fault.op)
+    return listed  # type: ignore[return-value]

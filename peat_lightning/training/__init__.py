@@ -1,1 +1,0 @@
-"""The callbacks, an adapter for each trainer, and the interception of layers."""

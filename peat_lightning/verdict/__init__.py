@@ -1,0 +1,1 @@
+"""Our verdict on a kernel, or on what a device computed."""

@@ -1,0 +1,206 @@
+"""Everything that is tried with one call. It depends on no other call, so processes can share the work."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from peat_lightning.budgets.replayed import Unreplayable
+from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.ops.running import full_fp32, run
+from peat_lightning.profiler.context import Row, call_context
+from peat_lightning.profiler.scores import score
+from peat_lightning.profiler.work import replaying
+from peat_lightning.verdict.blindness import WITHOUT_BLIND_ROWS, Blindness, blind_results, without_blind_rows
+from peat_lightning.verdict.crashes import Breach
+from peat_lightning.verdict.kernels import Kernel
+from peat_lightning.verdict.measure import Measurement, error_of, measure
+from peat_lightning.verdict.memory import same_bits
+from peat_lightning.verdict.options import Options
+from peat_lightning.verdict.reference import Reference, as_real, reference_for
+from peat_lightning.verdict.subjects import Subject
+from peat_lightning.verdict.trial import Trial, run_kernel
+
+KERNEL = "kernel"
+#: The call as it was recorded or given, and the same again.
+RECORDED, REPEAT, POISONED = "recorded", "a repeated call", "NaN in fresh memory"
+#: A larger call is not replayed a second time only to say whether the pass is a strict one.
+_MOST_FOR_STRICTNESS = 2**20
+
+
+@dataclass
+class Examination:
+    dtypes: list[str]
+    #: The phase of each result that the call has, or would have with a backward pass.
+    phases: dict[str, str]
+    is_replayed: bool = False
+    #: Whether the reference changes arguments in place, as an optimizer's step does.
+    updates: bool = False
+    #: Why the call could not be judged, unless the kernel refused it.
+    obstacle: str | None = None
+    #: Operands that were frozen in training, and that the kernel has no gradient for.
+    constants: frozenset[str] = frozenset()
+    #: By variation and result.
+    measurements: dict[tuple[str, str], Measurement] = field(default_factory=dict)
+    breaches: list[tuple[str, Breach]] = field(default_factory=list)
+    #: The results whose answer was not all zero, in the call or in a variation, and those that are blind in the call.
+    informative: set[str] = field(default_factory=set)
+    blind: dict[str, Blindness] = field(default_factory=dict)
+    #: Each variation that the kernel was run on, with its family.
+    variations: dict[str, str | None] = field(default_factory=dict)
+    #: Whether `strict=True` would pass the call too. None if that was not found out.
+    is_strict: bool | None = None
+    rows: list[Row] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, call: Call) -> "Examination":
+        dtypes = [*([call.autocast] if call.autocast else []), *call.dtypes]
+        names = [str(dtype).removeprefix("torch.") for dtype in dict.fromkeys(dtypes)]
+        return cls(names, {operand.gradient: operand.phase for operand in call.differentiable})
+
+    def phase_of(self, result: str) -> str:
+        return self.phases.get(result, "fwd")
+
+    def was_refused(self, variation: str = RECORDED) -> bool:
+        return any(name == variation and breach.kind == "refusal" for name, breach in self.breaches)
+
+    @property
+    def is_clean(self) -> bool:
+        return not any(measured.excess for measured in self.measurements.values())
+
+    def judge(self, variation: str, results: Results, reference: Reference, known: Results | None = None) -> None:
+        """Results that are those of `known`, bit for bit, need no second judgement."""
+        self.phases |= {operand.gradient: operand.phase for operand in reference.call.differentiable}
+        for name, result in results.items():
+            if known and name in known and same_bits(result, known[name]):
+                continue
+            is_state = name in reference.updated and isinstance(reference.call.op, BuiltinOp)
+            measured = measure(result, name, reference)
+            if is_state and measured.excess:
+                is_stale = same_bits(result, reference.call[name])
+                kind, verb = ("stale_state", "never updates {}") if is_stale else ("mismatch", "updates {} wrongly")
+                self.breaches.append((variation, Breach(kind, "fwd", name, "it " + verb.format(name))))
+            elif not is_state:
+                self.measurements[variation, name] = measured
+                if name not in self.informative and reference.answers[name].any():
+                    self.informative.add(name)
+
+
+class Examiner:
+    """Runs the kernel on one subject's calls, and keeps what it finds."""
+
+    def __init__(self, kernel: Kernel, subject: Subject, options: Options) -> None:
+        self.kernel, self.subject, self.options = kernel, subject, options
+        self.call = subject.load()
+        self.found = Examination.of(self.call)
+        self.first = self._last = Trial()
+
+    def examine_as_given(self) -> bool:
+        """Returns whether the kernel took the call, so that it is worth varying."""
+        if self.subject.stored and not self.call.input.numel():
+            return False
+        self.reference = reference = reference_of(self.subject, self.call, self.options, self.found)
+        if self.found.obstacle:
+            return False
+        self.first = self.run(RECORDED, self.call, reference, poison=False)
+        if self._lacks_only_unasked_gradients():
+            self.call, self.found = self.call.as_asked(), replace(self.found, breaches=[])
+            self.found.constants = self.call.constants
+            self.first = self.run(RECORDED, self.call, reference, poison=False)
+        self.found.judge(RECORDED, self.first.results, reference)
+        self.found.rows = list(profile_rows(self.subject, reference, self.first.results, self.found))
+        if not self.first.stopped:
+            self._repeat()
+            self._look_past_blindness()
+            self._test_strictness()
+        return not self.first.stopped
+
+    def run(self, variation: str, call: Call, reference: Reference, family: str | None = None, **how: object) -> Trial:
+        where = (f", with {variation}" if variation != RECORDED else "") + (
+            f", at step {self.subject.step} of {self.subject.layer!r}" if self.subject.stored else ""
+        )
+        trial = run_kernel(self.kernel, call, reference, where=where, **how)  # type: ignore[arg-type]
+        for name in self._last.overwritten():
+            message = f"the {name} of an earlier call changed when it ran again, so the two share a buffer"
+            trial.breaches.append(Breach("shared_buffer", self.found.phase_of(name), name, message))
+        # What is the caller's own memory, or was changed by its own backward pass, is judged as a mutation.
+        trial.returned = {name: t for name, t in trial.returned.items() if name not in trial.overwritten()}
+        self._last = trial
+        self.found.variations[variation] = family
+        self.found.breaches += [(variation, breach) for breach in trial.breaches]
+        return trial
+
+    def _lacks_only_unasked_gradients(self) -> bool:
+        """A kernel for frozen weights may have no dW, or refuse to give one."""
+        unasked = {o.gradient for o in self.call.differentiable if o.argument not in self.call.requires_grad}
+        lacking = [breach for breach in self.first.breaches if breach.kind in ("missing_gradient", "refusal")]
+        can_do_without = bool(unasked and self.call.grad_outputs) and len(unasked) < len(self.call.differentiable)
+        return can_do_without and bool(lacking) and all(breach.output in (*unasked, None) for breach in lacking)
+
+    def _repeat(self) -> None:
+        again = self.run(REPEAT, self.call, self.reference, poison=False).results
+        self.found.judge(REPEAT, again, self.reference, known=self.first.results)
+        for name in (name for name in again if (REPEAT, name) in self.found.measurements):
+            message = f"{name} differs between two calls on the same data"
+            self.found.breaches.append((REPEAT, Breach("nondeterminism", self.found.phase_of(name), name, message)))
+        poisoned = self.run(POISONED, self.call, self.reference).results
+        self.found.judge(POISONED, poisoned, self.reference, known=self.first.results)
+
+    def _look_past_blindness(self) -> None:
+        self.found.blind = blind_results(self.reference)
+        gradients = [name for name in self.found.blind if self.found.phase_of(name) != "fwd"]
+        if (self.found.blind and (call := without_blind_rows(self.reference))) and any(self.call.grad_outputs):
+            reference = reference_for(call, self.options)
+            trial, still = self.run(WITHOUT_BLIND_ROWS, call, reference), blind_results(reference)
+            self.found.judge(WITHOUT_BLIND_ROWS, trial.results, reference)
+            for name in gradients:
+                if name not in still and name in trial.results and reference.answers[name].any():
+                    del self.found.blind[name]
+
+    def _test_strictness(self) -> None:
+        reference, results = self.reference, self.first.results
+        if self.options.strict or reference.dtype == torch.float32 or not self.found.is_clean:
+            return
+        if any(_is_far_from_strict(result, name, reference) for name, result in results.items()):
+            self.found.is_strict = False
+        elif sum(result.numel() for result in results.values()) <= _MOST_FOR_STRICTNESS:
+            strict = reference_for(reference.call, replace(self.options, strict=True))
+            self.found.is_strict = not any(measure(result, name, strict).excess for name, result in results.items())
+
+
+def reference_of(subject: Subject, call: Call, options: Options, found: Examination) -> Reference:
+    """Notes in `found` what kind of reference it is, and any obstacle."""
+    try:
+        with replaying(subject.stored or "the reference"):
+            reference = reference_for(call, options)
+            found.obstacle = reference.obstacle
+    except Unreplayable as error:
+        raise Unreplayable(f"{error} (in {subject.layer!r})" if subject.stored else str(error)) from None
+    found.is_replayed = reference.is_replayed
+    found.updates = bool(reference.updated) and not isinstance(call.op, BuiltinOp)
+    return reference
+
+
+def _is_far_from_strict(result: torch.Tensor, name: str, reference: Reference) -> bool:
+    answer, budget = reference.answers[name], reference.budgets[name]
+    beyond = error_of(result, answer).abs_().sub_(answer.abs(), alpha=reference.unit).sub_(budget.summation)
+    return 100 * int((beyond > budget.limit / 16).sum()) > max(answer.numel(), 100)
+
+
+def profile_rows(subject: Subject, reference: Reference, results: Results, found: Examination) -> Iterator[Row]:
+    call, golden = reference.call, {}
+    if subject.stored and call.op is subject.stored.op:  # the paper's unit is the error of plain FP32
+        with full_fp32(call.input.device), replaying(subject.stored):
+            golden = run(call.to(torch.float32))
+    context = call_context(call) | subject.place
+    for name, result in results.items():
+        if (RECORDED, name) in found.measurements:
+            answer, phase = reference.answers[name], found.phase_of(name)
+            scores = score(as_real(result).to(answer.device), answer)
+            floor = score(as_real(golden[name]).to(answer.device), answer).top10 if name in golden else 0.0
+            labels = {"error": KERNEL, "phase": phase, "output": name}
+            labels |= {"relative": scores.top10 / floor if floor else math.nan}  # type: ignore[dict-item]
+            scores = scores.divided(1 if phase == "fwd" else call.loss_scale)
+            yield {**context, **labels, **scores._asdict(), "budget_used": found.measurements[RECORDED, name].used}

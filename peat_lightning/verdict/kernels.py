@@ -1,0 +1,153 @@
+"""Whatever the user hands over as a kernel, as a function that takes the op's call."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from peat_lightning.messages import PeatError, listing, one_line
+from peat_lightning.ops.blueprint import Blueprint
+from peat_lightning.ops.call import Call
+from peat_lightning.ops.function import call_module, plain_function
+from peat_lightning.ops.op import BuiltinOp, Op
+from peat_lightning.ops.registered import ModuleWithReference, WholeModule
+from peat_lightning.torch_names import WRAPPER_NAMES
+
+Kernel = Callable[..., Any]
+
+
+def as_function(given: Any, role: str) -> Kernel:
+    if isinstance(given, type) and issubclass(given, torch.autograd.Function):
+        return AppliedFunction(given)
+    if isinstance(given, type) and issubclass(given, nn.Module):
+        raise PeatError(f"{role}={given.__name__} is a class; pass an instance of it")
+    if not callable(given):
+        raise PeatError(f"{role}={given!r} is not a function")
+    return given
+
+
+def name_of(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else plain_function(function)
+    name = getattr(function, "__name__", type(function).__name__)
+    return name if name.isidentifier() else "function"
+
+
+def as_kernel(kernel: Any, op: Op) -> Kernel:
+    """A kernel that cannot take the op's call is a mistake in its use, and not a refusal."""
+    function = as_function(kernel, "kernel")
+    if op.function is call_module and isinstance(function, nn.Module):
+        return ModuleKernel(function)
+    if op.function is call_module and not isinstance(op, WholeModule):
+        return partial(_without_module, function)
+    if isinstance(function, nn.Module) and function.state_dict():
+        raise PeatError(
+            f"the kernel is a module with {listing(function.state_dict(), most=3)}, and the reference has no place for "
+            "them; give a module as the reference too, or pass the parameters to both as arguments"
+        )
+    if isinstance(op, BuiltinOp | ModuleWithReference):
+        require_fit(function, op.name, *op.form)
+    return function
+
+
+def require_fit(kernel: Kernel, op: str, positional: tuple[str, ...], keywords: tuple[str, ...]) -> None:
+    if problem := misfit(kernel, len(positional), keywords):
+        call = ", ".join([*positional, *(["*", *keywords] if keywords else [])])
+        raise PeatError(f"the kernel, {name_of(kernel)}, cannot be called as {op}({call}): {problem}; wrap it")
+
+
+def misfit(kernel: Kernel, positional: int, keywords: tuple[str, ...]) -> str | None:
+    """Why the kernel cannot take such a call, if that can be told without calling it."""
+    if isinstance(kernel, ModuleKernel):
+        return misfit(kernel.module.forward, positional - 1, keywords)
+    try:
+        signature = inspect.signature(kernel, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return None
+    try:
+        signature.bind(*range(positional), **dict.fromkeys(keywords))
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _without_module(kernel: Kernel, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if held := module.state_dict():
+        raise TypeError(f"the reference holds {listing(held, most=3)}, so the kernel must be a module with the same")
+    return kernel(*args, **kwargs)
+
+
+class AppliedFunction:
+    """An `autograd.Function`, whose `apply` may take no keywords."""
+
+    def __init__(self, function: type[torch.autograd.Function]) -> None:
+        self.function, self.__name__ = function, function.__name__
+        parameters = list(inspect.signature(function.forward).parameters.values())
+        has_context = function.setup_context is torch.autograd.Function.setup_context
+        takes_context = has_context and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
+        self.__signature__ = inspect.Signature(parameters[takes_context:])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Its backward pass returns a gradient for each parameter, so those with defaults are passed too.
+        (bound := self.__signature__.bind(*args, **kwargs)).apply_defaults()
+        return self.function.apply(*bound.args, **bound.kwargs)
+
+
+class ModuleKernel:
+    """A copy of the user's module, which computes with the tensors and in the mode of the reference's."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.original, self.__name__ = module, type(module).__name__
+        held = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
+        try:
+            self.module = copy.deepcopy(module, held)  # a call replaces those tensors, so they need no copy
+        except Exception as error:
+            raise PeatError(f"the kernel's module cannot be copied ({one_line(error)}); pass a function") from error
+        self._own_buffers = {name: buffer.clone() for name, buffer in module.named_buffers(remove_duplicate=False)}
+
+    def require_match(self, call: Call) -> None:
+        blueprint = call[call.form.positional[0]]
+        assert isinstance(blueprint, Blueprint)
+        ours, theirs = _parameters(self.module), _parameters(blueprint.build(call.tensors))
+        for side, lacking in (("kernel", theirs.keys() - ours.keys()), ("reference", ours.keys() - theirs.keys())):
+            if lacking:
+                raise PeatError(
+                    f"the two modules' parameters differ: the {side} lacks {listing(sorted(lacking))}; "
+                    "give them the same names, or compare two functions that take the parameters as arguments"
+                )
+        if name := next((name for name in ours if ours[name].shape != theirs[name].shape), None):
+            raise PeatError(
+                f"the two modules' parameters differ: {name!r} is {tuple(ours[name].shape)} in the kernel and "
+                f"{tuple(theirs[name].shape)} in the reference; build both with the same sizes"
+            )
+
+    def __call__(self, reference: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        given = _parameters(reference) | _by_plain_name(reference.named_buffers(remove_duplicate=False))
+        modes = _by_plain_name((name, part.training) for name, part in reference.named_modules())
+        for name, part in self.module.named_modules():
+            part.training = modes.get(_plain(name), reference.training)
+        device = next(iter(given.values())).device if given else None
+        tensors = {name: given[_plain(name)] for name, _ in self.module.named_parameters(remove_duplicate=False)}
+        tensors |= {name: given.get(_plain(name), own.to(device)) for name, own in self._own_buffers.items()}
+        # They stay in place for the backward pass, in which a checkpointed module runs again.
+        for name, tensor in tensors.items():
+            owner, _, leaf = name.rpartition(".")
+            part = self.module.get_submodule(owner)
+            (part._parameters if leaf in part._parameters else part._buffers)[leaf] = tensor  # type: ignore[assignment]
+        return self.module(*args, **kwargs)
+
+
+def _plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+
+
+def _by_plain_name(named: Any) -> dict[str, Any]:
+    return {_plain(name): value for name, value in named}
+
+
+def _parameters(module: nn.Module) -> dict[str, Tensor]:
+    return _by_plain_name(module.named_parameters(remove_duplicate=False))

@@ -1,0 +1,145 @@
+"""Other values in the integer arguments, which are indices, counts, offsets or steps."""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peat_lightning.ops.call import Call
+from peat_lightning.ops.function import FunctionOp
+from peat_lightning.ops.trees import Slot
+from peat_lightning.verdict.variations.variation import Variation, noise, rehearsed, varied
+
+IGNORED = -100
+
+
+class Meaning(Enum):
+    #: Parts of an axis, their running totals, each of its places once, or anything else.
+    COUNTS, OFFSETS, PERMUTATION, OTHER = auto(), auto(), auto(), auto()
+
+
+def is_integral(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
+
+
+def numbers_in(value: Any) -> list[int] | None:
+    """Of a short vector of whole numbers, be it a tensor or a list."""
+    if isinstance(value, Tensor):
+        return value.tolist() if is_integral(value) and value.dim() == 1 and len(value) else None
+    is_list = isinstance(value, list | tuple) and len(value) > 1 and all(type(item) is int for item in value)
+    return list(value) if is_list else None
+
+
+def meaning_of(value: Any, lengths: Sequence[int]) -> tuple[Meaning, int]:
+    """Also the length that the numbers add up to."""
+    if (numbers := numbers_in(value)) and min(numbers) >= 0 and len(numbers) > 1:
+        if sorted(numbers) == list(range(len(numbers))) and len(numbers) > 3:
+            return Meaning.PERMUTATION, len(numbers)
+        if numbers[-1] in lengths and numbers == sorted(numbers) and numbers[0] < numbers[-1]:
+            return Meaning.OFFSETS, numbers[-1]
+        if sum(numbers) in lengths and sum(numbers) > len(numbers):
+            return Meaning.COUNTS, sum(numbers)
+    return Meaning.OTHER, 0
+
+
+def shared_out(value: Any, meaning: Meaning, shares: Sequence[float], total: int) -> Any:
+    """Counts or offsets like `value`, which divide `total` in these shares."""
+    ends = [round(total * part / (sum(shares) or 1)) for part in accumulate(shares)]
+    if meaning is Meaning.OFFSETS:
+        numbers = [0, *ends] if len(ends) < len(value) else ends
+    else:
+        numbers = [end - start for start, end in pairwise([0, *ends])]
+    return value.new_tensor(numbers) if isinstance(value, Tensor) else type(value)(numbers)
+
+
+def parts_of(value: Any, meaning: Meaning) -> list[int]:
+    numbers = numbers_in(value) or []
+    if meaning is Meaning.COUNTS:
+        return numbers
+    return [end - start for start, end in pairwise(numbers if numbers[0] == 0 else [0, *numbers])]
+
+
+def lengths_in(call: Call) -> list[int]:
+    return list(dict.fromkeys(length for tensor in call.tensors.values() for length in tensor.shape))
+
+
+def integers(call: Call) -> Iterator[Variation]:
+    if not isinstance(call.op, FunctionOp):
+        return
+    for name, value in call.arguments.items():
+        meaning, total = meaning_of(value, lengths_in(call))
+        if meaning in (Meaning.COUNTS, Meaning.OFFSETS):
+            shares = [(1.2, 0.35, 1.0, 0.15, 0.6)[index % 5] for index in range(len(parts_of(value, meaning)))]
+            for label, own in ((f"uneven {name}", shares), (f"a zero in {name}", [shares[0], 0, *shares[2:]])):
+                if len(shares) > 1:
+                    yield Variation(label, partial(varied, call, {name: shared_out(value, meaning, own, total)}))
+        elif meaning is Meaning.OTHER and isinstance(value, Tensor) and is_integral(value) and value.numel() > 1:
+            yield Variation(f"a zero in {name}", partial(_with_zero, call, name))
+            yield Variation(f"{IGNORED} in {name}", partial(_with_ignored, call, name))
+            yield Variation(f"an unused value in {name}", partial(_without_a_value, call, name))
+        if meaning is Meaning.OTHER and (uneven := _uneven(call, name)):
+            yield Variation(f"uneven {name}", partial(varied, call, uneven))
+
+
+def has_distinct_rows(tensor: Tensor) -> bool:
+    """As the experts that top-k picks for a token are."""
+    return tensor.dim() > 1 and tensor.shape[-1] > 1 and bool(tensor.sort().values.diff().ne(0).all())
+
+
+def _keeping_structure(call: Call, name: str, changed: Tensor) -> Call | None:
+    tensor = call[name]
+    was_sorted = tensor.shape[-1] > 3 and bool((tensor.diff() >= 0).all())
+    breaks = (was_sorted and bool((changed.diff() < 0).any())) or (
+        len(tensor) >= 8 and has_distinct_rows(tensor) and not has_distinct_rows(changed)
+    )
+    return None if breaks or torch.equal(tensor, changed) else varied(call, {name: changed})
+
+
+def _with_zero(call: Call, name: str) -> Call | None:
+    changed = call[name].clone(memory_format=torch.contiguous_format)
+    changed.view(-1)[0] = 0
+    return _keeping_structure(call, name, changed)
+
+
+def _without_a_value(call: Call, name: str) -> Call | None:
+    """Among few values, as of experts, one that nothing is sent to."""
+    tensor, used = call[name], call[name].unique()
+    if not 2 < len(used) <= tensor.numel() / 4 or used[0] < 0:
+        return None
+    if not has_distinct_rows(tensor):
+        return _keeping_structure(call, name, tensor.masked_fill(tensor == used[1], used[0]))
+    absent = (tensor[..., None] != used).all(-2).int().argmax(-1, keepdim=True)  # the first that the row lacks
+    return _keeping_structure(call, name, torch.where(tensor == used[1], used[absent], tensor))
+
+
+def _with_ignored(call: Call, name: str) -> Call | None:
+    """Only where the reference knows the value. Elsewhere it is an index from the end, which no kernel promises."""
+    chosen = noise(call[name].shape, call[name].device) > 0.2
+    refuses_others = rehearsed(call.replace({name: call[name].masked_fill(chosen, IGNORED + 1)})) is None
+    if not (refuses_others or _mentions_ignored(call)) or not chosen.any():
+        return None
+    return varied(call, {name: call[name].masked_fill(chosen, IGNORED)})
+
+
+def _mentions_ignored(call: Call) -> bool:
+    function, signature = call.op.function, getattr(call.op, "signature", None)
+    defaults = [parameter.default for parameter in signature.parameters.values()] if signature else []
+    constants = getattr(getattr(function, "__code__", None), "co_consts", ())
+    return any(type(value) is int and value == IGNORED for value in (*call.arguments.values(), *defaults, *constants))
+
+
+def _uneven(call: Call, name: str) -> dict[str, Any]:
+    """Steps that are equal in the example, as numbers, as a vector or as a list of scalar tensors."""
+    value = call[name]
+    if isinstance(value, list | tuple) and len(value) > 1 and all(isinstance(item, Slot) for item in value):
+        scalars = {item.name: call[item.name] for item in value}
+        if all(t.numel() == 1 and float(t) == int(t) for t in scalars.values()):
+            return {value[0].name: scalars[value[0].name] + 499} if len({*map(float, scalars.values())}) == 1 else {}
+    if (numbers := numbers_in(value)) and len(set(numbers)) == 1 < len(numbers) and not isinstance(value, tuple):
+        uneven = [numbers[0] + 499, *numbers[1:]]
+        return {name: value.new_tensor(uneven) if isinstance(value, Tensor) else uneven}
+    return {}

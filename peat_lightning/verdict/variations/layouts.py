@@ -1,0 +1,108 @@
+"""The same values, laid out otherwise in memory."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from peat_lightning.ops.call import Call
+from peat_lightning.recording.tensors import with_strides
+from peat_lightning.verdict.variations.variation import Judged, Variation, free_tensors, groups, rehearsed, varied
+
+Layout = Callable[[Tensor], Tensor]
+#: In elements. Both keep the 16-byte alignment that any view of whole rows has.
+_OFFSET, _PADDING = 64, 16
+
+
+def _sliced(tensor: Tensor) -> Tensor:
+    return with_strides(tensor, tuple(2 * stride for stride in tensor.contiguous().stride()), tensor.device)
+
+
+def _padded_rows(tensor: Tensor) -> Tensor:
+    """As one third of a fused projection is: dense rows, with gaps between."""
+    if tensor.dim() < 2:
+        return tensor
+    wider = torch.empty(*tensor.shape[:-1], tensor.shape[-1] + _PADDING, device="meta")
+    return with_strides(tensor, wider.stride(), tensor.device)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    if tensor.dim() < 2:
+        return tensor
+    first, second = (0, 1) if tensor.shape[-2:].numel() == 1 else (-2, -1)
+    return tensor.transpose(first, second).contiguous().transpose(first, second)
+
+
+def _permuted(tensor: Tensor) -> Tensor:
+    """As attention's heads are, once they are split off."""
+    return tensor.transpose(-3, -2).contiguous().transpose(-3, -2) if tensor.dim() > 2 else tensor
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 3 else tensor
+
+
+def _offset(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(_OFFSET + tensor.numel())[_OFFSET:].view(tensor.shape).copy_(tensor)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _expanded(tensor: Tensor, dim: int) -> Tensor:
+    return tensor.narrow(dim, 0, 1).contiguous().expand_as(tensor) if tensor.dim() and tensor.numel() else tensor
+
+
+_EACH: Mapping[str, Layout] = {
+    "a sliced {}": _sliced,
+    "a transposed {}": _transposed,
+    "a permuted {}": _permuted,
+    "padded rows in {}": _padded_rows,
+    "a storage offset in {}": _offset,
+}
+_ALL: Mapping[str, Layout] = {
+    "contiguous operands": _dense,
+    "transposed operands": _transposed,
+    "channels-last operands": _channels_last,
+}
+
+
+def layouts(call: Call) -> Iterator[Variation]:
+    named = groups(call, lambda name, tensor: tensor.numel() > 1)
+    for name, layout in _ALL.items():
+        yield Variation(name, partial(_laid_out, call, layout, list(call.tensors), True), Judged.AS_BEFORE)
+    for label, members in (*named.items(), ("dO", [])):
+        for name, layout in _EACH.items():
+            yield Variation(
+                name.format(label), partial(_laid_out, call, layout, members, not members), Judged.AS_BEFORE
+            )
+    yield Variation("an expanded dO", partial(_with_gradients, call, partial(_expanded, dim=-1)))
+    yield Variation("the dO of a sum", partial(_with_gradients, call, lambda t: t.new_ones(()).expand_as(t)))
+    inputs = [name for name in call.tensors if name in free_tensors(call) and call[name].dim() > 1]
+    for name in [o.argument for o in call.operands if o.argument in inputs and o.phase == "input_grad"][:3]:
+        yield Variation(f"an expanded {name}", partial(_with_expanded, call, name))
+
+
+def _laid_out(call: Call, layout: Layout, names: Sequence[str], with_gradients: bool) -> Call | None:
+    changed = call.replace({name: layout(call[name]) for name in names if call[name].dim()})
+    if with_gradients:
+        changed = changed.but(grad_outputs={n: layout(t) if t.dim() else t for n, t in call.grad_outputs.items()})
+    before, after = ([*each.tensors.values(), *each.grad_outputs.values()] for each in (call, changed))
+    is_new = list(map(_layout_of, before)) != list(map(_layout_of, after))
+    return changed if is_new and (not names or rehearsed(changed)) else None
+
+
+def _layout_of(tensor: Tensor) -> list[int]:
+    strides = (stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    return [int(tensor.storage_offset()), *strides]
+
+
+def _with_gradients(call: Call, change: Layout) -> Call | None:
+    changed = {name: change(tensor) for name, tensor in call.grad_outputs.items()}
+    return varied(call.but(grad_outputs=changed, loss_scale=1.0)) if changed else None
+
+
+def _with_expanded(call: Call, name: str) -> Call | None:
+    return varied(call, {name: _expanded(call[name], 0)}) if len(call[name]) > 1 else None

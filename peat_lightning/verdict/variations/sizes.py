@@ -1,0 +1,142 @@
+"""Other sizes: the edges, the tails and the long sums that powers of two never meet."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import combinations
+
+import torch
+
+from peat_lightning.ops.call import Call
+from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.verdict.variations.integers import lengths_in
+from peat_lightning.verdict.variations.resizing import Axis, resizable_lengths, resized, with_length, work_of
+from peat_lightning.verdict.variations.variation import Variation, free_tensors, is_real, varied
+
+#: Variations run on a copy that is cropped to this much work, and grow to no more than the second. See `work_of`.
+MOST_WORK, MOST_GROWN_WORK = 2**19, 2**21
+#: Cropping stops here, since kernels are built for a few widths of a head.
+_LEAST_LENGTH = 64
+#: A long axis is odd, and longer than any usual block.
+_LONG, _GROWTH = 4099, 16
+_MOST_LENGTHS, _MOST_AXES = 6, 8
+
+
+def cropped(call: Call) -> Call:
+    """The call itself if it is small enough, or cannot be cropped."""
+    return varied(small) or call if (small := _cropped_to(call, MOST_WORK)) is not call else call
+
+
+def _cropped_to(call: Call, most: int, spared: int | None = None, least: int = _LEAST_LENGTH) -> Call:
+    """The longest axis is halved again and again, until there is no more than `most` work."""
+    refused = {spared}
+    while work_of(call) > most:
+        known = lengths_in(call)
+        lengths = [length for length in resizable_lengths(call) if length > least and length not in refused]
+        if not lengths:
+            return (
+                call if least <= 2 else _cropped_to(call, most, spared, least=2) if work_of(call) > 4 * most else call
+            )
+        length = max(lengths)
+        # Lengths that differ must not become equal, or they would be varied together.
+        halves = (max(length // 2 // step * step, 2) - step * lower for step in (16, 1) for lower in range(3))
+        half = next((half for half in halves if 2 < half < length and half not in known and 4 * half > length), 2)
+        smaller = with_length(call, length, half)
+        call, refused = smaller or call, refused if smaller else refused | {length}
+    return call
+
+
+def sizes(call: Call) -> Iterator[Variation]:
+    lengths = sorted(resizable_lengths(call), reverse=True)[:_MOST_LENGTHS]
+    for length in lengths:
+        axes = _axes_named(call, length)
+        odd = length - 1 if length % 2 == 0 and length > 2 else 3 if length == 2 else None
+        yield Variation(f"{axes} of length 1", partial(_single, call, length))
+        for new in filter(None, dict.fromkeys((2 if length > 2 else None, odd))):
+            yield Variation(f"{axes} of length {new}", partial(_resized, call, length, new))
+        yield Variation(f"a much longer {axes}", partial(_grown, call, length))
+    if call.input.dim() > 1 and len(call.input) in lengths:
+        yield Variation("no rows", partial(_empty, call))
+    yield from _broadcasts(call)
+
+
+def _axes_named(call: Call, length: int) -> str:
+    name, tensor = next((name, tensor) for name, tensor in call.tensors.items() if length in tensor.shape)
+    return f"axis {tensor.shape.index(length)} of {name}"
+
+
+def _resized(call: Call, length: int, new: int) -> Call | None:
+    return varied(with_length(call, length, new))
+
+
+def _single(call: Call, length: int) -> Call | None:
+    """An axis of 1 broadcasts, so the reference's consent counts only if it takes another length too."""
+    return _resized(call, length, 1) if with_length(call, length, 2 if length > 2 else 3) else None
+
+
+def _empty(call: Call) -> Call | None:
+    rows = len(call.input)
+    is_batch = not any(rows in call[o.argument].shape for o in call.operands if o.phase == "weight_grad")
+    return _resized(call, rows, 0) if is_batch else None
+
+
+def _grown(call: Call, length: int) -> Call | None:
+    """The other axes give way. The work is foretold from a doubling, so that no huge call is ever made."""
+    wanted = max(_LONG, _GROWTH * length + 3)
+    small = _cropped_to(call, MOST_GROWN_WORK * length // wanted, spared=length)
+    sizes, grown = [length], [small]
+    while sizes[-1] < wanted:
+        step = min(wanted, 4 * sizes[-1] + 3 if len(sizes) > 1 else 2 * length + 1)
+        works = [work_of(each) for each in grown[-2:]]
+        order = 1 if len(works) < 2 else _order(works, sizes[-2:])
+        if works[-1] * (step / sizes[-1]) ** order > MOST_GROWN_WORK or not (
+            longer := with_length(small, length, step)
+        ):
+            break
+        sizes.append(step)
+        grown.append(longer)
+    return varied(grown[-1]) if len(grown) > 1 else None
+
+
+def _order(works: list[int], sizes: list[int]) -> int:
+    """Whether the work grows with the length, or with its square."""
+    return 2 if works[1] / works[0] > 1.1 * sizes[1] / sizes[0] else 1
+
+
+def _broadcasts(call: Call) -> Iterator[Variation]:
+    """A table that all samples share in the example may be one for each sample in training."""
+    first, free = call.input, free_tensors(call)
+    if first.dim() < 3 or isinstance(call.op, BuiltinOp):
+        return
+    shared = [name for name, t in call.tensors.items() if t.dim() > 2 and len(t) == 1 and name not in call.parameters]
+    if len(first) == 1:
+        yield Variation("several samples", partial(_for_each_sample, call, shared, 3))
+    for name in [name for name in shared if name not in free][:1] if len(first) > 1 else ():
+        alike = [other for other in shared if call[other].shape == call[name].shape and is_real(call[other])]
+        yield Variation(f"a {name} for each sample", partial(_for_each_sample, call, alike, len(first)))
+
+
+def _for_each_sample(call: Call, names: list[str], samples: int) -> Call | None:
+    changed = {}
+    for name in names:
+        tensor = call[name]
+        factors = 1 - 0.3 * (torch.arange(samples, device=tensor.device) % 3).view(-1, *[1] * (tensor.dim() - 1))
+        is_mask = not is_real(tensor) or float(tensor.float().abs().max()) > 1e4
+        changed[name] = torch.cat([tensor] * samples) if is_mask else (tensor * factors).to(tensor.dtype)
+    return varied(call, changed) if changed else None
+
+
+def shapes(call: Call) -> Iterator[Variation]:
+    """Axes that are equal in the example, apart, in the smallest sets that the reference allows."""
+    for length in sorted(resizable_lengths(call), reverse=True)[:_MOST_LENGTHS]:
+        axes = [(name, dim) for name, t in call.tensors.items() for dim, own in enumerate(t.shape) if own == length]
+        lengths, taken = {length: length // 2 + 1 if length > 3 else length + 1}, set[Axis]()
+        for size in range(1, len(axes) // 2 + 1) if len(axes) <= _MOST_AXES else ():
+            for chosen in combinations(axes, size):
+                if not taken & {*chosen} and resized(call, lengths, chosen):
+                    taken |= {*chosen}
+                    label = " and ".join(f"axis {dim} of {name}" for name, dim in chosen)
+                    yield Variation(f"another length in {label} alone", partial(_apart, call, lengths, chosen))
+
+
+def _apart(call: Call, lengths: Mapping[int, int], axes: tuple[Axis, ...]) -> Call | None:
+    return varied(resized(call, lengths, axes))

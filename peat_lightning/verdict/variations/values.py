@@ -1,0 +1,135 @@
+"""Other values in the floating tensors: the extremes, zeros and ties that random normal data never has."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from peat_lightning.ops.call import Call
+from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.verdict.variations.variation import Judged, Variation, free_tensors, groups, is_real, noise, varied
+
+SHIFTED_MEAN = "a shifted mean"
+#: Root mean squares, as powers of two. At 2^9 squares overflow FP16, and `exp` overflows FP32. At 2^-10 `eps` counts.
+_LARGE, _SMALL = (9, 6, 3), (-10, -6)
+#: As far as the dtype still resolves the spread.
+_SHIFTS = {torch.float32: 512, torch.float64: 512}
+_HALF_SHIFT, _OUTLIER = 16, 64
+
+Change = Callable[[Tensor], Tensor | None]
+
+
+def values(call: Call) -> Iterator[Variation]:
+    free, state = free_tensors(call), call.op.state if isinstance(call.op, BuiltinOp) else ()
+    for label, names in groups(call, lambda name, t: name not in state and _can_be_scaled(t, name in free)).items():
+        yield Variation(f"a much larger {label}", partial(_rescaled, call, names, _LARGE))
+        yield Variation(f"a much smaller {label}", partial(_rescaled, call, names, _SMALL))
+    if constant := [name for name in call.tensors if name in free and _is_constant(call[name])]:
+        # A young norm's weight is all ones and its bias all zeros, and a kernel could ignore both.
+        yield Variation("other parameters", partial(_changed, call, constant, _roughened))
+    for label, names in groups(call, lambda name, tensor: name in free and tensor.numel() > 1).items():
+        yield Variation(f"a zero row in {label}", partial(_changed, call, names, _with_zero_row))
+        if call[names[0]].dim() > 1 and call.phase_of(_gradient(call, names[0])) == "input_grad":
+            yield Variation(f"an outlier channel in {label}", partial(_changed, call, names, _with_outlier))
+    if first := next((name for name, tensor in call.tensors.items() if tensor is call.input and name in free), None):
+        yield Variation(f"{SHIFTED_MEAN} in {first}", partial(_changed, call, [first], _shifted))
+        yield Variation(f"a NaN in {first}", lambda: call.replace({first: _with_nan(call[first])}), Judged.FOR_NAN)
+    yield from _ties(call, free)
+    if gradients := {name: tensor for name, tensor in call.grad_outputs.items() if is_real(tensor)}:
+        rough = {name: _roughened(tensor) for name, tensor in gradients.items() if _is_constant(tensor)}
+        yield Variation("a dO that differs by element", lambda: _with_gradients(call, rough) if rough else None)
+        poisoned = {name: _with_nan(tensor) for name, tensor in gradients.items()}
+        yield Variation("a NaN in dO", partial(_with_gradients, call, poisoned), Judged.FOR_NAN)
+
+
+def _gradient(call: Call, argument: str) -> str:
+    return next(operand.gradient for operand in call.operands if operand.argument == argument)
+
+
+def _ties(call: Call, free: set[str]) -> Iterator[Variation]:
+    plain = [name for name, tensor in call.tensors.items() if is_real(tensor) and name not in call.parameters]
+    pairs = [pair for pair in combinations(plain, 2) if call[pair[0]].shape == call[pair[1]].shape and free & {*pair}]
+    for pair in pairs[:2] if not isinstance(call.op, BuiltinOp) else ():
+        ours, other = pair if pair[0] in free else pair[::-1]
+        yield Variation(
+            f"ties between {ours} and {other}", partial(_changed, call, [ours], partial(_tied, call[other]))
+        )
+
+
+def _can_be_scaled(tensor: Tensor, is_free: bool) -> bool:
+    """Not a mask, a count or a row of probabilities, whose scale is its meaning."""
+    if not is_real(tensor) or not tensor.numel():
+        return False
+    if is_free:
+        return True
+    wide = tensor.float()
+    is_whole = bool(((wide == wide.round()) | wide.isinf()).all())
+    is_normalised = tensor.dim() > 0 and any(
+        bool(((rows.sum(-1) - 1).abs() < 0.02).all()) for rows in (wide, wide.exp())
+    )
+    return tensor.dim() > 0 and not is_whole and not is_normalised and float(wide.abs().max()) < 1e4
+
+
+def _changed(call: Call, names: Sequence[str], change: Change) -> Call | None:
+    changed = {name: tensor for name in names if (tensor := change(call[name])) is not None}
+    return varied(call, changed) if changed else None
+
+
+def _rescaled(call: Call, names: Sequence[str], powers: Sequence[int]) -> Call | None:
+    """By a power of two, which rounds nothing. It goes as far as the reference stays finite."""
+    size = math.sqrt(sum(float(call[name].double().square().mean()) for name in names) / len(names))
+    for power in powers if 0 < size < math.inf else ():
+        exponent = power - round(math.log2(size))
+        if exponent * power <= 0:
+            return None
+        scaled = {name: (call[name].double() * 2.0**exponent).to(call[name].dtype) for name in names}
+        if all(tensor.isfinite().all() for tensor in scaled.values()) and (found := varied(call, scaled, finite=True)):
+            return found
+    return None
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    return tensor.numel() > 1 and bool(tensor.float().std() <= 0.05 * tensor.float().abs().mean())
+
+
+def _roughened(tensor: Tensor) -> Tensor:
+    draws = noise(tensor.shape, tensor.device)
+    return (tensor * (1 + draws) if tensor.any() else draws).to(tensor.dtype)
+
+
+def _with_zero_row(tensor: Tensor) -> Tensor:
+    changed = tensor.clone(memory_format=torch.contiguous_format)
+    rows = changed.view(-1, tensor.shape[-1]) if tensor.dim() > 1 and tensor.shape[-1] > 1 else changed.view(-1, 1)
+    rows[len(rows) // 2] = 0
+    return changed
+
+
+def _with_outlier(tensor: Tensor) -> Tensor | None:
+    changed = tensor.clone(memory_format=torch.contiguous_format)
+    changed[..., -1 - tensor.shape[-1] // 5] *= _OUTLIER  # late, so that a running maximum must move
+    return changed if changed.isfinite().all() else None
+
+
+def _shifted(tensor: Tensor) -> Tensor | None:
+    if tensor.numel() < 2 or not 0 < (spread := float(tensor.double().std())) < math.inf:
+        return None
+    return (tensor.double() * 2.0 ** -round(math.log2(spread)) + _SHIFTS.get(tensor.dtype, _HALF_SHIFT)).to(
+        tensor.dtype
+    )
+
+
+def _tied(other: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.where(noise(tensor.shape, tensor.device) < 0.25, other.to(tensor.dtype))
+
+
+def _with_nan(tensor: Tensor) -> Tensor:
+    changed = tensor.clone(memory_format=torch.contiguous_format)
+    changed.view(-1)[tensor.numel() // 2 :][:1] = math.nan
+    return changed
+
+
+def _with_gradients(call: Call, changed: dict[str, Tensor]) -> Call:
+    return call.but(grad_outputs={**call.grad_outputs, **changed})

@@ -1,0 +1,120 @@
+"""Runs the kernel on a call's variations, and keeps a correct kernel from being accused by one."""
+
+from dataclasses import replace
+
+import torch
+
+from peat_lightning.messages import PeatError
+from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.ops.running import run
+from peat_lightning.verdict.blindness import WITHOUT_BLIND_ROWS, without_blind_rows
+from peat_lightning.verdict.crashes import Breach
+from peat_lightning.verdict.examination import POISONED, RECORDED, REPEAT, Examination, Examiner
+from peat_lightning.verdict.kernels import Kernel, misfit
+from peat_lightning.verdict.measure import measure
+from peat_lightning.verdict.options import Options
+from peat_lightning.verdict.reference import Reference, reference_for
+from peat_lightning.verdict.subjects import Subject
+from peat_lightning.verdict.trial import Procedure, Trial, once
+from peat_lightning.verdict.variations import variations_of
+from peat_lightning.verdict.variations.sizes import cropped
+from peat_lightning.verdict.variations.variation import Judged, Variation
+
+CROPPED = "a cropped copy"
+
+
+def examine(kernel: Kernel, subject: Subject, options: Options, *, vary: bool) -> Examination:
+    examiner = Examiner(kernel, subject, options)
+    if examiner.examine_as_given() and vary and options.vary:
+        _Varier(examiner).run()
+    return examiner.found
+
+
+def call_again(subject: Subject, found: Examination, options: Options, name: str) -> tuple[Call, Procedure]:
+    """A variation's call, made anew from its name."""
+    call = subject.load()
+    call = call.but(constants=call.constants | found.constants)
+    if name in (RECORDED, REPEAT, POISONED):
+        return call, once
+    if name == WITHOUT_BLIND_ROWS:
+        return without_blind_rows(reference_for(call, options)) or call, once
+    small = call if found.was_refused(CROPPED) else cropped(call)
+    variation = next((v for v in variations_of(small, options.vary) if v.name == name), None)
+    return (variation.make() or small, variation.procedure) if variation else (small, once)
+
+
+def stressed(options: Options, call: Call) -> Options:
+    """Extreme values reach the denormals of FP32, which fast code flushes at no cost to training."""
+    is_wide = torch.float16 not in (*call.dtypes, call.autocast)
+    return replace(options, allow=(*options.allow, "flush_denormals")) if is_wide else options
+
+
+class _Varier:
+    def __init__(self, examiner: Examiner) -> None:
+        self._examiner, self._found, self._options = examiner, examiner.found, examiner.options
+        self._call = cropped(examiner.call)
+        self._reference: Reference | None = examiner.reference
+        self._known = examiner.first.results
+        if self._call is not examiner.call:
+            self._reference = self._reference_for(self._call)
+            copy = Variation(CROPPED, lambda: None)
+            trial = self._try(copy, self._call, self._reference) if self._reference else None
+            if trial is None or trial.stopped:  # it takes only the sizes that it was given
+                self._call, self._reference = examiner.call, examiner.reference
+            else:
+                self._known = trial.results
+
+    def run(self) -> None:
+        for variation in variations_of(self._call, self._options.vary):
+            if (call := variation.make()) is None or self._is_beyond_signature(call):
+                continue
+            if variation.judged is Judged.FOR_NAN:
+                self._follow_nan(variation, call)
+            elif variation.judged is Judged.AS_BEFORE and self._reference:
+                self._try(variation, call, self._reference, known=self._known)
+            elif reference := self._reference_for(call, is_stress=variation.family == "value"):
+                self._try(variation, call, reference)
+
+    def _is_beyond_signature(self, call: Call) -> bool:
+        """An option of the reference's that the kernel does not have."""
+        form = call.form
+        return form != self._call.form and bool(misfit(self._examiner.kernel, len(form.positional), form.keywords))
+
+    def _reference_for(self, call: Call, is_stress: bool = False) -> Reference | None:
+        try:
+            reference = reference_for(call, stressed(self._options, call) if is_stress else self._options)
+            return None if reference.obstacle else reference
+        except (PeatError, RuntimeError, ValueError):  # random now, or without a backward pass for this call
+            return None
+
+    def _try(self, variation: Variation, call: Call, reference: Reference, known: Results | None = None) -> Trial:
+        name, found = variation.name, self._found
+        trial = self._examiner.run(name, call, reference, variation.family or "size", procedure=variation.procedure)
+        found.judge(name, trial.results, reference, known)
+        failing = [result for result in trial.results if (m := found.measurements.get((name, result))) and m.excess]
+        if failing and not isinstance(call.op, BuiltinOp):
+            self._dismiss_what_the_reference_shares(name, failing, call, reference)
+        return trial
+
+    def _dismiss_what_the_reference_shares(
+        self, name: str, failing: list[str], call: Call, reference: Reference
+    ) -> None:
+        """We chose these values. If the reference itself overflows or cancels on them, they are beyond its promise."""
+        own = run(call)
+        for result in (result for result in failing if result in own):
+            theirs = measure(own[result], result, reference)
+            if theirs.excess and self._found.measurements[name, result].used <= 2 * max(theirs.used, 1):
+                del self._found.measurements[name, result]
+
+    def _follow_nan(self, variation: Variation, call: Call) -> None:
+        """Loss scaling relies on a NaN coming through."""
+        try:
+            expected = run(call.to(torch.float32) if isinstance(call.op, BuiltinOp) else call)
+        except Exception:  # the reference refuses a NaN
+            return
+        assert self._reference is not None
+        for name, result in self._examiner.run(variation.name, call, self._reference, variation.family).results.items():
+            if name in expected and expected[name].isnan().any() and result.float().isfinite().all():
+                breach = Breach("nan_lost", self._found.phase_of(name), name, f"the NaN does not reach {name}")
+                self._found.breaches.append((variation.name, breach))
