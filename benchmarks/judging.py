@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from peat_lightning.verdict.blindness import blind_results
+from peat_lightning.verdict.check import checking_on
 from peat_lightning.verdict.measure import measure
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import reference_for
@@ -38,15 +39,18 @@ class Judge:
     def __init__(self, reference, args, upstream=None, **options):
         self.args = args
         options = Options(tensors(args)[0].device, backward=any(x.requires_grad for x in tensors(args)), **options)
-        call = from_example(ReferenceOp(_flat(reference)), args, {}, options).load()
+        with checking_on(options.device):
+            call = from_example(ReferenceOp(_flat(reference)), args, {}, options).load()
         if upstream is not None:
             given = {f"output[{i}]": gradient for i, gradient in enumerate(upstream)}
             call = call.but(grad_outputs={n: given[n].to(t) for n, t in call.grad_outputs.items()}, loss_scale=1.0)
-        self.reference = reference_for(call, options)
+        with checking_on(options.device):
+            self.reference = reference_for(call, options)
         self._names = {name: f"output {i}" for i, name in enumerate(self.reference.outputs)}
         for i, name in enumerate(call.tensors):
             self._names |= {name: f"argument {i}", f"grad of {name}": f"grad {i}"}
         self.answers = self._renamed(self.reference.answers)
+        self.first = self._renamed(self.reference.budgets)
         self._blind = list(self._renamed(blind_results(self.reference)))
 
     def __call__(self, kernel):

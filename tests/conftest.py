@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from harness import TRAINERS, EveryOp, Harness, examples, seeded
 from peat_lightning import PlaybackRecorder, playback
+from peat_lightning.ops.registry import OPS
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -35,6 +36,19 @@ def either(request, tmp_path):
 @pytest.fixture
 def lightning(tmp_path):
     return Harness("lightning", tmp_path)
+
+
+@pytest.fixture
+def own_registry():
+    before = dict(OPS)
+    yield
+    OPS.clear()
+    OPS.update(before)
+
+
+@pytest.fixture
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")

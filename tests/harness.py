@@ -1,8 +1,8 @@
-"""Trains one network in any of the real trainers, and notes what autograd computed."""
+"""Trains one network in any of the real trainers or in a plain loop, and notes what autograd computed."""
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import lightning.pytorch
@@ -13,7 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-TRAINERS = ["lightning", "pytorch_lightning", "transformers"]
+from peat_lightning import attach
+
+TRAINERS = ["lightning", "pytorch_lightning", "transformers", "loop"]
 BATCH = 4
 STEPS_PER_EPOCH = 4
 
@@ -175,7 +177,8 @@ class Harness:
         net = seeded(Net) if net is None else net
         folder = folder or self.folder / f"run{next(self._runs)}"
         loss = linear_loss if isinstance(net, Spy) else cross_entropy
-        fit = self._fit_hugging_face if self.kind == "transformers" else self._fit_lightning
+        others = {"transformers": self._fit_hugging_face, "loop": self._fit_loop}
+        fit = others.get(self.kind, self._fit_lightning)
         torch.manual_seed(2)
         trainer = fit(list(callbacks), net, loss, examples() if data is None else data, folder, lr, **options)
         return Fitted(net, trainer, folder)
@@ -285,6 +288,28 @@ class Harness:
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train(resume_from_checkpoint=resume)
         return trainer
+
+    def _fit_loop(
+        self, callbacks, net, loss, data, folder, lr, *, epochs=2, steps=None, validate=False, tensorboard=False
+    ):
+        model, loader = HuggingFaceModel(net, loss), DataLoader(data, batch_size=BATCH)
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=lr, momentum=0.9)
+        total, done = steps or epochs * len(loader), 0
+        counts = {"total_steps": total, "steps_per_epoch": len(loader)}
+        with attach(model, callbacks, optimizer=optimizer, log_dir=folder, **counts) as run:
+            while done < total:
+                model.train()
+                for batch in islice(loader, total - done):
+                    optimizer.zero_grad()
+                    (value := model(**batch)["loss"]).backward()
+                    optimizer.step()
+                    run.log(train_loss=value)
+                    done += 1
+                model.eval()
+                for batch in loader if validate else ():
+                    with torch.no_grad():
+                        model(**batch)
+        return run
 
 
 def same_bits(first, second):

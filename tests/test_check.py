@@ -310,10 +310,7 @@ def test_the_command_and_its_reproducer(every_op, tmp_path, monkeypatch):
         ran = check(f"my kernels/ours.py:{name}", "--repro", name, "--report", "r.html")
         assert ran.code == 1
         assert f"reproduce: pytest {name}/test_linear.py" in ran.out
-        assert sorted(path.name for path in (tmp_path / name).iterdir()) == [
-            "test_linear.py",
-            "test_linear.safetensors",
-        ]
+        assert sorted(path.name for path in (tmp_path / name).iterdir()) == ["test_linear.py"]
         assert "Map of the error" in (tmp_path / "r.html").read_text()
         assert "import peat" not in (tmp_path / name / "test_linear.py").read_text()
 

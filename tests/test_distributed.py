@@ -28,6 +28,10 @@ def test_ddp_and_fsdp2(tmp_path, kind):
     assert run(*TORCHRUN, SCRIPT, kind, tmp_path).count("already holds a recording") == 2
 
 
+def test_ddp_in_a_plain_loop_and_the_refusal_of_fsdp1(tmp_path):
+    assert run(*TORCHRUN, SCRIPT, "loop", tmp_path).count("FSDP1 is not supported") == 2
+
+
 def test_ddp_spawn(tmp_path):
     run(sys.executable, SCRIPT, "spawn", tmp_path)
     assert len(list(tmp_path.rglob("peat_profile*.csv"))) == 2

@@ -23,13 +23,7 @@ from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import run
 from zoo.fused import ATTENTION, math_form
 
-
-@pytest.fixture(autouse=True)
-def own_registry():
-    before = dict(OPS)
-    yield
-    OPS.clear()
-    OPS.update(before)
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 
 def attend(*args, **kwargs):

@@ -101,8 +101,11 @@ def test_an_awkward_reference_has_the_answer_that_it_gives_in_fp64(reference):
     examine = Judge(reference, args)
     x = args[0].detach().double().requires_grad_()
     y = reference(x)
-    expected = {"output 0": y.detach(), "grad 0": torch.autograd.grad(y, x, examine.upstream[0].double())[0]}
-    torch.testing.assert_close(examine.replayed.answers, expected, rtol=1e-9, atol=1e-9)
+    expected = {
+        "output 0": y.detach(),
+        "grad 0": torch.autograd.grad(y, x, examine.reference.call.grad_output.double())[0],
+    }
+    torch.testing.assert_close(examine.answers, expected, rtol=1e-9, atol=1e-9)
     assert examine(reference).passed
     assert examine(scaled(reference, "grad 0", 1.001)).faults.keys() == {"grad 0"}
 
@@ -211,7 +214,7 @@ def test_rows_under_finfo_min_make_their_sample_blind(dtype):
     assert judge(attention(causal), attention(causal), args).passed
     examine = Judge(attention(padded), args)
     assert "grad 1" in examine(attention(padded)).blind
-    unjudged = blind(examine.replayed.answers["grad 1"], examine.first["grad 1"]).float()
+    unjudged = blind(examine.answers["grad 1"], examine.first["grad 1"]).float()
     assert unjudged[0].mean() > 0.5 > unjudged[1:].mean()
 
 
@@ -222,7 +225,7 @@ def test_a_sum_that_cancels_is_judged(dtype):
         return normed, normed.float().mean()
 
     examine = Judge(reference, drawn((64, 32), (32,), dtype=dtype))
-    assert examine.replayed.answers["grad 1"].abs().max() < 1e-12
+    assert examine.answers["grad 1"].abs().max() < 1e-12
     assert examine(reference).passed
     assert examine(tampered(reference, "grad 1", lambda grad: grad + 4)).faults
 
@@ -238,7 +241,7 @@ def swiglu_judge():
 
 def test_aggregates_see_what_no_element_shows():
     assert swiglu_judge()(scaled(in_fp32(swiglu), "grad 0", 1.01)).faults["grad 0"].startswith("slope")
-    answer, budget = swiglu_judge().replayed.answers["output 0"], swiglu_judge().first["output 0"]
+    answer, budget = swiglu_judge().answers["output 0"], swiglu_judge().first["output 0"]
     assert lean(truncated(answer.float(), BF16) - answer, answer, budget, UNIT) == "toward zero"
     assert lean(answer.to(BF16) - answer, answer, budget, UNIT) is None
 
@@ -257,7 +260,7 @@ def test_aggregates_take_a_derived_budget():
 @given(st.integers(0, 99), st.floats(0, 1), st.floats(0, 3), st.floats(-2, 2), st.floats(-1, 1), st.floats(0, 9))
 def test_a_smaller_error_never_costs_a_pass(seed, factor, noise, slope, shift, spike):
     examine = swiglu_judge()
-    answer = examine.replayed.answers["output 0"]
+    answer = examine.answers["output 0"]
     error = UNIT * (
         noise * drawn(answer.shape, grad=False, seed=seed)[0] * answer + slope * answer + shift * answer.abs()
     )
@@ -268,8 +271,9 @@ def test_a_smaller_error_never_costs_a_pass(seed, factor, noise, slope, shift, s
 
 def test_more_draws_come_once_and_only_widen():
     examine = Judge(swiglu, drawn((8, 8), (8, 8)))
-    assert [examine.replayed.draw_more(), examine.replayed.draw_more()] == [True, False]
-    growth = examine.replayed.budgets()["grad 0"].limit / examine.first["grad 0"].limit
+    surest = examine.reference.surest_budget("grad of args[0]")
+    assert examine.reference.surest_budget("grad of args[0]") is surest
+    growth = surest.limit / examine.first["grad 0"].limit
     assert growth.min() == 1 < growth.max()
     assert [deserves_more_draws((torch.arange(1000) < over) * 2.0) for over in (0, 3, 500)] == [False, True, False]
 
@@ -282,15 +286,15 @@ def test_a_power_of_two_in_the_upstream_gradient_scales_the_budget(dtype, power)
     torch.testing.assert_close(other["grad 0"].limit / 2.0**power, plain["grad 0"].limit, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(("unit", "bits"), [(2.0**-11, 10), (2.0**-4, 3)], ids=["tf32", "fp8"])
-def test_a_waiver_admits_truncated_operands_and_no_wrong_scale(unit, bits):
+@pytest.mark.parametrize(("waiver", "bits"), [("tf32", 10), ("fp8_e4m3", 3)])
+def test_a_waiver_admits_truncated_operands_and_no_wrong_scale(waiver, bits):
     def kernel(a, b):
         cut = [(x.detach().view(torch.int32) & -(1 << 23 - bits)).view(torch.float32) for x in (a, b)]
         return (a + (cut[0] - a).detach()) @ (b + (cut[1] - b).detach())
 
     args = drawn((48, 64), (64, 48), dtype=torch.float32)
     assert judge(kernel, torch.matmul, args).faults
-    examine = Judge(torch.matmul, args, allowed_unit=unit)
+    examine = Judge(torch.matmul, args, allow=(waiver,))
     assert examine(kernel).passed
     assert all(examine(scaled(torch.matmul, name, by)).faults for name in ("output 0", "grad 1") for by in (0.75, 1.25))
 
@@ -301,7 +305,7 @@ def test_flushed_denormals_need_their_waiver():
 
     a, b = drawn((32, 32), (32, 32), dtype=torch.float16, grad=False)
     assert judge(kernel, torch.mul, [a / 512, b]).faults
-    assert judge(kernel, torch.mul, [a / 512, b], flush_denormals=True).passed
+    assert judge(kernel, torch.mul, [a / 512, b], allow=("flush_denormals",)).passed
 
 
 def test_global_state_neither_changes_nor_matters():
@@ -322,8 +326,8 @@ def test_global_state_neither_changes_nor_matters():
 
 def test_a_compiled_helper_runs_as_written():
     args = drawn((8, 8), (8, 8))
-    compiled = Judge(torch.compile(swiglu, fullgraph=True), args).replayed.answers
-    torch.testing.assert_close(compiled, Judge(swiglu, args).replayed.answers, rtol=0, atol=0)
+    compiled = Judge(torch.compile(swiglu, fullgraph=True, backend="aot_eager"), args).answers
+    torch.testing.assert_close(compiled, Judge(swiglu, args).answers, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import stored_formats
 from harness import replay_gradients
-from peat_lightning import PlaybackRecorder, Recording, check_kernel
+from peat_lightning import PlaybackRecorder, Recording, check_kernel, check_recording
 from peat_lightning.messages import PeatWarning
 from peat_lightning.recording.format import VERSION
 
@@ -26,7 +27,7 @@ def assert_replays_what_was_trained(samples, version):
 def test_every_version_opens_whole(version):
     folder = FIXTURES / f"recording-v{version}"
     assert json.loads((folder / "manifest.json").read_text())["version"] == version
-    assert_replays_what_was_trained(Recording(folder).samples(), version)
+    assert_replays_what_was_trained(Recording(folder).samples(op="linear" if version > 2 else None), version)
 
 
 def test_version_1_keeps_its_faults():
@@ -40,6 +41,19 @@ def test_version_1_keeps_its_faults():
 def test_version_2_has_tensors_with_and_without_their_zeros():
     keys = {tuple(sorted(load_file(path))) for path in (FIXTURES / "recording-v2").rglob("*.safetensors")}
     assert keys == {("tensor",), ("mask", "values")}
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_version_3_keeps_pytrees_modules_and_results():
+    stored_formats.register()
+    recording = Recording(FIXTURES / "recording-v3")
+    gate, rotation, *_ = recording.samples(steps=1)
+    torch.testing.assert_close(stored_formats.Gate.forward(*gate.args), gate.results["O"])
+    rotated = stored_formats.rotate(*rotation.args, **rotation.kwargs)
+    torch.testing.assert_close(rotated, (rotation.results["O[0]"], rotation.results["O[1]"]))
+    assert (rotation.kwargs, list(rotation.grad_outputs)) == ({"bounds": (None, float("inf"))}, ["O[0]", "O[1]"])
+    verdict = check_recording(recording)
+    assert (verdict.status, verdict.coverage.judged) == ("pass", 8)
 
 
 def test_a_resumed_run_continues_version_1_in_the_newest(lightning, tmp_path):

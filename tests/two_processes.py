@@ -3,15 +3,18 @@
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
-from harness import Harness, LightningModel, Net, same_bits, seeded
-from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording
+from harness import BATCH, Fitted, Harness, LightningModel, Net, cross_entropy, examples, same_bits, seeded
+from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, attach, check_recording
 from peat_lightning.messages import PeatError, PeatWarning
 from promises import assert_replays_to, check_promises, first_outputs
 
@@ -69,6 +72,32 @@ def under_torchrun(kind, folder):
         print(f"rank {rank} refused: {error}", flush=True)
 
 
+def in_plain_loops(folder):
+    dist.init_process_group("gloo")
+    rank, batches = dist.get_rank(), list(DataLoader(examples(seed=dist.get_rank()), BATCH))
+
+    def fit(net, *callbacks, wrap=DistributedDataParallel):
+        torch.manual_seed(2)
+        model = wrap(net)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        with attach(model, list(callbacks), optimizer=optimizer, log_dir=folder / "logs"):
+            for batch in batches:
+                optimizer.zero_grad()
+                cross_entropy(model(batch["x"]), batch["labels"]).backward()
+                optimizer.step()
+        dist.barrier()
+        return Fitted(net, None, folder)
+
+    samples, seen = check_promises(fit, lambda: seeded(Net), folder / "ddp", struck="block.0", ranks=[0, 1], rank=rank)
+    assert_replays_to(samples[2:3], seen["block.0.weight"][0])
+    fit(seeded(Net), PlaybackRecorder(folder / "results", results=True, ranks=[0, 1]))
+    assert check_recording(folder / "results").status == "pass"  # each rank's own dW, before the reduction
+    try:
+        fit(seeded(Net), PEATCallback(), wrap=partial(FullyShardedDataParallel, device_id=torch.device("cpu")))
+    except PeatError as error:
+        print(f"rank {rank} refused: {error}", flush=True)
+
+
 def spawned(folder):
     def fit(*callbacks):
         extra = {"strategy": "ddp_spawn", "devices": 2}
@@ -94,4 +123,4 @@ if __name__ == "__main__":
     warnings.simplefilter("error", PeatWarning)
     torch.set_num_threads(1)
     kind, folder = sys.argv[1], Path(sys.argv[2])
-    spawned(folder) if kind == "spawn" else under_torchrun(kind, folder)
+    {"spawn": spawned, "loop": in_plain_loops}.get(kind, partial(under_torchrun, kind))(folder)

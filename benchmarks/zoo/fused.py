@@ -21,7 +21,8 @@ def math_form(query, key, value, mask, dropout_p, is_causal, *, scale, enable_gq
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
-    return scores.softmax(-1) @ value
+    hidden = scores.isneginf().all(-1, keepdim=True)  # a row with no key to attend to is zero
+    return scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0) @ value
 
 
 class PeeksAtBlockEdge(TiledAttention):

@@ -34,6 +34,8 @@ class Budget(NamedTuple):
     #: How many separately rounded statistics the elements share among them.
     statistics: float = math.inf
     draws: Draws | None = None
+    #: The witnesses of a budget that has no draws, once they are chosen.
+    picks: Tensor | None = None
     #: The elements whose budget is blown up, where `scale` cannot show that.
     swamped: Tensor | None = None
     #: The share by which a waiver lets the whole result shrink: see `allowed_drift`.

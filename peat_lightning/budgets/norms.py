@@ -17,6 +17,8 @@ from peat_lightning.ops.norm import NormLayout
 from peat_lightning.ops.op import OUTPUT
 
 _PARAMETER_DIMS = (0, 3)
+#: Equal terms round the same way in a serial sum: each by up to 0.72 u of a partial sum, half the whole on average.
+_LEAN = 0.36
 
 
 class _Sum(NamedTuple):
@@ -70,8 +72,9 @@ class NormBudget:
 
     def _sum(self, terms: Tensor, dims: tuple[int, ...]) -> _Sum:
         value, root = terms.sum(dims, keepdim=True), terms.square().sum(dims, keepdim=True).sqrt_()
-        count = terms.numel() // value.numel()
-        return _Sum(value, self.rounding.fp32_sum(count, value, terms.abs().sum(dims, keepdim=True), root), root)
+        count, sizes = terms.numel() // value.numel(), terms.abs()
+        error = self.rounding.fp32_sum(count, value, sizes.sum(dims, keepdim=True), root)
+        return _Sum(value, error.addcmul_(_equal_terms(terms, dims), value.abs(), value=_LEAN * FP32_UNIT), root)
 
     def _mean(self, terms: Tensor) -> _Sum:
         return _Sum(*(part / self.count for part in self._sum(terms, self.layout.dims)))
@@ -137,3 +140,12 @@ class NormBudget:
         limit = always + held_rstd + 4 * unit * weight.root
         bias_limit = bias.error + 4 * self.rounding.operand_unit * bias.root
         return {"dW": (limit, summation, weight.root), "dB": (bias_limit, bias.error, bias.root)}
+
+
+def _equal_terms(terms: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """About how many terms share their commonest value, as in a constant channel. Zeros add no error."""
+    longest = max(dims, key=terms.shape.__getitem__)
+    if terms.shape[longest] < 2:
+        return terms.new_zeros(())
+    pairs = (terms == terms.roll(1, longest)) & (terms != 0)
+    return pairs.sum(dims, keepdim=True, dtype=terms.dtype).mul_(math.prod(terms.shape[dim] for dim in dims)).sqrt_()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from peat_lightning.budgets.budget import Budget
 from peat_lightning.budgets.taped.allowance import Allowance
+from peat_lightning.budgets.taped.calls import Kind, kind_of
 from peat_lightning.budgets.taped.noise import Noise
 from peat_lightning.budgets.taped.replay import Exact, Program, undisturbed
 from peat_lightning.budgets.taped.roundings import Rounded
@@ -35,14 +36,19 @@ class Replayed:
         strict: bool = False,
         allowed_unit: float = 0.0,
         flush_denormals: bool = False,
+        backward_stable: bool = False,
     ) -> None:
-        self._allowance = Allowance(dtype, strict, allowed_unit, flush_denormals)
+        self._allowance = Allowance(dtype, strict, allowed_unit, flush_denormals, backward_stable)
         self.nominal, self._program = _taped(run, dtype)
         self._survey = Survey(self._allowance, [call for call, _ in self._program.steps])
         self.answers = _answers(self._program, self._survey, self.nominal)
         self._tallies: dict[str, Tally] = {}
         self._budgets: dict[str, Budget] = {}
         self._drawn = 0
+
+    @property
+    def has_products(self) -> bool:
+        return any(kind_of(call.op) is Kind.PRODUCT for call, _ in self._program.steps)
 
     def budgets(self) -> dict[str, Budget]:
         if not self._drawn:

@@ -69,7 +69,7 @@ def _in_steps(window: Window, total_steps: int | None) -> Window:
     if total_steps is None:
         raise PeatError(
             f"{window} needs the run's total steps, which are not known; "
-            "set max_steps on the trainer, or use Window.steps or Window.epochs"
+            "set max_steps on the trainer or total_steps= on attach, or use Window.steps or Window.epochs"
         )
     # Rounded first, since 0.3 * 10 is a little over 3.
     start, stop = (math.ceil(round(share * total_steps, 6)) for share in (window.start, window.stop or 1))

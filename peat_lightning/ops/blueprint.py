@@ -1,6 +1,7 @@
 """A module as an argument: its classes and settings, with a slot for each of its tensors."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -56,6 +57,8 @@ class Blueprint:
         tensors: dict[str, Tensor] = {}
 
         def slot(path: str, value: Any) -> Any:
+            if isinstance(value, nn.Module) and not value._modules and not value.state_dict():
+                return draw(value, f"{path}.")
             if isinstance(value, Tensor) and id(value) not in slots:
                 slots[id(value)], tensors[path] = Slot(path), value
             return slots[id(value)] if isinstance(value, Tensor) else value
@@ -86,6 +89,8 @@ class Blueprint:
         def fill(name: str, value: Any) -> Any:
             if isinstance(value, OwnMethod):
                 return MethodType(value.function, module)
+            if isinstance(value, Blueprint):
+                return value.build(tensors)
             return tensors[value.name] if isinstance(value, Slot) else value
 
         module = object.__new__(_find_class(self.kind) if isinstance(self.kind, str) else self.kind)
@@ -96,11 +101,20 @@ class Blueprint:
         module._modules.update(
             {name: None if child is None else child.build(tensors) for name, child in self.children.items()}
         )
+        if type(module).__setstate__.__module__.startswith("torch.nn."):  # an RNN makes its list of weights again
+            module.__setstate__(dict(vars(module)))
         return module
 
 
-def _class_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+def enclosed_functions(kind: type[nn.Module]) -> list[Callable[..., Any]]:
+    """Those that a class was made around, as `kernels` makes one around a function."""
+    is_made = "<locals>" in kind.__qualname__ and inspect.isfunction(kind.forward)
+    cells = (cell.cell_contents for cell in kind.forward.__closure__ or ()) if is_made else ()
+    return [value for value in cells if inspect.isfunction(value)]
+
+
+def _class_name(kind: type[nn.Module]) -> str:
+    return " of ".join(f"{part.__module__}.{part.__qualname__}" for part in (kind, *enclosed_functions(kind)))
 
 
 def _subclasses(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:

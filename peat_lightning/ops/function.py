@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from peat_lightning.messages import PeatError
-from peat_lightning.ops.blueprint import Blueprint
+from peat_lightning.ops.blueprint import Blueprint, enclosed_functions
 from peat_lightning.ops.call import GRAD_OUTPUT, Call, Form, Operand
 from peat_lightning.ops.op import Op, Site
 from peat_lightning.ops.trees import Slot, map_leaves
@@ -121,12 +121,6 @@ def signature(function: Callable[..., Any]) -> inspect.Signature | None:
 
 def plain_function(target: Callable[..., Any]) -> Callable[..., Any]:
     """With `kernels` installed, Hugging Face wraps a function such as its RoPE in a module that holds nothing else."""
-    if (
-        isinstance(target, nn.Module)
-        and not target.state_dict()
-        and inspect.isfunction(forward := type(target).forward)
-    ):
-        enclosed = [value for value in inspect.getclosurevars(forward).nonlocals.values() if inspect.isfunction(value)]
-        if len(enclosed) == 1 and list(inspect.signature(forward).parameters)[1:] == ["args", "kwargs"]:
-            return enclosed[0]
-    return target
+    is_wrapper = isinstance(target, nn.Module) and not target.state_dict() and type(target).__name__ == "Func"
+    enclosed = enclosed_functions(type(target)) if is_wrapper else []  # type: ignore[arg-type]
+    return enclosed[0] if len(enclosed) == 1 else target

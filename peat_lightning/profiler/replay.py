@@ -112,6 +112,7 @@ class Replay:
         return {
             name: score(result, golden[name].to(result.device)).divided(self._loss_scale(name))
             for name, result in results.items()
+            if name in golden  # an integer result has an FP64 answer, and no error to score
         }
 
     def _strike_rows(self, strike: Strike, scores: dict[str, Scores], trial: int) -> list[Row]:

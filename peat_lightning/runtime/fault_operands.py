@@ -6,6 +6,7 @@ from peat_lightning.messages import PeatError, listing
 from peat_lightning.ops.call import GRAD_OUTPUT, Call, is_grad_output
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.op import BuiltinOp, Op
+from peat_lightning.ops.registered import ModuleWithReference
 from peat_lightning.runtime.layers import Target
 from peat_lightning.runtime.recognition import Layer
 
@@ -22,7 +23,9 @@ def resolve_operand(op: Op, call: Call | None, phase: str, operand: str | None) 
     valid = [name for site_phase, name in sites if site_phase == phase]
     inputs, weights = ([o.name for o in operands if o.phase == kind] for kind in ("input_grad", "weight_grad"))
     if operand is None:
-        is_lone = phase == "input_grad" and call is not None and len(call.arguments) - len(call.parameters) == 1
+        # A gradient always depends on dO, and in a linear function on no input.
+        reads_inputs = call is None or (isinstance(op, ModuleWithReference) and len(op.inputs) > 1)
+        is_lone = phase == "input_grad" and not reads_inputs
         wanted = [*(["weight"] if phase != "weight_grad" else []), *([] if is_lone else inputs[:1]), *valid[:1]]
     else:
         wanted = [operand, *{"activation": inputs[:1], "weight": weights[:1]}.get(operand, [])]

@@ -88,7 +88,7 @@ def _has_blind_slice(lost: Tensor, live: Tensor, axis: int) -> bool:
 def _witnesses(answer: Tensor, budget: Budget, unit: float) -> tuple[Tensor, Tensor]:
     if budget.draws is not None:
         return budget.draws.picks, budget.draws.limit
-    picks = witnesses(answer, unit)
+    picks = witnesses(answer, unit) if budget.picks is None else budget.picks
     return picks, budget.limit.take(picks)
 
 

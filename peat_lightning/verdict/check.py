@@ -23,12 +23,12 @@ from peat_lightning.selection import Names, spread
 from peat_lightning.verdict.diagnosis import Retrial
 from peat_lightning.verdict.examination import POISONED, RECORDED, REPEAT, Examination
 from peat_lightning.verdict.judgement import Located, judge
-from peat_lightning.verdict.kernels import Kernel, ModuleKernel, as_kernel, require_fit
+from peat_lightning.verdict.kernels import Kernel, ModuleKernel, as_kernel, name_of, require_fit
 from peat_lightning.verdict.options import Choices, Dtype, Options, parse_allow, parse_dtype, parse_vary
 from peat_lightning.verdict.reproducer import write_reproducer
 from peat_lightning.verdict.subjects import ReferenceOp, Subject, from_example, from_recording
 from peat_lightning.verdict.trial import run_kernel
-from peat_lightning.verdict.varying import call_again, examine, stressed
+from peat_lightning.verdict.varying import call_again, examine, options_for
 from peat_lightning.verdict.verdict import Verdict
 
 #: Variations are tried on one call of each shape and setting, up to this many.
@@ -92,7 +92,7 @@ def check_kernel(
             calls = _recorded_calls(recording, layers, op, steps, own)
             options, truth = settings(choose_device(device, calls[0].entry.device), *dtypes), own or calls[0].op
             subjects = [from_recording(call, options, own) for call in calls]
-        name = op or truth.name
+        name = op or (name_of(kernel) if truth.name == "function" else truth.name)
         return check_subjects(kernel, truth, name, subjects, options, progress=progress, distributed=distributed)
 
 
@@ -127,7 +127,7 @@ def check_subjects(
         def run(call: Any, reference: Any) -> Any:
             return run_kernel(kernel, call, reference, procedure=again()[1], poison=poison).results
 
-        own = stressed(options, again()[0]) if found.variations.get(variation) == "value" else options
+        own = options_for(variation, found.variations.get(variation), again()[0], options)
         return Retrial(lambda: again()[0], run, own, is_live=True)
 
     def reproduce(worst: Located) -> Any:

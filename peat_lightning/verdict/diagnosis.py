@@ -31,6 +31,7 @@ _INHERITED_BITS = 4
 #: In units of roundoff, what truncating once or twice takes from a result.
 _TRUNCATION = 2
 _JITTER = 0.12
+_HALF_BITS = 11
 
 
 class Diagnosis(NamedTuple):
@@ -65,7 +66,9 @@ class Retrial:
 
     def passes_with(self, waiver: str, name: str) -> bool:
         again = self.on(self.call, name, replace(self.options, allow=(*self.options.allow, waiver)))
-        return again is not None and measure(again[0], name, again[1]).excess is None
+        if again is None or (waiver == "tf32" and not again[1].has_products):
+            return False
+        return measure(again[0], name, again[1]).excess is None
 
 
 def diagnose(
@@ -104,9 +107,15 @@ def diagnose(
     )
     if is_local:
         return Diagnosis("mismatch", "the other elements are far better, so it is not rounding")
-    if excess.bits == 0 if probe is None else float(probe.square().mean().sqrt()) > _GARBAGE:
+    if excess.bits < 1 if probe is None else _is_garbage(probe, excess, total):
         return Diagnosis("mismatch", "the result has nothing to do with the reference")
     return Diagnosis("imprecise", f"the error is noise, as from a narrower format or accumulator{lean}; {bits}")
+
+
+def _is_garbage(probe: Tensor, excess: Excess, total: int) -> bool:
+    """Underflow in a narrower format can leave no digit either, but the probe's dO is scaled clear of it."""
+    left = float(probe.square().mean().sqrt())
+    return left > _GARBAGE or (total > _HALF_BITS and excess.bits < 2 and left > _GARBAGE / 4)
 
 
 def _persists(probe: Tensor, excess: Excess) -> bool:

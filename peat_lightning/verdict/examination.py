@@ -35,6 +35,7 @@ class Examination:
     dtypes: list[str]
     #: The phase of each result that the call has, or would have with a backward pass.
     phases: dict[str, str]
+    is_recorded: bool = False
     is_replayed: bool = False
     #: Whether the reference changes arguments in place, as an optimizer's step does.
     updates: bool = False
@@ -84,7 +85,8 @@ class Examination:
                 self.breaches.append((variation, Breach(kind, "fwd", name, "it " + verb.format(name))))
             elif not is_state:
                 self.measurements[variation, name] = measured
-                if name not in self.informative and reference.answers[name].any():
+                counts = variation == RECORDED or not self.is_recorded  # a recording can wait for a later step
+                if counts and name not in self.informative and reference.answers[name].any():
                     self.informative.add(name)
 
 
@@ -178,7 +180,7 @@ def reference_of(subject: Subject, call: Call, options: Options, found: Examinat
             found.obstacle = reference.obstacle
     except Unreplayable as error:
         raise Unreplayable(f"{error} (in {subject.layer!r})" if subject.stored else str(error)) from None
-    found.is_replayed = reference.is_replayed
+    found.is_recorded, found.is_replayed = subject.stored is not None, reference.is_replayed
     found.updates = bool(reference.updated) and not isinstance(call.op, BuiltinOp)
     return reference
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peat_lightning.budgets.budget import Budget
+from peat_lightning.budgets.budget import Budget, witnesses
 from peat_lightning.verdict.aggregates import deserves_more_draws, lean, slope_excess
 from peat_lightning.verdict.place import ErrorMap, Place, error_map, locate
 from peat_lightning.verdict.reference import Reference, as_real
@@ -50,10 +50,10 @@ class Measurement:
 
 
 def error_of(result: Tensor, answer: Tensor) -> Tensor:
-    """The same infinity is no error."""
+    """The same infinity is no error, and nor is anything where the answer is a NaN."""
     values = as_real(result).to(answer.device).double()
     error = values - answer
-    return error if math.isfinite(float(error.sum())) else error.masked_fill_(values == answer, 0)
+    return error if math.isfinite(float(error.sum())) else error.masked_fill_((values == answer) | answer.isnan(), 0)
 
 
 def relative_error(result: Tensor, answer: Tensor, budget: Budget) -> Tensor:
@@ -70,6 +70,8 @@ def measure(result: Tensor, name: str, reference: Reference) -> Measurement:
         used = _used(error, reference.surest_budget(name))
     worst, budget, unit = float(used.max()), reference.budgets[name], reference.unit
     nonfinite = 0 if math.isfinite(worst) else int((~error.isfinite()).sum())
+    if budget.draws is None and budget.picks is None:
+        budget = reference.budgets[name] = budget._replace(picks=witnesses(answer, unit))
     is_rounded = not nonfinite and (result.is_floating_point() or result.is_complex())
     bias, slope = (test(error, answer, budget, unit) if is_rounded else None for test in (lean, slope_excess))
     if worst <= 1 and not bias and not slope:

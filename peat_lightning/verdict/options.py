@@ -31,6 +31,8 @@ class Options:
     strict: bool = False
     #: Families of variations, or single ones by name.
     vary: tuple[str, ...] = ()
+    #: On extreme values that we chose, a kernel need only be right for inputs within FP32's rounding of them.
+    backward_stable: bool = False
 
     @property
     def precision(self) -> str | None:

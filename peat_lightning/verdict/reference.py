@@ -41,6 +41,8 @@ class Reference:
     forms: Results
     updated: list[str]
     is_replayed = False
+    #: Whether it multiplies matrices, which is where TF32 comes in.
+    has_products: bool
 
     def __init__(self, call: Call, options: Options) -> None:
         self.call, self.options = call, options
@@ -86,7 +88,7 @@ class _Derived(Reference):
     def __init__(self, call: Call, options: Options, derive: Derivation) -> None:
         super().__init__(call, options)
         wide, rounding = widened(call), self._rounding()
-        self.answers = answer(wide)
+        self.answers, self.has_products = answer(wide), not isinstance(call.op, Norm)
         self.budgets = derive(wide, self.answers, rounding)
         dtypes = {OUTPUT: call.input.dtype} | {o.gradient: call[o.argument].dtype for o in call.operands}
         for change, floor in self._accepted_changes():
@@ -128,7 +130,9 @@ class _Derived(Reference):
         call = self.call
         moved = call.replace({o.argument: call.op.rounded(o.argument, call[o.argument], change) for o in call.operands})
         for name, value in answer(moved.but(grad_outputs={n: change(t) for n, t in call.grad_outputs.items()})).items():
-            self.budgets[name].limit.add_((value - self.answers[name]).abs_().nan_to_num_(0.0, 0.0).add_(floor))
+            budget, moved_by = self.budgets[name], (value - self.answers[name]).abs_().nan_to_num_(0.0, 0.0).add_(floor)
+            summation = budget.summation + moved_by if floor else budget.summation  # what is flushed leans one way
+            self.budgets[name] = budget._replace(limit=budget.limit + moved_by, summation=summation)
 
     def _add_state(self, wide: Call, limits: dict[str, Tensor]) -> None:
         after = Pass(wide, writable=list(limits)).call if limits else wide
@@ -156,8 +160,9 @@ class _Replayed(Reference):
             strict=options.strict,
             allowed_unit=self.allowed_unit,
             flush_denormals="flush_denormals" in options.allow,
+            backward_stable=options.backward_stable,
         )
-        self.answers = self._replayed.answers
+        self.answers, self.has_products = self._replayed.answers, self._replayed.has_products
         self.forms = {name: torch.empty_like(t, device="meta") for name, t in self._replayed.nominal.items()}
 
     @cached_property
@@ -179,6 +184,7 @@ class _Replayed(Reference):
         return results
 
     def _is_out_of_range(self, name: str) -> bool:
-        """An infinity that both runs give, as in a masked logit, is an answer like any other."""
+        """An infinity or a NaN that both runs give, as in a masked logit, is an answer like any other."""
         exact, nominal = self.answers[name], self._replayed.nominal[name].to(self.answers[name])
-        return bool(((exact != nominal) & ~(exact.isfinite() & nominal.isfinite())).any())
+        finite = exact.isfinite()
+        return bool((finite != nominal.isfinite()).any()) or not (finite.any() or exact.isinf().all())

@@ -23,7 +23,7 @@ from peat_lightning.verdict.script import MARK, Script
 from peat_lightning.verdict.shrinking import shrunk
 from peat_lightning.verdict.trial import Trial, run_kernel
 from peat_lightning.verdict.variations.sequences import other_values
-from peat_lightning.verdict.varying import call_again, stressed
+from peat_lightning.verdict.varying import call_again, options_for
 
 #: A race need not show in every call.
 _CALLS = 3
@@ -37,7 +37,7 @@ def write_reproducer(
     assert found is not None
     loading = _loading(source or _source_of(given), folder)
     call, procedure = call_again(subject, found, options, finding.variation)
-    options = stressed(options, call) if found.variations.get(finding.variation) == "value" else options
+    options = options_for(finding.variation, found.variations.get(finding.variation), call, options)
 
     def failure(call: Call) -> tuple[Reference, Trial] | None:
         reference = reference_for(call, options)

@@ -1,11 +1,15 @@
 """Runs the kernel on a call's variations, and keeps a correct kernel from being accused by one."""
 
+import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from peat_lightning.budgets.budget import root_mean_square
 from peat_lightning.messages import PeatError
 from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.conv import Conv
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import run
 from peat_lightning.verdict.blindness import WITHOUT_BLIND_ROWS, without_blind_rows
@@ -19,6 +23,7 @@ from peat_lightning.verdict.subjects import Subject
 from peat_lightning.verdict.trial import Procedure, Trial, once
 from peat_lightning.verdict.variations import variations_of
 from peat_lightning.verdict.variations.sizes import cropped
+from peat_lightning.verdict.variations.values import TIES
 from peat_lightning.verdict.variations.variation import Judged, Variation
 
 CROPPED = "a cropped copy"
@@ -44,10 +49,12 @@ def call_again(subject: Subject, found: Examination, options: Options, name: str
     return (variation.make() or small, variation.procedure) if variation else (small, once)
 
 
-def stressed(options: Options, call: Call) -> Options:
-    """Extreme values reach the denormals of FP32, which fast code flushes at no cost to training."""
-    is_wide = torch.float16 not in (*call.dtypes, call.autocast)
-    return replace(options, allow=(*options.allow, "flush_denormals")) if is_wide else options
+def options_for(variation: str, family: str | None, call: Call, options: Options) -> Options:
+    """Extreme values bring out what costs training nothing: FP32's denormals flushed, and a rounded log-sum-exp."""
+    if family != "value":
+        return options
+    flushing = () if torch.float16 in (*call.dtypes, call.autocast) else ("flush_denormals",)
+    return replace(options, allow=(*options.allow, *flushing), backward_stable=not variation.startswith(TIES))
 
 
 class _Varier:
@@ -57,7 +64,7 @@ class _Varier:
         self._reference: Reference | None = examiner.reference
         self._known = examiner.first.results
         if self._call is not examiner.call:
-            self._reference = self._reference_for(self._call)
+            self._reference = self._reference_for(self._call, self._options)
             copy = Variation(CROPPED, lambda: None)
             trial = self._try(copy, self._call, self._reference) if self._reference else None
             if trial is None or trial.stopped:  # it takes only the sizes that it was given
@@ -67,24 +74,29 @@ class _Varier:
 
     def run(self) -> None:
         for variation in variations_of(self._call, self._options.vary):
-            if (call := variation.make()) is None or self._is_beyond_signature(call):
+            if (call := variation.make()) is None or self._is_beyond_promise(call):
                 continue
             if variation.judged is Judged.FOR_NAN:
                 self._follow_nan(variation, call)
             elif variation.judged is Judged.AS_BEFORE and self._reference:
                 self._try(variation, call, self._reference, known=self._known)
-            elif reference := self._reference_for(call, is_stress=variation.family == "value"):
+            elif reference := self._reference_for(
+                call, options_for(variation.name, variation.family, call, self._options)
+            ):
                 self._try(variation, call, reference)
 
-    def _is_beyond_signature(self, call: Call) -> bool:
-        """An option of the reference's that the kernel does not have."""
-        form = call.form
-        return form != self._call.form and bool(misfit(self._examiner.kernel, len(form.positional), form.keywords))
+    def _is_beyond_promise(self, call: Call) -> bool:
+        """An option of the reference's that the kernel lacks, or another filter than a transform is built for."""
+        form, given = call.form, self._call
+        if "winograd" in self._options.allow and isinstance(call.op, Conv):
+            return bool(call["weight"].shape[2:] != given["weight"].shape[2:])
+        return form != given.form and bool(misfit(self._examiner.kernel, len(form.positional), form.keywords))
 
-    def _reference_for(self, call: Call, is_stress: bool = False) -> Reference | None:
+    def _reference_for(self, call: Call, options: Options) -> Reference | None:
         try:
-            reference = reference_for(call, stressed(self._options, call) if is_stress else self._options)
-            return None if reference.obstacle else reference
+            reference = reference_for(call, options)
+            is_number = not any(answer.isnan().any() for answer in reference.answers.values())
+            return reference if is_number and not reference.obstacle else None
         except (PeatError, RuntimeError, ValueError):  # random now, or without a backward pass for this call
             return None
 
@@ -93,9 +105,21 @@ class _Varier:
         trial = self._examiner.run(name, call, reference, variation.family or "size", procedure=variation.procedure)
         found.judge(name, trial.results, reference, known)
         failing = [result for result in trial.results if (m := found.measurements.get((name, result))) and m.excess]
+        for result in [result for result in failing if self._is_residue(trial.results[result], result, reference)]:
+            failing.remove(result)
+            del found.measurements[name, result]
         if failing and not isinstance(call.op, BuiltinOp):
             self._dismiss_what_the_reference_shares(name, failing, call, reference)
         return trial
+
+    def _is_residue(self, result: Tensor, name: str, reference: Reference) -> bool:
+        """With a single key or feature the reference cancels exactly, and leaves no budget for another algebra."""
+        usual = self._examiner.reference.answers.get(name)
+        if usual is None or reference.answers[name].any() or not result.is_floating_point():
+            return False
+        return float(result.abs().max()) <= math.sqrt(reference.unit) * root_mean_square(
+            usual.nan_to_num(0.0, 0.0, 0.0)
+        )
 
     def _dismiss_what_the_reference_shares(
         self, name: str, failing: list[str], call: Call, reference: Reference

@@ -19,6 +19,8 @@ class Allowance:
     strict: bool = False
     allowed_unit: float = 0.0
     flush_denormals: bool = False
+    #: Whether a kernel need only be right for inputs within FP32's rounding of the given ones.
+    backward_stable: bool = False
 
     @property
     def working_unit(self) -> float:

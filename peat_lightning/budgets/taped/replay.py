@@ -125,7 +125,7 @@ def blank(place: Place, draws: int) -> Tensor:
 def _as_stored(call: TapedCall, place: Place, value: Tensor) -> Tensor:
     if value.dtype != wide(place.dtype) and rounds(place.dtype):
         raise TypeError(f"it returned {value.dtype}")
-    if is_fp8(place.dtype):  # to quantise is the function's purpose, and no accident of its allowance
+    if is_fp8(place.dtype):  # to quantise is the function's purpose, and no accident of its precision
         largest = torch.finfo(place.dtype).max
         return value.clamp(-largest, largest).to(place.dtype).double()
     return value.to(wide(place.dtype))

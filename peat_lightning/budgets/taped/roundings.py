@@ -26,6 +26,8 @@ class Rounded:
     def constant(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         if not dtype.is_floating_point:
             return rows
+        if self._allowance.backward_stable and dtype.itemsize > 1 and rows.numel() > 1:
+            rows = self._noise.scaled(rows, 2 * FP32_UNIT)
         if self._allowance.flush_denormals:
             rows = self._noise.shifted(rows, rows.abs().where(rows.abs() < torch.finfo(dtype).smallest_normal, 0))
         if (unit := self._allowance.waived(rows.numel())) > unit_of(dtype) and rows.nan_to_num().frac().any():

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call, Form
 from peat_lightning.ops.function import FunctionOp
+from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.verdict.memory import same_bits
 from peat_lightning.verdict.variations.integers import IGNORED, is_integral, lengths_in
 from peat_lightning.verdict.variations.variation import Variation, rehearsed, varied
@@ -79,6 +80,8 @@ def _if_it_matters(call: Call, name: str, value: Any) -> Call | None:
     changed = call.replace({name: value}).but(
         form=call.form if is_passed else Form(call.form[0], (*call.form[1], name))
     )
+    if isinstance(call.op, BuiltinOp) and call.op.may_be_random(changed):
+        return None
     before, after = rehearsed(call), rehearsed(changed)
     if before is None or after is None:
         return None

@@ -74,9 +74,11 @@ def _single(call: Call, length: int) -> Call | None:
 
 
 def _empty(call: Call) -> Call | None:
+    """Only a batch can be empty, and not one that statistics are taken over."""
     rows = len(call.input)
-    is_batch = not any(rows in call[o.argument].shape for o in call.operands if o.phase == "weight_grad")
-    return _resized(call, rows, 0) if is_batch else None
+    is_batch = not any(rows in tensor.shape[1:] for tensor in call.tensors.values())
+    is_batch &= not any(rows in call[o.argument].shape for o in call.operands if o.phase == "weight_grad")
+    return _resized(call, rows, 0) if is_batch and not call.arguments.get("training") else None
 
 
 def _grown(call: Call, length: int) -> Call | None:

@@ -12,7 +12,7 @@ from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.verdict.variations.variation import Judged, Variation, free_tensors, groups, is_real, noise, varied
 
-SHIFTED_MEAN = "a shifted mean"
+SHIFTED_MEAN, TIES = "a shifted mean", "ties between"
 #: Root mean squares, as powers of two. At 2^9 squares overflow FP16, and `exp` overflows FP32. At 2^-10 `eps` counts.
 _LARGE, _SMALL = (9, 6, 3), (-10, -6)
 #: As far as the dtype still resolves the spread.
@@ -54,9 +54,7 @@ def _ties(call: Call, free: set[str]) -> Iterator[Variation]:
     pairs = [pair for pair in combinations(plain, 2) if call[pair[0]].shape == call[pair[1]].shape and free & {*pair}]
     for pair in pairs[:2] if not isinstance(call.op, BuiltinOp) else ():
         ours, other = pair if pair[0] in free else pair[::-1]
-        yield Variation(
-            f"ties between {ours} and {other}", partial(_changed, call, [ours], partial(_tied, call[other]))
-        )
+        yield Variation(f"{TIES} {ours} and {other}", partial(_changed, call, [ours], partial(_tied, call[other])))
 
 
 def _can_be_scaled(tensor: Tensor, is_free: bool) -> bool:
