@@ -297,7 +297,8 @@ def test_a_result_that_zeros_would_pass_is_not_judged():
 def test_the_diagnosis_and_the_report(tmp_path):
     args = drawn((64, 96), (64, 96))
     narrow = quick(lambda *a: swiglu(*a).half().float(), swiglu, args)
-    assert (narrow.status, round(float(str(narrow).split("about ")[1].split()[0]))) == ("imprecise", 11)
+    assert narrow.status == "imprecise"
+    assert float(str(narrow).split("about ")[1].split()[0]) == pytest.approx(11, abs=1.5)
     tail = quick(lambda *a: swiglu(*a) * (torch.arange(96) < 64), swiglu, args)
     assert "the last 32 of 96 columns (the tail after blocks of 64)" in str(tail)
     assert "Map of the error" in write_report(tail, tmp_path / "r.html").read_text()

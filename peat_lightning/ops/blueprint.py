@@ -114,7 +114,8 @@ def enclosed_functions(kind: type[nn.Module]) -> list[Callable[..., Any]]:
 
 
 def _class_name(kind: type[nn.Module]) -> str:
-    return " of ".join(f"{part.__module__}.{part.__qualname__}" for part in (kind, *enclosed_functions(kind)))
+    parts: list[Callable[..., Any]] = [kind, *enclosed_functions(kind)]
+    return " of ".join(f"{part.__module__}.{part.__qualname__}" for part in parts)
 
 
 def _subclasses(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:

@@ -2,7 +2,7 @@
 
 Its other jobs lie where they are used, and a new op needs none of them:
 `runtime/finders.py` finds it in a model, `profiler/reach.py` says what one element can reach,
-`budgets/derived.py` says how it rounds, and `verdict/op_variations.py` adds to the variations.
+`budgets/derived.py` says how it rounds, and `verdict/variations/op_contracts.py` varies it further.
 """
 
 from abc import ABC, abstractmethod

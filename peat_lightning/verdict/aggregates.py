@@ -102,5 +102,6 @@ def _slope_test(answer: Tensor, budget: Budget, unit: float) -> tuple[Tensor, Te
         chance = float(torch.linalg.vector_norm(weights * limit)) + 2 * unit / math.sqrt(budget.statistics)
     summation = float(weights.abs() @ budget.summation.take(picks).double())
     if budget.drift:  # a kernel that truncates and is unlucky too would leave no room to see a wrong scale
-        return picks, weights, math.hypot(max(unit, budget.drift), chance) + summation
+        # Most of `summation` is then the narrowed operands, which the drift stands for already.
+        return picks, weights, math.hypot(max(unit, budget.drift), chance) + min(summation, budget.drift / 4)
     return picks, weights, unit + chance + summation

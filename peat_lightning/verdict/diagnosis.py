@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 from peat_lightning.messages import PeatError
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.conv import Conv
-from peat_lightning.verdict.measure import Excess, Measurement, error_of, measure, relative_error
+from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.verdict.measure import TYPICAL_ROUNDING, Excess, Measurement, error_of, measure, relative_error
 from peat_lightning.verdict.memory import like
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference, narrowest_dtype, reference_for
@@ -65,8 +66,12 @@ class Retrial:
         return ["flush_denormals", *["winograd"] * isinstance(self.call.op, Conv), *["tf32"] * is_fp32]
 
     def passes_with(self, waiver: str, name: str) -> bool:
-        again = self.on(self.call, name, replace(self.options, allow=(*self.options.allow, waiver)))
-        if again is None or (waiver == "tf32" and not again[1].has_products):
+        return self.passes(name, allow=(*self.options.allow, waiver))
+
+    def passes(self, name: str, **changes: Any) -> bool:
+        options = replace(self.options, **changes)
+        again = self.on(self.call, name, options)
+        if again is None or (options.precision == "tf32" != self.options.precision and not again[1].has_products):
             return False
         return measure(again[0], name, again[1]).excess is None
 
@@ -82,6 +87,8 @@ def diagnose(
     is_weight_gradient = retrial.call.phase_of(result) == "weight_grad"
     if measured.nonfinite:
         return Diagnosis("nonfinite", f"{measured.nonfinite} elements are NaN or infinite where the reference is not")
+    if retrial.options.strict and retrial.passes(result, strict=False):
+        return Diagnosis("imprecise", f"it rounds more than once, which only strict=True forbids; {bits}")
     if measured.used <= 1 and measured.slope and not (measured.bias and -_TRUNCATION < measured.slope < 0):
         return Diagnosis("mismatch", f"the result is {1 + measured.slope * 2.0**-total:.6g} times the reference")
     if measured.used <= 1:
@@ -94,6 +101,8 @@ def diagnose(
         return Diagnosis("imprecise", f"long sums of one sign fall short, as in a narrow accumulator; {bits}")
     if forward_bits is not None and excess.bits > forward_bits - _INHERITED_BITS and excess.outlier < _OUTLIER:
         return Diagnosis("imprecise", f"no more than the forward pass's imprecision would cause; {bits}")
+    if measured.slope and _is_mostly_a_factor(excess):
+        return Diagnosis("mismatch", f"the result is about {excess.scale:.4g} times the reference")
     lean = f", and leans {measured.bias}" if measured.bias else ""
     probe = _probe(retrial, result) if retrial.is_live else None
     persists = probe is not None and _persists(probe, excess)
@@ -112,6 +121,12 @@ def diagnose(
     return Diagnosis("imprecise", f"the error is noise, as from a narrower format or accumulator{lean}; {bits}")
 
 
+def _is_mostly_a_factor(excess: Excess) -> bool:
+    """Truncation only ever shrinks a result, and by a few percent at most."""
+    is_most = abs(excess.scale - 1) > 0.6 * TYPICAL_ROUNDING * 2.0**-excess.bits
+    return is_most and not excess.scale_explains and not excess.place.confined and not 0.95 < excess.scale < 1.02
+
+
 def _is_garbage(probe: Tensor, excess: Excess, total: int) -> bool:
     """Underflow in a narrower format can leave no digit either, but the probe's dO is scaled clear of it."""
     left = float(probe.square().mean().sqrt())
@@ -120,7 +135,10 @@ def _is_garbage(probe: Tensor, excess: Excess, total: int) -> bool:
 
 def _persists(probe: Tensor, excess: Excess) -> bool:
     again = probe.flatten().cpu().numpy()[excess.indices]
-    return bool(np.linalg.norm(again - excess.errors) < _PERSISTS * np.linalg.norm(excess.errors))
+    change, errors = np.abs(again - excess.errors), np.abs(excess.errors)
+    # A few elements that nearly cancel can outweigh the rest in a norm.
+    mostly = len(errors) >= 4 and np.mean(change < _PERSISTS * errors) > 0.75
+    return bool(mostly or np.linalg.norm(change) < _PERSISTS * np.linalg.norm(errors))
 
 
 def _is_absorption(retrial: Retrial, result: str, excess: Excess) -> bool:
@@ -158,8 +176,10 @@ def _probe(retrial: Retrial, result: str) -> Tensor | None:
 
     operands = [o for o in call.differentiable or call.operands if call[o.argument].is_floating_point()]
     operands = [o for o in operands if call[o.argument].numel() > 1]  # a scalar may be a count of steps
+    # A young weight of ones is exact in any format. Another function than a built-in op need not be linear in it.
+    weights = {o.argument for o in operands if o.phase == "weight_grad" and isinstance(call.op, BuiltinOp)}
     probe = call.replace(
-        {o.argument: disturbed(call[o.argument], 0.76 if o.phase == "weight_grad" else 1) for o in operands}
+        {o.argument: disturbed(call[o.argument], 0.76 if o.argument in weights else 1) for o in operands}
     )
     if real := {name: tensor for name, tensor in call.grad_outputs.items() if tensor.is_floating_point()}:
         # Brought near 1 by a power of two, so that underflow in a narrower format does not persist.

@@ -43,6 +43,10 @@ def as_kernel(kernel: Any, op: Op) -> Kernel:
     if op.function is call_module and isinstance(function, nn.Module):
         return ModuleKernel(function)
     if op.function is call_module and not isinstance(op, WholeModule):
+        if held := getattr(op, "module", nn.Module()).state_dict():
+            raise PeatError(
+                f"the reference holds {listing(held, most=3)}, so the kernel must be a module with the same"
+            )
         return partial(_without_module, function)
     if isinstance(function, nn.Module) and function.state_dict():
         raise PeatError(
@@ -76,8 +80,6 @@ def misfit(kernel: Kernel, positional: int, keywords: tuple[str, ...]) -> str | 
 
 
 def _without_module(kernel: Kernel, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if held := module.state_dict():
-        raise TypeError(f"the reference holds {listing(held, most=3)}, so the kernel must be a module with the same")
     return kernel(*args, **kwargs)
 
 

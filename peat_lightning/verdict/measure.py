@@ -13,7 +13,7 @@ from peat_lightning.verdict.place import ErrorMap, Place, error_map, locate
 from peat_lightning.verdict.reference import Reference, as_real
 
 #: The typical error of a value that is rounded to nearest, in units of roundoff.
-_TYPICAL_ROUNDING = 0.35
+TYPICAL_ROUNDING = 0.35
 _KEPT_ELEMENTS = 1024
 
 
@@ -103,7 +103,7 @@ def _excess(result: Tensor, answer: Tensor, budget: Budget, unit: float, used: T
     return Excess(
         place=place,
         error_map=error_map(used, axes),
-        bits=max(-math.log2(max(float(judged.square().mean().sqrt()), 1e-30) / _TYPICAL_ROUNDING), 0),
+        bits=max(-math.log2(max(float(judged.square().mean().sqrt()), 1e-30) / TYPICAL_ROUNDING), 0),
         outlier=float(relative[over].abs().max()) / typical if len(offending) else 0.0,
         scale=scale,
         scale_explains=bool(((actual - scale * expected).abs() <= 2 * min(max(abs(scale), 1), 8) * budget.limit).all()),

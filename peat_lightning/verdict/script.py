@@ -54,6 +54,7 @@ class Script:
         self._finding, self._reference, self._trial, self._options = finding, reference, trial, options
         self._call, self._procedure, self._other, self._given = reference.call, procedure, other, given
         self.stored: dict[str, Tensor] = {}
+        self._needs_backward = finding.phase != "fwd" or finding.kind in ("mutation", "out_of_bounds")
         self._taken = set(_TAKEN)
         self._names = {name: self._identifier(name) for name in self._call.tensors}
         self._gradients = {
@@ -119,7 +120,7 @@ class Script:
             yield f"{self._names[name]} = {self._laid_out(tensor)}" + (
                 ".detach().requires_grad_()" if name in wanted else ""
             )
-        for name, tensor in self._call.grad_outputs.items():
+        for name, tensor in self._call.grad_outputs.items() if self._needs_backward else ():
             yield f"{self._gradients[name]} = {self._laid_out(tensor)}"
 
     def _source(self, value: Any, names: Mapping[str, str]) -> str:
@@ -183,7 +184,7 @@ class Script:
             )
             renamed = self._names | {name: f"other_{self._names[name]}" for name in others}
             yield f"{self._invocation(renamed)}  # another layer's call"
-        if call.grad_outputs and (self._finding.phase != "fwd" or self._finding.kind in ("mutation", "out_of_bounds")):
+        if call.grad_outputs and self._needs_backward:
             outputs = ", ".join(self._result(name) for name in call.grad_outputs)
             yield f"torch.autograd.backward([{outputs}], [{', '.join(self._gradients.values())}])"
 

@@ -20,7 +20,7 @@ from peat_lightning.verdict.measure import measure
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference, reference_for
 from peat_lightning.verdict.subjects import Subject
-from peat_lightning.verdict.trial import Procedure, Trial, once
+from peat_lightning.verdict.trial import Procedure, Trial, once, run_kernel
 from peat_lightning.verdict.variations import variations_of
 from peat_lightning.verdict.variations.sizes import cropped
 from peat_lightning.verdict.variations.values import TIES
@@ -109,7 +109,7 @@ class _Varier:
             failing.remove(result)
             del found.measurements[name, result]
         if failing and not isinstance(call.op, BuiltinOp):
-            self._dismiss_what_the_reference_shares(name, failing, call, reference)
+            self._dismiss_what_the_reference_shares(variation, failing, call, reference)
         return trial
 
     def _is_residue(self, result: Tensor, name: str, reference: Reference) -> bool:
@@ -122,10 +122,10 @@ class _Varier:
         )
 
     def _dismiss_what_the_reference_shares(
-        self, name: str, failing: list[str], call: Call, reference: Reference
+        self, variation: Variation, failing: list[str], call: Call, reference: Reference
     ) -> None:
         """We chose these values. If the reference itself overflows or cancels on them, they are beyond its promise."""
-        own = run(call)
+        name, own = variation.name, run_kernel(call.op.function, call, reference, procedure=variation.procedure).results
         for result in (result for result in failing if result in own):
             theirs = measure(own[result], result, reference)
             if theirs.excess and self._found.measurements[name, result].used <= 2 * max(theirs.used, 1):
