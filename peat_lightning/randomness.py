@@ -29,3 +29,8 @@ def drawing_from(state: Tensor, device: torch.device) -> Iterator[None]:
     with own_randomness(device):
         torch.cuda.set_rng_state(state, device) if device.type == "cuda" else torch.set_rng_state(state)
         yield
+
+
+def own_generator(seed: int = 0) -> torch.Generator:
+    """After `manual_seed(0)`, a user's tensors are the first draws of seed 0. A dO that equals its input cancels."""
+    return torch.Generator().manual_seed(0x9E3779B9 + seed)

@@ -62,6 +62,12 @@ def test_nothing_of_the_users_is_changed():
     assert (torch.equal(state, torch.get_rng_state()), torch.are_deterministic_algorithms_enabled()) == (True, False)
 
 
+def test_the_drawn_gradient_is_none_of_the_users_own_draws():
+    for seed in (0, 1, 42):
+        torch.manual_seed(seed)
+        assert_kernel(F.normalize, reference=F.normalize, args=[torch.randn(16, 64, requires_grad=True)], vary=False)
+
+
 class Doubles(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, factor=2.0):

@@ -14,6 +14,7 @@ from peat_lightning.messages import PeatError
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.conv import Conv
 from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.randomness import own_generator
 from peat_lightning.verdict.measure import TYPICAL_ROUNDING, Excess, Measurement, error_of, measure, relative_error
 from peat_lightning.verdict.memory import like
 from peat_lightning.verdict.options import Options
@@ -146,7 +147,7 @@ def _is_absorption(retrial: Retrial, result: str, excess: Excess) -> bool:
 
     A wrong formula is linear in dO, so its error on dO + noise, less its error on the noise, is what it was.
     """
-    call, generator = retrial.call, torch.Generator().manual_seed(0)
+    call, generator = retrial.call, own_generator()
     if not excess.sizes.all():
         return False
     noise = {
@@ -167,7 +168,7 @@ def _is_absorption(retrial: Retrial, result: str, excess: Excess) -> bool:
 
 def _probe(retrial: Retrial, result: str) -> Tensor | None:
     """The relative error on nearly the same data. A wrong formula errs as before, and rounding errs anew."""
-    call, generator = retrial.call, torch.Generator().manual_seed(0)
+    call, generator = retrial.call, own_generator()
 
     def disturbed(tensor: Tensor, factor: float) -> Tensor:
         jitter = 1 + _JITTER * (torch.rand(tensor.shape, generator=generator, device="cpu") - 0.5)

@@ -10,6 +10,7 @@ from torch import Tensor
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass, run
+from peat_lightning.randomness import own_generator
 from peat_lightning.recording.tensors import with_strides
 from peat_lightning.torch_names import version_of
 from peat_lightning.verdict.memory import like, same_bits
@@ -58,7 +59,7 @@ def rehearse(call: Call, *, backward: bool = True) -> Rehearsal:
 
 def drawn_gradients(call: Call, rehearsal: Rehearsal, seed: int = 0) -> Call:
     """The call with a dO for each output that has a gradient. It differs by element, and is never just 1."""
-    generator, drawn = torch.Generator().manual_seed(seed), {}
+    generator, drawn = own_generator(seed), {}
     for name in rehearsal.differentiable:
         output = rehearsal.outputs[name]
         kind = torch.complex64 if output.is_complex() else torch.float32

@@ -38,6 +38,7 @@ def write_reproducer(
     loading = _loading(source or _source_of(given), folder)
     call, procedure = call_again(subject, found, options, finding.variation)
     options = options_for(finding.variation, found.variations.get(finding.variation), call, options)
+    known = {breach.kind for _, breach in found.breaches} - {"refusal"}
 
     def failure(call: Call) -> tuple[Reference, Trial] | None:
         reference = reference_for(call, options)
@@ -46,7 +47,7 @@ def write_reproducer(
             seen.judge("", trial.results if finding.kind != "nan_lost" else {}, reference)
             kinds = {breach.kind for breach in (*trial.breaches, *(breach for _, breach in seen.breaches))}
             measured = seen.measurements.get(("", finding.output or ""))
-            if finding.kind in kinds or (measured and measured.excess and not kinds - {*options.allow}):
+            if finding.kind in kinds or (measured and measured.excess and kinds <= known):
                 return reference, trial
         return None
 
@@ -56,7 +57,8 @@ def write_reproducer(
     script = Script(finding, reference, trial, options, procedure, other_values(call), given)
     text, stored = script.render(loading), script.stored
     folder.mkdir(parents=True, exist_ok=True)
-    test.with_suffix(".safetensors").unlink(missing_ok=True) if test.exists() else None
+    if test.exists():
+        test.with_suffix(".safetensors").unlink(missing_ok=True)
     if stored:
         test.with_suffix(".safetensors").write_bytes(save(stored))
     test.write_text(text, "utf-8")

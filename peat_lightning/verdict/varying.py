@@ -57,6 +57,10 @@ def options_for(variation: str, family: str | None, call: Call, options: Options
     return replace(options, allow=(*options.allow, *flushing), backward_stable=not variation.startswith(TIES))
 
 
+def _expanded(call: Call) -> set[str]:
+    return {name for name, tensor in call.tensors.items() if tensor.numel() > 1 and 0 in tensor.stride()}
+
+
 class _Varier:
     def __init__(self, examiner: Examiner) -> None:
         self._examiner, self._found, self._options = examiner, examiner.found, examiner.options
@@ -86,8 +90,10 @@ class _Varier:
                 self._try(variation, call, reference)
 
     def _is_beyond_promise(self, call: Call) -> bool:
-        """An option of the reference's that the kernel lacks, or another filter than a transform is built for."""
+        """An option that the kernel lacks, another filter than a transform is built for, or nowhere to write."""
         form, given = call.form, self._call
+        if "mutation" in self._options.allow and _expanded(call) - _expanded(given):
+            return True
         if "winograd" in self._options.allow and isinstance(call.op, Conv):
             return bool(call["weight"].shape[2:] != given["weight"].shape[2:])
         return form != given.form and bool(misfit(self._examiner.kernel, len(form.positional), form.keywords))

@@ -57,9 +57,11 @@ def refilled(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
     """As after an optimizer's step. A cached copy of a weight is stale."""
     call = attempt.call
     attempt.refill(other_values(call))
-    attempt.forward()
-    attempt.backward()
-    attempt.refill(call)
+    try:
+        attempt.forward()
+        attempt.backward()
+    finally:  # if it raises, those values' results must not be judged as this call's
+        attempt.refill(call)
     attempt.forward()
     attempt.backward()
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call
+from peat_lightning.randomness import own_generator
 from peat_lightning.verdict.rehearsal import Rehearsal, drawn_gradients, loss_scaled, rehearse
 from peat_lightning.verdict.trial import Procedure, once
 
@@ -62,7 +63,7 @@ def free_tensors(call: Call) -> set[str]:
 
 def noise(shape: torch.Size | tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor:
     """Uniform in (-0.5, 0.5), and the same on every device."""
-    values = torch.rand(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+    values = torch.rand(shape, generator=own_generator(seed), dtype=torch.float32, device="cpu")
     return values.sub_(0.5).to(device)
 
 
