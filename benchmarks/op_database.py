@@ -30,14 +30,14 @@ class Outcome(NamedTuple):
     cause: str = ""
 
 
-def differentiable_ops(dtype):
-    return [op for op in op_db if op.supports_autograd and dtype in op.supported_dtypes("cpu")]
+def differentiable_ops(dtype, device):
+    return [op for op in op_db if op.supports_autograd and dtype in op.supported_dtypes(device)]
 
 
-def outcome(op, dtype, seed, vary):
+def outcome(op, dtype, seed, vary, device):
     with warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
-        case = _case(op, dtype, seed)
+        case = _case(op, dtype, seed, device)
         if isinstance(case, str):
             return Outcome("left out", case)
         try:
@@ -48,10 +48,10 @@ def outcome(op, dtype, seed, vary):
             return Outcome("crash", one_line(error))
 
 
-def _case(op, dtype, seed):
+def _case(op, dtype, seed, device):
     """The reference and arguments of a sample that the seed picks, or why the op has none to judge."""
     torch.manual_seed(seed)
-    samples = [sample for sample, _ in zip(op.sample_inputs("cpu", dtype, True), range(MOST_SAMPLES), strict=False)]
+    samples = [sample for sample, _ in zip(op.sample_inputs(device, dtype, True), range(MOST_SAMPLES), strict=False)]
     random.Random(f"{seed} {op.full_name}").shuffle(samples)
     reason = "has no sample"
     for sample in samples:
@@ -99,10 +99,14 @@ class _RandomOps(torch.utils._python_dispatch.TorchDispatchMode):
     drew = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        before = torch.get_rng_state()
+        before = _random_states()
         result = op(*args, **(kwargs or {}))
-        self.drew |= not torch.equal(before, torch.get_rng_state())
+        self.drew |= not torch.equal(before, _random_states())
         return result
+
+
+def _random_states():
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])])
 
 
 def _judged(reference, args, dtype, chooser, vary):
@@ -185,6 +189,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="picks each op's sample and its wrong element")
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--ops", nargs="+", help="only these, by their full names")
     parser.add_argument("--part", type=int, help="only so many ops, which the seed picks")
     parser.add_argument("--vary", action="store_true", help="the op must also pass the default variations")
@@ -195,9 +200,11 @@ def main():
 
 
 def report(name, options):
-    ops = [op for op in differentiable_ops(DTYPES[name]) if not options.ops or op.full_name in options.ops]
+    ops = [
+        op for op in differentiable_ops(DTYPES[name], options.device) if not options.ops or op.full_name in options.ops
+    ]
     ops = random.Random(f"{options.seed} {name}").sample(ops, options.part) if options.part else ops
-    outcomes = {op.full_name: outcome(op, DTYPES[name], options.seed, options.vary) for op in ops}
+    outcomes = {op.full_name: outcome(op, DTYPES[name], options.seed, options.vary, options.device) for op in ops}
     counts = Counter(kind for kind, _ in outcomes.values())
     judged = len(outcomes) - counts["left out"]
     share = counts["good"] / max(judged, 1)

@@ -334,3 +334,20 @@ def test_what_is_not_covered_is_said(caplog):
         model[2](model[1](model[0](torch.arange(3)))[0]).sum().backward()
     assert "hold 60%" in peat("info", "with").out
     assert check_recording("with").status == "pass"
+
+
+def first_half(x):
+    return x[:, :4]
+
+
+def test_a_write_through_a_returned_view_still_reaches_the_argument(tmp_path):
+    class Halved(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            first_half(y).mul_(2)
+            return y.square().mean()
+
+    model, x = seeded(lambda: Halved(8, 8)), torch.randn(4, 8)
+    with attach(model, PlaybackRecorder(tmp_path / "r", op=register_op(first_half))):
+        recorded = torch.autograd.grad(model(x), model.weight)[0]
+    assert torch.equal(recorded, torch.autograd.grad(model(x), model.weight)[0])

@@ -1,6 +1,7 @@
 """`check_kernel` from a reference and example tensors: what it takes, what it says, and what it refuses."""
 
 import copy
+import math
 import subprocess
 import sys
 
@@ -155,6 +156,37 @@ def test_two_modules_are_matched_by_their_parameters_names():
     assert "the module in eval mode" in verdict.coverage.variations
     assert all(same_bits(a, b.state_dict()) for a, b in zip(before, (reference, kernel), strict=True))
     assert ("mismatch", "output") in wrong(quick(Block(scale=1.001), reference, drawn((32, 8))))
+
+
+class Rotary(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.register_buffer("frequencies", base ** -torch.linspace(0, 1, 8), persistent=False)
+
+    def forward(self, x):
+        return (x * self.frequencies).cos()
+
+
+def test_a_table_that_the_kernel_builds_itself_is_its_own():
+    assert_kernel(Rotary(1e4), reference=Rotary(1e4), args=drawn((16, 8)))
+    assert_kernel(Rotary(1e4 + 1e-3), reference=Rotary(1e4), args=drawn((16, 8)))
+    assert quick(Rotary(10.0), Rotary(1e4), drawn((16, 8))).status == "fail"
+
+
+def test_an_fp64_kernel_is_held_to_fp64():
+    args = drawn((16, 8), dtype=torch.float64)
+    assert_kernel(lambda x: (x / math.log(2)).exp2(), reference=torch.exp, args=args)
+    assert quick(lambda x: x.float().exp().double(), torch.exp, args).status == "imprecise"
+
+
+def test_every_bit_of_a_large_integer_counts():
+    def hashed(index):
+        return index * 6364136223846793005
+
+    statuses = [
+        quick(k, hashed, [torch.arange(1, 65)], backward=False).status for k in (hashed, lambda i: hashed(i) ^ 1)
+    ]
+    assert statuses == ["pass", "fail"]
 
 
 @pytest.mark.parametrize("inside", [False, True])

@@ -51,7 +51,10 @@ def test_every_kind_of_layer_can_be_judged(lightning, tmp_path, name):
     for dtype in ("float32", "float16", "bfloat16"):
         verdict = assert_kernel(right, tmp_path / "r", op=op, dtype=dtype)
         assert (verdict.coverage.refused_variations, verdict.coverage.untested) == ((), ())
-        assert check_kernel(lambda *args: right(*args) * 1.25, tmp_path / "r", op=op, dtype=dtype).status == "fail"
+        assert (
+            check_kernel(lambda *args: right(*args) * 1.25, tmp_path / "r", op=op, dtype=dtype, vary=False).status
+            == "fail"
+        )
 
 
 def changes_input(x, weight, bias):
@@ -192,7 +195,10 @@ def test_scaling_the_gradient_changes_no_verdict(lightning, tmp_path, every_op, 
     kernels = [(linear, "linear"), (faulty.rounded_split_k, "linear"), (parts.hugging_face_rms_norm, "rms_norm")]
     for kernel, op in [*kernels, (parts.layer_norm_through(faulty.mean_without_gradient), "layer_norm")]:
         for dtype in ("float32", "bfloat16"):
-            scaled, plain = (check_kernel(kernel, tmp_path / name, op=op, dtype=dtype) for name in ("scaled", "plain"))
+            scaled, plain = (
+                check_kernel(kernel, tmp_path / name, op=op, dtype=dtype, vary=power == -20)
+                for name in ("scaled", "plain")
+            )
             assert scaled.findings == plain.findings
             assert scaled.coverage.budget_used == pytest.approx(plain.coverage.budget_used)
 

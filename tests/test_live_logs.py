@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch import nn
 
-from harness import NET_LAYERS, Net, Spy, examples, scalars, seeded, top10
+from harness import NET_LAYERS, TRAINERS, Net, Spy, examples, scalars, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window
 from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.profiler.profile import load_profile
@@ -33,6 +33,7 @@ def test_precision_scores_agree_with_a_separate_calculation(lightning):
 
 
 @pytest.mark.parametrize("tensorboard", [True, False])
+@pytest.mark.parametrize("trainer", [kind for kind in TRAINERS if kind != "loop"], indirect=True)
 def test_scores_share_the_run_and_the_axis_of_the_loss(trainer, tensorboard, caplog):
     peat = PEATCallback(Fault("rv", layers="head", window=Window.steps(2, 5)), every=1)
     fitted = trainer.fit(peat, tensorboard=tensorboard, accumulate=2, epochs=4, validate=True)

@@ -1,9 +1,11 @@
 """The example kernels, each right and with a bug, through the `peat` command's own loader."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -24,10 +26,11 @@ from peat_lightning import check_kernel
 from peat_lightning.cli.imports import load_function
 
 recording, device, *dtypes = sys.argv[1:]
+vary = ["layout", "option"] if device == "cpu" else True  # the interpreter takes a minute on the long axes
 for source, op, status, words in {cases!r}:
     for dtype in dtypes:
         kernel = load_function("{kernels}." + source)
-        verdict = check_kernel(kernel, recording, op=op, dtype=dtype, device=device, steps=6)
+        verdict = check_kernel(kernel, recording, op=op, dtype=dtype, device=device, steps=6, vary=vary)
         assert verdict.status == status and (words or "") in str(verdict), f"{{source}}: {{verdict}}"
         print(source)
 """
@@ -83,3 +86,25 @@ def test_the_cuda_gemm_compiles(racy):
 @pytest.mark.gpu
 def test_the_cuda_race(every_op, tmp_path):
     assert exit_codes(every_op, "cuda_gemm", "linear", tmp_path, "--device", "cuda") == (0, 1)
+
+
+FOUND_IN_LIGER = """
+from zoo.interpreter import stand_in
+stand_in()
+from real_kernels import verdict_on
+from zoo.real import REAL
+for name in ("Liger cross-entropy", "Liger linear cross-entropy", "Liger GeGLU", "fla recurrent HGRN"):
+    print(verdict_on(REAL[name], "float32", "cpu", vary=["layout", "sequence"]))
+"""
+
+
+def test_kernels_that_others_wrote():
+    """The two faults are Liger 0.8.7's."""
+    pytest.importorskip("fla")
+    if importlib.metadata.version("liger_kernel") != "0.8.7":
+        pytest.skip("needs Liger 0.8.7")
+    benchmarks = Path(__file__).parents[1] / "benchmarks"
+    ran = subprocess.run([sys.executable, "-c", FOUND_IN_LIGER], cwd=benchmarks, capture_output=True, text=True)
+    titles = [line.split()[0] for line in ran.stdout.splitlines() if not line.startswith(" ")]
+    assert titles == ["FAIL", "FAIL", "PASS", "PASS"], ran.stdout + ran.stderr[-3000:]
+    assert all(words in ran.stdout for words in ("a transposed input", "(grad of weight), with a frozen input"))

@@ -272,3 +272,28 @@ def test_scores_reach_wandb_and_mlflow(tmp_path, monkeypatch):
         wandb.teardown()
     history = mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, tag)
     assert [(metric.step, metric.value) for metric in history] == [(1, expected[0]), (2, expected[1])]
+
+
+class DropsWeightGradient(nn.Linear):
+    def forward(self, x):
+        y = F.linear(x, self.weight)
+        y.grad_fn.register_hook(lambda gradients, _: (gradients[0], None))
+        return y
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, DropsWeightGradient])
+def test_a_gradient_that_never_came_is_no_pass(tmp_path, kind):
+    model = nn.Sequential(nn.Linear(8, 8), kind(8, 8, bias=False))
+    with attach(model, PlaybackRecorder(tmp_path / "r", results=True)):
+        model(torch.randn(4, 8)).square().sum().backward()
+    assert (check_recording(tmp_path / "r").status == "pass") == (kind is nn.Linear)
+
+
+def test_a_layer_whose_gradients_are_all_zeros_is_named(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 2), nn.Linear(2, 8))
+    nn.init.zeros_(model[1].weight)  # as in LoRA's first step
+    with attach(model, PlaybackRecorder(tmp_path / "r", results=True)):
+        model(torch.randn(4, 8)).exp().sum().backward()
+    assert ("0", "dW") in {
+        (f.layer, f.output) for f in check_recording(tmp_path / "r").findings if f.kind == "untested"
+    }

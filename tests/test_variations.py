@@ -201,3 +201,12 @@ def test_in_pytest_a_crash_fails_and_names_its_variation(tmp_path, how):
     )
     assert ran.returncode != 0
     assert "x (4, 8), with transposed operands" in ran.stdout + ran.stderr
+
+
+def test_the_path_that_deterministic_mode_avoids_is_varied_too():
+    def kernel(x):
+        is_fast = not torch.are_deterministic_algorithms_enabled()
+        return (x.as_strided(x.shape, (x.shape[1], 1)) if is_fast else x).exp()
+
+    args = [torch.randn(8, 8, requires_grad=True)]
+    assert check_kernel(kernel, reference=torch.exp, args=args, vary="layout").status == "fail"

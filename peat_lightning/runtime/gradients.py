@@ -36,9 +36,11 @@ def watch_outputs(outputs: Results, first_node: int, receive: Callable[[str, Ten
     watched = dict(outputs)
     for name, output in outputs.items():
         if output.grad_fn is not None and node_number(output.grad_fn) >= first_node:
-            if base_of(output) is not output:  # a hook on a view never fires after an in-place op
-                watched[name] = output.clone()
-            elif len(outputs) > 1:  # one may feed another, and dO is only what comes from outside
+            # A hook on a view never fires after an in-place op. One output may also feed another, and dO is only
+            # what comes from outside. But a view of an argument must stay one, so that a write reaches the argument.
+            base = base_of(output)
+            is_own = base.grad_fn is not None and node_number(base.grad_fn) >= first_node
+            if is_own and (base is not output or len(outputs) > 1):
                 watched[name] = graft(output, gradient_to=output)
             watched[name].register_hook(partial(_pass_on, receive, name))
     return watched

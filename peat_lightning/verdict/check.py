@@ -21,7 +21,7 @@ from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.selection import Names, spread
 from peat_lightning.verdict.diagnosis import Retrial
-from peat_lightning.verdict.examination import POISONED, RECORDED, REPEAT, Examination
+from peat_lightning.verdict.examination import Examination
 from peat_lightning.verdict.judgement import Located, judge
 from peat_lightning.verdict.kernels import Kernel, ModuleKernel, as_kernel, name_of, require_fit
 from peat_lightning.verdict.options import Choices, Dtype, Options, parse_allow, parse_dtype, parse_vary
@@ -122,7 +122,7 @@ def check_subjects(
 
     def retry(subject: Subject, found: Examination, variation: str) -> Retrial:
         again = cache(lambda: call_again(subject, found, options, variation))
-        poison = variation == POISONED or variation not in (RECORDED, REPEAT)
+        poison = variation in found.poisoned
 
         def run(call: Any, reference: Any) -> Any:
             return run_kernel(kernel, call, reference, procedure=again()[1], poison=poison).results

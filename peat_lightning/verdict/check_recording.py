@@ -84,6 +84,11 @@ def _judge(subject: Subject, reference: Reference, found: Examination) -> None:
     for name in [name for name, result in results.items() if result.shape != reference.forms[name].shape]:
         message = f"it was {tuple(results.pop(name).shape)} in place of shape {tuple(reference.forms[name].shape)}"
         found.breaches.append((RECORDED, Breach("shape", found.phase_of(name), name, message)))
+    stored = {name for joined in subject.stored.entry.results for name in joined.split(SHARED)}  # type: ignore[union-attr]
+    for operand in reference.call.differentiable if reference.call.grad_outputs else ():
+        if operand.gradient not in stored and reference.answers[operand.gradient].any():
+            message = f"the backward pass gave no {operand.gradient}, which is right only if it was not asked for one"
+            found.breaches.append((RECORDED, Breach("unjudged", operand.phase, operand.gradient, message)))
     found.judge(RECORDED, results, reference)
     found.blind = {name: blind for name, blind in blind_results(reference).items() if name in results}
     found.rows = list(profile_rows(subject, reference, results, found))

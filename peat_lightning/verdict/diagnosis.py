@@ -34,6 +34,7 @@ _INHERITED_BITS = 4
 _TRUNCATION = 2
 _JITTER = 0.12
 _HALF_BITS = 11
+CANCELS = "a mean far above the spread cancels"
 
 
 class Diagnosis(NamedTuple):
@@ -78,9 +79,12 @@ class Retrial:
 
 
 def diagnose(
-    retrial: Retrial, variation: str, result: str, measured: Measurement, forward_bits: float | None
+    retrial: Retrial, variation: str, result: str, measured: Measurement, forward_bits: float | None, *, cancels: bool
 ) -> Diagnosis:
-    """`forward_bits` is what is left in the outputs, if this is a gradient and they were found imprecise."""
+    """`forward_bits` is what is left in the outputs, if this is a gradient and they were found imprecise.
+
+    If the result `cancels`, as a shifted mean has shown, a few rows may be far worse than the rest.
+    """
     excess = measured.excess
     assert excess is not None
     total = round(-math.log2(torch.finfo(narrowest_dtype(retrial.call)).eps / 2))
@@ -88,6 +92,8 @@ def diagnose(
     is_weight_gradient = retrial.call.phase_of(result) == "weight_grad"
     if measured.nonfinite:
         return Diagnosis("nonfinite", f"{measured.nonfinite} elements are NaN or infinite where the reference is not")
+    if excess.is_integral:
+        return Diagnosis("mismatch", "these whole numbers differ, and no near tie explains it")
     if retrial.options.strict and retrial.passes(result, strict=False):
         return Diagnosis("imprecise", f"it rounds more than once, which only strict=True forbids; {bits}")
     if measured.used <= 1 and measured.slope and not (measured.bias and -_TRUNCATION < measured.slope < 0):
@@ -95,7 +101,7 @@ def diagnose(
     if measured.used <= 1:
         return Diagnosis("bias", f"the error leans {measured.bias}, as truncation does; {bits}")
     if variation.startswith(SHIFTED_MEAN):
-        return Diagnosis("imprecise", f"a mean far above the spread cancels, as in E[x^2] - E[x]^2; {bits}")
+        return Diagnosis("imprecise", f"{CANCELS}, as in E[x^2] - E[x]^2; {bits}")
     # A clean factor in all elements is a wrong formula, unless it is as small as truncated operands make it.
     is_narrow_sum = not excess.scale_explains or excess.scale > 0.98 or is_weight_gradient
     if excess.stagnates and not excess.place.confined and is_narrow_sum:
@@ -110,12 +116,13 @@ def diagnose(
     persists = persists and not (is_weight_gradient and _is_absorption(retrial, result, excess))
     if excess.scale_explains and math.isfinite(excess.scale) and (persists or (not retrial.is_live and measured.slope)):
         return Diagnosis("mismatch", f"the result is {excess.scale:.6g} times the reference")
-    if persists:
+    # Truncation errs to one side whatever the data, and in a small result that can look like a formula's error.
+    if persists and not (total > _HALF_BITS > excess.bits - 3 and retrial.passes_with("tf32", result)):
         return Diagnosis("mismatch", f"the error stays when the data is rounded anew, so it is not rounding{lean}")
     is_local = not excess.place.everywhere and (
         excess.outlier > _OUTLIER or (excess.place.confined and excess.outlier > _CONFINED_OUTLIER)
     )
-    if is_local:
+    if is_local and not cancels:
         return Diagnosis("mismatch", "the other elements are far better, so it is not rounding")
     if excess.bits < 1 if probe is None else _is_garbage(probe, excess, total):
         return Diagnosis("mismatch", "the result has nothing to do with the reference")
@@ -124,7 +131,7 @@ def diagnose(
 
 def _is_mostly_a_factor(excess: Excess) -> bool:
     """Truncation only ever shrinks a result, and by a few percent at most."""
-    is_most = abs(excess.scale - 1) > 0.6 * TYPICAL_ROUNDING * 2.0**-excess.bits
+    is_most = 0.6 < abs(excess.scale - 1) / (TYPICAL_ROUNDING * 2.0**-excess.bits) < 2
     return is_most and not excess.scale_explains and not excess.place.confined and not 0.95 < excess.scale < 1.02
 
 
@@ -136,10 +143,7 @@ def _is_garbage(probe: Tensor, excess: Excess, total: int) -> bool:
 
 def _persists(probe: Tensor, excess: Excess) -> bool:
     again = probe.flatten().cpu().numpy()[excess.indices]
-    change, errors = np.abs(again - excess.errors), np.abs(excess.errors)
-    # A few elements that nearly cancel can outweigh the rest in a norm.
-    mostly = len(errors) >= 4 and np.mean(change < _PERSISTS * errors) > 0.75
-    return bool(mostly or np.linalg.norm(change) < _PERSISTS * np.linalg.norm(errors))
+    return bool(np.linalg.norm(again - excess.errors) < _PERSISTS * np.linalg.norm(excess.errors))
 
 
 def _is_absorption(retrial: Retrial, result: str, excess: Excess) -> bool:
@@ -172,7 +176,7 @@ def _probe(retrial: Retrial, result: str) -> Tensor | None:
 
     def disturbed(tensor: Tensor, factor: float) -> Tensor:
         jitter = 1 + _JITTER * (torch.rand(tensor.shape, generator=generator, device="cpu") - 0.5)
-        limit = torch.finfo(tensor.dtype).max
+        limit = min(torch.finfo(tensor.dtype).max, torch.finfo(torch.float32).max)
         return like((tensor.float() * jitter.to(tensor.device) * factor).clamp(-limit, limit).to(tensor.dtype), tensor)
 
     operands = [o for o in call.differentiable or call.operands if call[o.argument].is_floating_point()]

@@ -21,7 +21,7 @@ from peat_lightning.verdict.memory import same_bits
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference, as_real, reference_for
 from peat_lightning.verdict.subjects import Subject
-from peat_lightning.verdict.trial import Trial, run_kernel
+from peat_lightning.verdict.trial import Procedure, Trial, once, run_kernel
 
 KERNEL = "kernel"
 #: The call as it was recorded or given, and the same again.
@@ -51,6 +51,8 @@ class Examination:
     blind: dict[str, Blindness] = field(default_factory=dict)
     #: Each variation that the kernel was run on, with its family.
     variations: dict[str, str | None] = field(default_factory=dict)
+    #: The variations that were last run with `torch.empty` giving NaN.
+    poisoned: set[str] = field(default_factory=set)
     #: Whether `strict=True` would pass the call too. None if that was not found out.
     is_strict: bool | None = None
     rows: list[Row] = field(default_factory=list)
@@ -106,11 +108,11 @@ class Examiner:
         self.reference = reference = reference_of(self.subject, self.call, self.options, self.found)
         if self.found.obstacle:
             return False
-        self.first = self.run(RECORDED, self.call, reference, poison=False)
+        self.first = self.run(RECORDED, self.call, reference)
         if self._lacks_only_unasked_gradients():
             self.call, self.found = self.call.as_asked(), replace(self.found, breaches=[])
             self.found.constants = self.call.constants
-            self.first = self.run(RECORDED, self.call, reference, poison=False)
+            self.first = self.run(RECORDED, self.call, reference)
         self.found.judge(RECORDED, self.first.results, reference)
         self.found.rows = list(profile_rows(self.subject, reference, self.first.results, self.found))
         if not self.first.stopped:
@@ -119,11 +121,20 @@ class Examiner:
             self._test_strictness()
         return not self.first.stopped
 
-    def run(self, variation: str, call: Call, reference: Reference, family: str | None = None, **how: object) -> Trial:
+    def run(
+        self,
+        variation: str,
+        call: Call,
+        reference: Reference,
+        family: str | None = None,
+        *,
+        procedure: Procedure = once,
+        poison: bool = False,
+    ) -> Trial:
         where = (f", with {variation}" if variation != RECORDED else "") + (
             f", at step {self.subject.step} of {self.subject.layer!r}" if self.subject.stored else ""
         )
-        trial = run_kernel(self.kernel, call, reference, where=where, **how)  # type: ignore[arg-type]
+        trial = run_kernel(self.kernel, call, reference, where=where, procedure=procedure, poison=poison)
         for name in self._last.overwritten():
             message = f"the {name} of an earlier call changed when it ran again, so the two share a buffer"
             trial.breaches.append(Breach("shared_buffer", self.found.phase_of(name), name, message))
@@ -131,6 +142,7 @@ class Examiner:
         trial.returned = {name: t for name, t in trial.returned.items() if name not in trial.overwritten()}
         self._last = trial
         self.found.variations[variation] = family
+        (self.found.poisoned.add if poison else self.found.poisoned.discard)(variation)
         self.found.breaches += [(variation, breach) for breach in trial.breaches]
         return trial
 
@@ -142,12 +154,12 @@ class Examiner:
         return can_do_without and bool(lacking) and all(breach.output in (*unasked, None) for breach in lacking)
 
     def _repeat(self) -> None:
-        again = self.run(REPEAT, self.call, self.reference, poison=False).results
+        again = self.run(REPEAT, self.call, self.reference).results
         self.found.judge(REPEAT, again, self.reference, known=self.first.results)
         for name in (name for name in again if (REPEAT, name) in self.found.measurements):
             message = f"{name} differs between two calls on the same data"
             self.found.breaches.append((REPEAT, Breach("nondeterminism", self.found.phase_of(name), name, message)))
-        poisoned = self.run(POISONED, self.call, self.reference).results
+        poisoned = self.run(POISONED, self.call, self.reference, poison=True).results
         self.found.judge(POISONED, poisoned, self.reference, known=self.first.results)
 
     def _look_past_blindness(self) -> None:
@@ -163,7 +175,7 @@ class Examiner:
 
     def _test_strictness(self) -> None:
         reference, results = self.reference, self.first.results
-        if self.options.strict or reference.dtype == torch.float32 or not self.found.is_clean:
+        if self.options.strict or reference.dtype.itemsize > 2 or not self.found.is_clean:
             return
         if any(_is_far_from_strict(result, name, reference) for name, result in results.items()):
             self.found.is_strict = False

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from peat_lightning.faults.strike import PHASES
 from peat_lightning.verdict.crashes import Breach
-from peat_lightning.verdict.diagnosis import Diagnosis, Retrial, diagnose
+from peat_lightning.verdict.diagnosis import CANCELS, Diagnosis, Retrial, diagnose
 from peat_lightning.verdict.examination import POISONED, RECORDED, REPEAT, Examination
 from peat_lightning.verdict.measure import Measurement
 from peat_lightning.verdict.options import Options
@@ -63,6 +63,7 @@ class _Numerical:
         #: A way to run each reported call again, with the result that is wrong in it.
         self.worst: list[tuple[Retrial, str]] = []
         self._recorded: dict[str, str] = {}
+        self._recorded_use: dict[str, float] = {}
         self._forward_bits: dict[str, float] = {}
         self._diagnoses: dict[str, list[Diagnosis]] = defaultdict(list)
 
@@ -89,10 +90,13 @@ class _Numerical:
         subject, found, worst = calls[0]
         retrial, phase = self._retry(subject, found, variation), found.phase_of(result)
         self.worst.append((retrial, result))
+        if self._only_amplifies(found.variations.get(variation), result, worst):
+            return
         kind, cause = self._diagnose(retrial, variation, result, worst, phase)
         severity = "imprecise" if kind in ("imprecise", "bias") else "fail"
         if variation == RECORDED:
             self._recorded[result] = severity
+            self._recorded_use[result] = worst.used
         elif self._recorded.get(result) == severity:
             return
         worst_of_layers = {call[0].layer: call for call in reversed(calls)}
@@ -109,12 +113,20 @@ class _Numerical:
             finding = Finding(kind, severity, subject.layer, phase, result, variation, message, subject.step)
             yield Located(finding, subject, found)
 
+    def _only_amplifies(self, family: str | None, result: str, worst: Measurement) -> bool:
+        """Whether the call itself is imprecise, and this is the same loss, or more of it from longer sums."""
+        if self._recorded.get(result) != "imprecise" or worst.nonfinite or not worst.excess:
+            return False
+        is_harder = family in ("size", "value") and not worst.excess.place.confined
+        return is_harder or worst.used < 4 * max(self._recorded_use[result], 1)
+
     def _diagnose(self, retrial: Retrial, variation: str, result: str, worst: Measurement, phase: str) -> Diagnosis:
         earlier = self._diagnoses[result]
         if len(earlier) >= _MOST_DIAGNOSES and not worst.nonfinite and earlier[-1].kind != "nonfinite":
             return Diagnosis(earlier[-1].kind, "as with the variations before it")
         inherited = self._forward_bits.get(variation, self._forward_bits.get(RECORDED)) if phase != "fwd" else None
-        earlier.append(diagnose(retrial, variation, result, worst, inherited))
+        cancels = any(diagnosis.cause.startswith(CANCELS) for diagnosis in earlier)
+        earlier.append(diagnose(retrial, variation, result, worst, inherited, cancels=cancels))
         if phase == "fwd" and earlier[-1].kind == "imprecise" and worst.excess:
             self._forward_bits[variation] = worst.excess.bits
         return earlier[-1]
@@ -136,11 +148,13 @@ def _contract(examined: Examined, options: Options) -> Iterator[Located]:
 
 
 def _severity(breach: Breach, variation: str, options: Options) -> str:
-    if breach.kind in (*options.allow, "nondeterminism", "stale_state", "second_backward"):
+    if breach.kind in (*options.allow, "nondeterminism", "second_backward"):
         return NOTE
+    if breach.kind == "unjudged":
+        return "inconclusive"
     if breach.kind == "refusal":
         return "inconclusive" if variation in (RECORDED, REPEAT, POISONED) else NOTE
-    return NOTE if breach.kind == "nan_lost" and not options.strict else "fail"
+    return NOTE if breach.kind in ("nan_lost", "stale_state") and not options.strict else "fail"
 
 
 def _gaps(examined: Examined, options: Options) -> Iterator[Located]:
@@ -165,6 +179,10 @@ def _gaps(examined: Examined, options: Options) -> Iterator[Located]:
         yield Located(
             Finding("untested", severity, None, phases[name], name, RECORDED, f"{name} is all zeros {message}")
         )
+    for layer, name in _zeros_by_layer(examined):
+        if name not in zeros:
+            message = f"{name} is all zeros in every call of this layer, which shows nothing"
+            yield Located(Finding("untested", NOTE, layer, phases[name], name, RECORDED, message))
     severities = {_severity(breach, name, options) for _, found in examined for name, breach in found.breaches}
     if not obstacles and severities <= {NOTE}:  # otherwise the cause is reported already
         is_forward = set(phases.values()) == {"fwd"} and not any(found.updates for _, found in examined)
@@ -175,6 +193,12 @@ def _gaps(examined: Examined, options: Options) -> Iterator[Located]:
                     "untested", "inconclusive", None, None, None, RECORDED, message if phases else "no call was judged"
                 )
             )
+
+
+def _zeros_by_layer(examined: Examined) -> list[tuple[str | None, str]]:
+    informative = {(subject.layer, name) for subject, found in examined for name in found.informative}
+    judged = ((s.layer, name) for s, found in examined for key, name in found.measurements if key == RECORDED)
+    return [pair for pair in dict.fromkeys(judged) if pair not in informative]
 
 
 def _blind(examined: Examined) -> Iterator[Located]:

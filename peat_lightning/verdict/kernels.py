@@ -17,6 +17,7 @@ from peat_lightning.ops.function import call_module, plain_function
 from peat_lightning.ops.op import BuiltinOp, Op
 from peat_lightning.ops.registered import ModuleWithReference, WholeModule
 from peat_lightning.torch_names import WRAPPER_NAMES
+from peat_lightning.verdict.memory import same_bits
 
 Kernel = Callable[..., Any]
 
@@ -110,18 +111,29 @@ class ModuleKernel:
         except Exception as error:
             raise PeatError(f"the kernel's module cannot be copied ({one_line(error)}); pass a function") from error
         self._own_buffers = {name: buffer.clone() for name, buffer in module.named_buffers(remove_duplicate=False)}
+        #: The reference's tables, where the kernel builds another. No state dict would replace those.
+        self._unshared: dict[str, Tensor] = {}
 
     def require_match(self, call: Call) -> None:
         blueprint = call[call.form.positional[0]]
         assert isinstance(blueprint, Blueprint)
-        ours, theirs = _parameters(self.module), _parameters(blueprint.build(call.tensors))
+        reference, loadable = blueprint.build(call.tensors), self.module.state_dict().keys()
+        ours, theirs = _parameters(self.module), _parameters(reference)
+        tables = _by_plain_name(reference.named_buffers(remove_duplicate=False))
+        for name, own in self._own_buffers.items():
+            if (
+                name not in loadable
+                and (table := tables.get(_plain(name))) is not None
+                and not same_bits(own.to(table), table)
+            ):
+                self._unshared[_plain(name)] = table
         for side, lacking in (("kernel", theirs.keys() - ours.keys()), ("reference", ours.keys() - theirs.keys())):
             if lacking:
                 raise PeatError(
                     f"the two modules' parameters differ: the {side} lacks {listing(sorted(lacking))}; "
                     "give them the same names, or compare two functions that take the parameters as arguments"
                 )
-        if name := next((name for name in ours if ours[name].shape != theirs[name].shape), None):
+        for name in (name for name in ours if ours[name].shape != theirs[name].shape):
             raise PeatError(
                 f"the two modules' parameters differ: {name!r} is {tuple(ours[name].shape)} in the kernel and "
                 f"{tuple(theirs[name].shape)} in the reference; build both with the same sizes"
@@ -129,6 +141,9 @@ class ModuleKernel:
 
     def __call__(self, reference: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         given = _parameters(reference) | _by_plain_name(reference.named_buffers(remove_duplicate=False))
+        for name, table in self._unshared.items():
+            if not same_bits(given.pop(name).detach(), table):
+                raise ValueError(f"its own {name!r} is not the reference's, and cannot follow a change in that")
         modes = _by_plain_name((name, part.training) for name, part in reference.named_modules())
         for name, part in self.module.named_modules():
             part.training = modes.get(_plain(name), reference.training)

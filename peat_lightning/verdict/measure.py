@@ -32,6 +32,7 @@ class Excess:
     scale_explains: bool
     #: Whether the terms of the offending elements mostly share a sign, and the results fall short.
     stagnates: bool
+    is_integral: bool
     #: Some offending elements, their sizes, and their errors relative to those.
     indices: np.ndarray
     sizes: np.ndarray
@@ -65,6 +66,8 @@ def measure(result: Tensor, name: str, reference: Reference) -> Measurement:
     if not answer.numel():
         return Measurement(0.0)
     error = error_of(result, answer)
+    if name in reference.integers:
+        error = error.where(answer.abs() < 2**53, (result.long() - reference.integers[name]).to(error))
     used = _used(error, reference.budgets[name])
     if float(used.max()) > 1 and deserves_more_draws(used):
         used = _used(error, reference.surest_budget(name))
@@ -108,6 +111,7 @@ def _excess(result: Tensor, answer: Tensor, budget: Budget, unit: float, used: T
         scale=scale,
         scale_explains=bool(((actual - scale * expected).abs() <= 2 * min(max(abs(scale), 1), 8) * budget.limit).all()),
         stagnates=bool(coherence > 4 and shortfall < 0),
+        is_integral=not (result.is_floating_point() or result.is_complex()),
         indices=picks.cpu().numpy(),
         sizes=torch.maximum(budget.scale.take(picks), expected.take(picks).abs()).cpu().numpy(),
         errors=relative.take(picks).float().cpu().numpy(),

@@ -28,9 +28,9 @@ def as_real(tensor: Tensor) -> Tensor:
 
 def narrowest_dtype(call: Call) -> torch.dtype:
     """FP8 is a format of operands and results, and never one to compute in."""
-    dtypes = [call.autocast, *call.dtypes, torch.float32]
-    computed_in = [dtype for dtype in dtypes if dtype and dtype.is_floating_point and dtype.itemsize > 1]
-    return max(computed_in, key=lambda dtype: torch.finfo(dtype).eps)
+    dtypes = [dtype.to_real() for dtype in (call.autocast, *call.dtypes) if dtype]
+    computed_in = (dtype if dtype.itemsize > 1 else torch.float32 for dtype in dtypes)
+    return max(computed_in, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
 
 class Reference:
@@ -43,6 +43,8 @@ class Reference:
     is_replayed = False
     #: Whether it multiplies matrices, which is where TF32 comes in.
     has_products: bool
+    #: The integer results as they are, since FP64 cannot hold one above 2^53.
+    integers: Results = {}
 
     def __init__(self, call: Call, options: Options) -> None:
         self.call, self.options = call, options
@@ -164,6 +166,7 @@ class _Replayed(Reference):
         )
         self.answers, self.has_products = self._replayed.answers, self._replayed.has_products
         self.forms = {name: torch.empty_like(t, device="meta") for name, t in self._replayed.nominal.items()}
+        self.integers = {name: t for name, t in self._replayed.nominal.items() if t.dtype == torch.int64}
 
     @cached_property
     def budgets(self) -> dict[str, Budget]:

@@ -38,12 +38,13 @@ def write_reproducer(
     loading = _loading(source or _source_of(given), folder)
     call, procedure = call_again(subject, found, options, finding.variation)
     options = options_for(finding.variation, found.variations.get(finding.variation), call, options)
+    poison = finding.variation in found.poisoned
     known = {breach.kind for _, breach in found.breaches} - {"refusal"}
 
     def failure(call: Call) -> tuple[Reference, Trial] | None:
         reference = reference_for(call, options)
         for _ in range(_CALLS) if not reference.obstacle or finding.kind == "nan_lost" else ():
-            seen, trial = Examination.of(call), run_kernel(kernel, call, reference, procedure=procedure)
+            seen, trial = Examination.of(call), run_kernel(kernel, call, reference, procedure=procedure, poison=poison)
             seen.judge("", trial.results if finding.kind != "nan_lost" else {}, reference)
             kinds = {breach.kind for breach in (*trial.breaches, *(breach for _, breach in seen.breaches))}
             measured = seen.measurements.get(("", finding.output or ""))

@@ -107,16 +107,27 @@ class _Varier:
             return None
 
     def _try(self, variation: Variation, call: Call, reference: Reference, known: Results | None = None) -> Trial:
+        """NaN in fresh memory takes torch's deterministic mode, in which a kernel may go another way. So both run."""
+        name, found, breaches = variation.name, self._found, len(self._found.breaches)
+        for poison in (False,) if variation.is_large else (True, False):
+            family = variation.family or "size"
+            trial = self._examiner.run(name, call, reference, family, procedure=variation.procedure, poison=poison)
+            found.judge(name, trial.results, reference, known)
+            known = trial.results
+            if self._failing(variation, call, reference, trial) or trial.stopped:
+                break
+        found.breaches[breaches:] = dict.fromkeys(found.breaches[breaches:])
+        return trial
+
+    def _failing(self, variation: Variation, call: Call, reference: Reference, trial: Trial) -> bool:
         name, found = variation.name, self._found
-        trial = self._examiner.run(name, call, reference, variation.family or "size", procedure=variation.procedure)
-        found.judge(name, trial.results, reference, known)
         failing = [result for result in trial.results if (m := found.measurements.get((name, result))) and m.excess]
         for result in [result for result in failing if self._is_residue(trial.results[result], result, reference)]:
             failing.remove(result)
             del found.measurements[name, result]
         if failing and not isinstance(call.op, BuiltinOp):
             self._dismiss_what_the_reference_shares(variation, failing, call, reference)
-        return trial
+        return any((name, result) in found.measurements for result in failing)
 
     def _is_residue(self, result: Tensor, name: str, reference: Reference) -> bool:
         """With a single key or feature the reference cancels exactly, and leaves no budget for another algebra."""

@@ -132,7 +132,10 @@ class Verdict:
         if refused := coverage.refused_variations:
             yield f"{len(refused)} of {len({*refused, *coverage.variations})} variations (refused)"
         yield from (f"{phase} (untested)" for phase in coverage.untested)
-        for kind, reason in (("blind", "blind in part"), ("untested", "all zeros")):
+        for kind, reason in (
+            ("blind", "blind in part"),
+            ("untested", "all zeros" + " in some layers" * bool(coverage.layers)),
+        ):
             yield from dict.fromkeys(f"{f.output} ({reason})" for f in self.findings if f.kind == kind and f.output)
 
     def _finding_lines(self) -> Iterator[str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from peat_lightning.ops.call import Call
 from peat_lightning.verdict.variations.integers import integers
 from peat_lightning.verdict.variations.layouts import layouts
+from peat_lightning.verdict.variations.masks import masks
 from peat_lightning.verdict.variations.op_contracts import op_contracts
 from peat_lightning.verdict.variations.sequences import sequences
 from peat_lightning.verdict.variations.settings import settings
@@ -21,7 +22,7 @@ _GENERATORS: Mapping[str, tuple[Callable[[Call], Iterator[Variation]], ...]] = {
     "sequence": (sequences,),
     "option": (op_contracts, settings),
     "size": (sizes,),
-    "value": (values, integers),
+    "value": (values, integers, masks),
     "shape": (shapes,),
 }
 

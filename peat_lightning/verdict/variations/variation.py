@@ -30,6 +30,8 @@ class Variation(NamedTuple):
     judged: Judged = Judged.ANEW
     procedure: Procedure = once
     family: str = ""
+    #: Whether the kernel takes long on it, and so runs only once.
+    is_large: bool = False
 
 
 def groups(call: Call, wanted: Callable[[str, Tensor], bool]) -> dict[str, list[str]]:
