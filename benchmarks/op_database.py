@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from judging import tensors
+from judging import copied, tensors
 from peat_lightning import check_kernel
 from peat_lightning.budgets.replayed import Unreplayable
 from peat_lightning.messages import one_line
@@ -54,11 +54,14 @@ def _case(op, dtype, seed, device):
     samples = [sample for sample, _ in zip(op.sample_inputs(device, dtype, True), range(MOST_SAMPLES), strict=False)]
     random.Random(f"{seed} {op.full_name}").shuffle(samples)
     reason = "has no sample"
+    all_zeros = None
     for sample in samples:
         reference, args = _as_function(op, sample)
         if not (reason := _unfit(reference, args)):
-            return reference, args
-    return reason
+            if any(output.any() for output in tensors(reference(*copied(args)))):
+                return reference, args
+            all_zeros = all_zeros or (reference, args)  # it shows nothing, so it is the last choice
+    return all_zeros or reason
 
 
 def _as_function(op, sample):
@@ -171,7 +174,10 @@ class _Touching(torch.autograd.Function):
 
 def _rounded_once(reference, nominal):
     def kernel(*args):
-        outputs = tensors(reference(*tree_map(lambda x: x.float() if x.dtype == torch.bfloat16 else x, args)))
+        outputs = tensors(reference(*(wide := [x.float() if x.dtype == torch.bfloat16 else x for x in args])))
+        for given, own in zip(args, wide, strict=True):
+            if own is not given and not given.requires_grad and not torch.equal(given, own):
+                given.copy_(own)  # running statistics
         return [output.to(nominal[i].dtype) for i, output in enumerate(outputs)]
 
     return kernel

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from peat_lightning.trainers.recorder import PlaybackRecorder
     from peat_lightning.verdict.check import assert_kernel, check_kernel
     from peat_lightning.verdict.check_recording import check_recording
+    from peat_lightning.verdict.models.check_model import check_model
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,7 @@ _HOMES = {
     "assert_kernel": "verdict.check",
     "attach": "trainers.loop",
     "check_kernel": "verdict.check",
+    "check_model": "verdict.models.check_model",
     "check_recording": "verdict.check_recording",
     "classify": "detector",
     "compare": "profiler.compare",
@@ -57,6 +59,7 @@ __all__ = [
     "assert_kernel",
     "attach",
     "check_kernel",
+    "check_model",
     "check_recording",
     "classify",
     "compare",

@@ -4,13 +4,15 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -64,6 +66,50 @@ def is_compiled_function(function: object) -> bool:
 
 def is_compiled_module(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def compiler_of(module: torch.nn.Module) -> tuple[torch.nn.Module, Callable[[Any], Any]] | None:
+    """The module that was compiled, and a function that compiles another with the same back end and options."""
+    if "_orig_mod" in module._modules:
+        return module._orig_mod, module.dynamo_ctx  # type: ignore[return-value]
+    compiled = module._compiled_call_impl
+    context = inspect.getclosurevars(compiled).nonlocals.get("self") if inspect.isfunction(compiled) else None
+    return (module, context) if callable(context) else None
+
+
+@contextmanager
+def called_as(module: torch.nn.Module, call: Callable[..., Any] | None) -> Iterator[None]:
+    """Calls of the module go to `call`, or with None to its uncompiled self. That lies outside its hooks."""
+    before, module._compiled_call_impl = module._compiled_call_impl, call
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = before
+
+
+def call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._compiled_call_impl or module._call_impl
+
+
+def around_call(module: torch.nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`wrapper` gets the module's own call, and then the arguments."""
+    return called_as(module, partial(wrapper, call_of(module)))
+
+
+@contextmanager
+def without_checkpointing() -> Iterator[None]:
+    """A checkpointed function runs once, as any other does."""
+
+    def plainly(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
+        return function(*args)
+
+    with (
+        patch.object(checkpoint.CheckpointFunction, "apply", plainly),
+        patch.object(
+            checkpoint, "_checkpoint_without_reentrant_generator", lambda *args, **kwargs: (_ for _ in [None])
+        ),
+    ):
+        yield
 
 
 def backward_pass_number() -> int:

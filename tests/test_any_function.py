@@ -82,7 +82,7 @@ class Doubles(torch.autograd.Function):
 
 def test_an_autograd_function_is_a_kernel():
     verdict = assert_kernel(Doubles, reference=lambda x, factor=2.0: x * factor, args=drawn((8, 8)))
-    assert "another factor" in verdict.coverage.variations
+    assert "factor=1.2" in verdict.coverage.variations
 
 
 def test_arguments_and_results_are_pytrees():

@@ -210,3 +210,59 @@ def test_the_path_that_deterministic_mode_avoids_is_varied_too():
 
     args = [torch.randn(8, 8, requires_grad=True)]
     assert check_kernel(kernel, reference=torch.exp, args=args, vary="layout").status == "fail"
+
+
+def _loss(logits, labels, z_loss=0.0, ignore_index=-100, *, counts_all=False):
+    kept = (labels != ignore_index) | counts_all
+    return F.cross_entropy(logits, labels, ignore_index=ignore_index) + z_loss * (logits.logsumexp(-1) * kept).sum()
+
+
+def _lookup(weight, ids, padding_idx=None):
+    return F.embedding(ids, weight, padding_idx)
+
+
+def _window(x, window=32):
+    return x * (torch.arange(x.shape[1]) < window)
+
+
+def _shifted(x, offsets, *, least=1):
+    parts = x.split(offsets.diff().tolist())
+    return torch.cat([part.cumsum(0) * (len(part) >= least) for part in parts])
+
+
+@pytest.mark.parametrize(
+    ("reference", "kernel", "more", "variation"),
+    [
+        (
+            lambda x, labels, z_loss=0.0, ignore_index=-100: _loss(x, labels, z_loss, ignore_index),
+            lambda x, labels, z_loss=0.0, ignore_index=-100: _loss(x, labels, z_loss, ignore_index, counts_all=True),
+            [torch.arange(16) * 3],
+            "z_loss=0.1 and -100 in labels",
+        ),
+        (
+            _lookup,
+            lambda w, ids, padding_idx=None: _lookup(w, ids, padding_idx or None),
+            [torch.arange(8)],
+            "padding_idx=0",
+        ),
+        (_window, lambda x, window=32: _window(x, window if window % 16 < 2 else 16), [], "window=23"),
+        (
+            lambda x, offsets: _shifted(x, offsets),
+            lambda x, offsets: _shifted(x, offsets, least=2),
+            [torch.tensor([0, 8, 16])],
+            "a part of length 1 in offsets",
+        ),
+    ],
+)
+def test_a_trigger_among_the_settings(reference, kernel, more, variation):
+    args = [torch.randn(16, 64, requires_grad=True), *more]
+    verdict = check_kernel(kernel, reference=reference, args=args, vary=["option", "value"])
+    assert variation in {finding.variation for finding in verdict.findings if finding.severity != "note"}
+
+
+def test_a_pass_names_the_arguments_that_it_never_gave():
+    def scan(x, start=None):
+        return x.cumsum(0) + (0 if start is None else start)
+
+    verdict = check_kernel(scan, reference=scan, args=[torch.randn(8, 8, requires_grad=True)], vary="option")
+    assert "not judged: start (always None)" in str(verdict).splitlines()[0]

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from peat_lightning.cli.terminal import console, print_json, print_table, progress_bar
+from peat_lightning.cli.terminal import console, print_json, print_table
 from peat_lightning.messages import PeatError, describe_coverage, listing
 from peat_lightning.names import printable
+from peat_lightning.progress import progress_bar
 from peat_lightning.recording.archive import Archive
 from peat_lightning.recording.budget import format_bytes
 from peat_lightning.recording.format import TensorEntry

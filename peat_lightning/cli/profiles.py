@@ -6,11 +6,12 @@ from typing import Any
 import pandas as pd
 
 from peat_lightning.cli.outputs import Outputs
-from peat_lightning.cli.terminal import is_leader, print_json, print_table, shared_work
+from peat_lightning.cli.terminal import print_json, print_table, shared_work
 from peat_lightning.messages import require_choice
 from peat_lightning.profiler.compare import compare
 from peat_lightning.profiler.playback import playback
 from peat_lightning.profiler.profile import load_profile
+from peat_lightning.progress import is_leader
 from peat_lightning.report import tables
 
 

@@ -36,6 +36,27 @@ def full_fp32(device: torch.device) -> Iterator[None]:
         yield
 
 
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, target: Tensor, value: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return value[0].detach()  # not an input and not a view, so a later in-place op is allowed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def graft(value: Tensor, gradient_to: Tensor) -> Tensor:
+    """A tensor with `value`'s numbers, whose gradient flows on to `gradient_to`."""
+    return _Graft.apply(gradient_to, [value])
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory, as a tensor that is no leaf."""
+    return graft(tensor, gradient_to=tensor)
+
+
 class Pass:
     """A forward pass, of the op's own function or of a kernel, that awaits its backward pass.
 

@@ -20,6 +20,10 @@ class Slot:
     name: str
 
 
+class Named(dict[str, Tensor]):
+    """Tensors that have their names already."""
+
+
 def map_leaves(change: Callable[[str, Any], Any], tree: Any, name: str, depth: int = 0) -> Any:
     """`change` gets each leaf's name and value. Containers are made anew, so nobody can change the caller's."""
     if tree is None or isinstance(tree, Tensor | Slot | int | float | str):
@@ -41,6 +45,8 @@ def named_leaves(tree: Any, name: str) -> dict[str, Any]:
 def named_tensors(tree: Any, name: str) -> dict[str, Tensor]:
     if isinstance(tree, Tensor):
         return {name: tree}
+    if isinstance(tree, Named):
+        return dict(tree)
     return {key: leaf for key, leaf in named_leaves(tree, name).items() if isinstance(leaf, Tensor)}
 
 

@@ -4,31 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from peat_lightning.ops.call import Results
+from peat_lightning.ops.running import graft
 from peat_lightning.torch_names import base_of, node_number
 
 #: A node of the graph, and one of its inputs.
 Edge = tuple[Any, int]
-
-
-class _Graft(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, target: Tensor, value: list[Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return value[0].detach()  # not an input and not a view, so a later in-place op is allowed
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-def graft(value: Tensor, gradient_to: Tensor) -> Tensor:
-    """A tensor with `value`'s numbers, whose gradient flows on to `gradient_to`."""
-    return _Graft.apply(gradient_to, [value])
 
 
 def watch_outputs(outputs: Results, first_node: int, receive: Callable[[str, Tensor], None]) -> Results:

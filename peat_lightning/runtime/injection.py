@@ -14,10 +14,11 @@ from torch import Tensor
 from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.call import Call, Operand, Results, is_grad_output
 from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.ops.running import graft
 from peat_lightning.ops.trees import named_tensors, with_tensors
 from peat_lightning.profiler.slices import Slicer
 from peat_lightning.profiler.striking import run_phases, run_struck
-from peat_lightning.runtime.gradients import graft, watch_outputs
+from peat_lightning.runtime.gradients import watch_outputs
 from peat_lightning.runtime.quiet import quietly
 
 

@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from peat_lightning.messages import PeatError, one_line, warn
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp, Op
+from peat_lightning.ops.running import graft
 from peat_lightning.override import Override
 from peat_lightning.runtime.finders import Formula
 from peat_lightning.runtime.function_calls import FunctionCalls, StandIn
-from peat_lightning.runtime.gradients import graft
 from peat_lightning.runtime.handling import Intercepted, Plan, handle
 from peat_lightning.runtime.quiet import is_quiet
 from peat_lightning.runtime.recognition import Layer

@@ -84,7 +84,7 @@ def check_kernel(
     with torch.inference_mode(False), torch.enable_grad():
         own = None if reference is None else ReferenceOp(reference)
         if recording is None:
-            options = settings(choose_device(device or _device_of(args, kwargs, reference), "cpu"), *dtypes)
+            options = settings(choose_device(device or device_of(args, kwargs, reference), "cpu"), *dtypes)
             truth = own or _known(op)
             with checking_on(options.device):
                 subjects = [from_example(truth, () if args is None else args, kwargs or {}, options)]
@@ -174,7 +174,7 @@ def _known(op: str | None) -> Op:
     return OPS[str(op)]
 
 
-def _device_of(args: object, kwargs: object, reference: object) -> torch.device:
+def device_of(args: object, kwargs: object, reference: object) -> torch.device:
     own = chain(reference.parameters(), reference.buffers()) if isinstance(reference, nn.Module) else ()
     given = named_tensors((args, dict(kwargs) if isinstance(kwargs, Mapping) else None), "").values()
     devices = (tensor.device for tensor in chain(given, own) if tensor.device.type not in ("cpu", "meta"))

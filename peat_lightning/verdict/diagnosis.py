@@ -100,7 +100,7 @@ def diagnose(
         return Diagnosis("mismatch", f"the result is {1 + measured.slope * 2.0**-total:.6g} times the reference")
     if measured.used <= 1:
         return Diagnosis("bias", f"the error leans {measured.bias}, as truncation does; {bits}")
-    if variation.startswith(SHIFTED_MEAN):
+    if variation.startswith(SHIFTED_MEAN) and (excess.bits >= 1 or isinstance(retrial.call.op, BuiltinOp)):
         return Diagnosis("imprecise", f"{CANCELS}, as in E[x^2] - E[x]^2; {bits}")
     # A clean factor in all elements is a wrong formula, unless it is as small as truncated operands make it.
     is_narrow_sum = not excess.scale_explains or excess.scale > 0.98 or is_weight_gradient

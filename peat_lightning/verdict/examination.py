@@ -51,6 +51,8 @@ class Examination:
     blind: dict[str, Blindness] = field(default_factory=dict)
     #: Each variation that the kernel was run on, with its family.
     variations: dict[str, str | None] = field(default_factory=dict)
+    #: Optional arguments that stayed None throughout.
+    never_given: list[str] = field(default_factory=list)
     #: The variations that were last run with `torch.empty` giving NaN.
     poisoned: set[str] = field(default_factory=set)
     #: Whether `strict=True` would pass the call too. None if that was not found out.

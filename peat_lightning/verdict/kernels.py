@@ -123,10 +123,10 @@ class ModuleKernel:
         for name, own in self._own_buffers.items():
             if (
                 name not in loadable
-                and (table := tables.get(_plain(name))) is not None
+                and (table := tables.get(plain_name(name))) is not None
                 and not same_bits(own.to(table), table)
             ):
-                self._unshared[_plain(name)] = table
+                self._unshared[plain_name(name)] = table
         for side, lacking in (("kernel", theirs.keys() - ours.keys()), ("reference", ours.keys() - theirs.keys())):
             if lacking:
                 raise PeatError(
@@ -146,10 +146,10 @@ class ModuleKernel:
                 raise ValueError(f"its own {name!r} is not the reference's, and cannot follow a change in that")
         modes = _by_plain_name((name, part.training) for name, part in reference.named_modules())
         for name, part in self.module.named_modules():
-            part.training = modes.get(_plain(name), reference.training)
+            part.training = modes.get(plain_name(name), reference.training)
         device = next(iter(given.values())).device if given else None
-        tensors = {name: given[_plain(name)] for name, _ in self.module.named_parameters(remove_duplicate=False)}
-        tensors |= {name: given.get(_plain(name), own.to(device)) for name, own in self._own_buffers.items()}
+        tensors = {name: given[plain_name(name)] for name, _ in self.module.named_parameters(remove_duplicate=False)}
+        tensors |= {name: given.get(plain_name(name), own.to(device)) for name, own in self._own_buffers.items()}
         # They stay in place for the backward pass, in which a checkpointed module runs again.
         for name, tensor in tensors.items():
             owner, _, leaf = name.rpartition(".")
@@ -158,12 +158,12 @@ class ModuleKernel:
         return self.module(*args, **kwargs)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def _by_plain_name(named: Any) -> dict[str, Any]:
-    return {_plain(name): value for name, value in named}
+    return {plain_name(name): value for name, value in named}
 
 
 def _parameters(module: nn.Module) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from peat_lightning.messages import listing
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import BuiltinOp
-from peat_lightning.ops.running import Pass
+from peat_lightning.ops.running import Pass, alias
 from peat_lightning.torch_names import without_recompile_limit
 from peat_lightning.verdict.crashes import Breach, breach_for, supervised, synchronise
 from peat_lightning.verdict.kernels import Kernel
@@ -59,7 +59,7 @@ class Attempt:
         call = self.call.replace({name: guarded.tensor for name, guarded in self.memory.items()})
         operands = call.differentiable if call.grad_outputs else []
         writable = [o.argument for o in operands if self._aliased or o.argument in self.reference.updated]
-        self._pass = Pass(call, operands, self.kernel, writable=writable, copy=_Alias.apply)
+        self._pass = Pass(call, operands, self.kernel, writable=writable, copy=alias)
         synchronise(call.input.device)
         self._is_usable = self._accept_outputs(self._pass.outputs, self._pass.returned)
         self.trial.results |= {name: self.memory[name].tensor.detach().clone() for name in self.reference.updated}
@@ -144,19 +144,6 @@ class Attempt:
             if not guarded.is_intact():
                 self._changed.add(name)
                 self._breach("out_of_bounds", None, f"{_PHASES[self.phase]} wrote outside the elements of its {name}")
-
-
-class _Alias(torch.autograd.Function):
-    """The same memory, as a tensor that is no leaf."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
 
 
 def _in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -22,6 +22,7 @@ from peat_lightning.verdict.reference import Reference, reference_for
 from peat_lightning.verdict.subjects import Subject
 from peat_lightning.verdict.trial import Procedure, Trial, once, run_kernel
 from peat_lightning.verdict.variations import variations_of
+from peat_lightning.verdict.variations.settings import never_given
 from peat_lightning.verdict.variations.sizes import cropped
 from peat_lightning.verdict.variations.values import TIES
 from peat_lightning.verdict.variations.variation import Judged, Variation
@@ -77,6 +78,10 @@ class _Varier:
                 self._known = trial.results
 
     def run(self) -> None:
+        (positional, keywords), kernel = self._call.form, self._examiner.kernel
+        for name in never_given(self._call) if "option" in self._options.vary else ():
+            if name in self._call.arguments or not misfit(kernel, len(positional), (*keywords, name)):
+                self._found.never_given.append(name)
         for variation in variations_of(self._call, self._options.vary):
             if (call := variation.make()) is None or self._is_beyond_promise(call):
                 continue

@@ -59,6 +59,8 @@ class Coverage:
     strict: bool | None = None
     #: The family of each variation that has one.
     families: dict[str, str] = field(default_factory=dict, hash=False)
+    #: Optional arguments that stayed None in every variation.
+    never_given: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         parts = [
@@ -132,6 +134,7 @@ class Verdict:
         if refused := coverage.refused_variations:
             yield f"{len(refused)} of {len({*refused, *coverage.variations})} variations (refused)"
         yield from (f"{phase} (untested)" for phase in coverage.untested)
+        yield from (f"{name} (always None)" for name in coverage.never_given)
         for kind, reason in (
             ("blind", "blind in part"),
             ("untested", "all zeros" + " in some layers" * bool(coverage.layers)),

@@ -74,15 +74,26 @@ def integers(call: Call) -> Iterator[Variation]:
         meaning, total = meaning_of(value, lengths_in(call))
         if meaning in (Meaning.COUNTS, Meaning.OFFSETS):
             shares = [(1.2, 0.35, 1.0, 0.15, 0.6)[index % 5] for index in range(len(parts_of(value, meaning)))]
-            for label, own in ((f"uneven {name}", shares), (f"a zero in {name}", [shares[0], 0, *shares[2:]])):
+            others = [*shares[:1], *shares[2:]]
+            single = sum(others) / max(total - 1, 1)
+            for label, own in (
+                (f"uneven {name}", shares),
+                (f"a zero in {name}", [others[0], 0, *others[1:]]),
+                (f"a part of length 1 in {name}", [others[0], single, *others[1:]]),
+            ):
                 if len(shares) > 1:
                     yield Variation(label, partial(varied, call, {name: shared_out(value, meaning, own, total)}))
         elif meaning is Meaning.OTHER and isinstance(value, Tensor) and is_integral(value) and value.numel() > 1:
             yield Variation(f"a zero in {name}", partial(_with_zero, call, name))
-            yield Variation(f"{IGNORED} in {name}", partial(_with_ignored, call, name))
+            yield Variation(f"{IGNORED} in {name}", partial(with_ignored, call, name))
             yield Variation(f"an unused value in {name}", partial(_without_a_value, call, name))
         if meaning is Meaning.OTHER and (uneven := _uneven(call, name)):
             yield Variation(f"uneven {name}", partial(varied, call, uneven))
+
+
+def label_tensors(call: Call) -> list[str]:
+    whole = (name for name, tensor in call.tensors.items() if is_integral(tensor) and tensor.numel() > 1)
+    return [name for name in whole if meaning_of(call[name], lengths_in(call))[0] is Meaning.OTHER]
 
 
 def has_distinct_rows(tensor: Tensor) -> bool:
@@ -116,7 +127,7 @@ def _without_a_value(call: Call, name: str) -> Call | None:
     return _keeping_structure(call, name, torch.where(tensor == used[1], used[absent], tensor))
 
 
-def _with_ignored(call: Call, name: str) -> Call | None:
+def with_ignored(call: Call, name: str) -> Call | None:
     """Only where the reference knows the value. Elsewhere it is an index from the end, which no kernel promises."""
     chosen = noise(call[name].shape, call[name].device) > 0.2
     refuses_others = rehearsed(call.replace({name: call[name].masked_fill(chosen, IGNORED + 1)})) is None

@@ -10,14 +10,15 @@ from peat_lightning.ops.call import Call, Form
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.verdict.memory import same_bits
-from peat_lightning.verdict.variations.integers import IGNORED, is_integral, lengths_in
+from peat_lightning.verdict.variations.integers import IGNORED, is_integral, label_tensors, lengths_in, with_ignored
 from peat_lightning.verdict.variations.variation import Variation, rehearsed, varied
 
 #: Words that stand for each other.
 _CHOICES = (("mean", "sum", "none", "batchmean"), ("none", "tanh"))
 #: A setting of None is tried as a number where its name or its annotation says that it is one.
 _NUMERIC_NAME = re.compile(r"scale|cap|eps")
-_EPS_NAME = re.compile(r"eps")
+_EPS_NAME, _INDEX_NAME = re.compile(r"eps"), re.compile(r"(idx|index)$")
+_WHOLE_NUMBER = re.compile(r"int \| None|(typing\.)?Optional\[int\]")
 
 
 def settings(call: Call) -> Iterator[Variation]:
@@ -27,6 +28,19 @@ def settings(call: Call) -> Iterator[Variation]:
             yield Variation(f"the module in {mode} mode", partial(_if_it_matters, call, name, _in_mode(value, mode)))
         for label, other in _others(call, name, value, annotation):
             yield Variation(label, partial(_if_it_matters, call, name, other))
+            for labels in label_tensors(call)[:1]:  # each term of a loss must leave the ignored rows out
+                yield Variation(f"{label} and {IGNORED} in {labels}", partial(_with_both, call, labels, name, other))
+
+
+def never_given(call: Call) -> list[str]:
+    """The reference's optional arguments that are None, and that nothing suggests a value for."""
+    own = _settings_of(call).items() if isinstance(call.op, FunctionOp) else ()
+    return [name for name, (value, kind) in own if value is None and not any(_others(call, name, value, kind))]
+
+
+def _with_both(call: Call, labels: str, name: str, value: Any) -> Call | None:
+    ignoring = with_ignored(call, labels) if not isinstance(value, int) or isinstance(value, bool) else None
+    return ignoring and _if_it_matters(ignoring, name, value)
 
 
 def _settings_of(call: Call) -> dict[str, tuple[Any, Any]]:
@@ -39,33 +53,40 @@ def _settings_of(call: Call) -> dict[str, tuple[Any, Any]]:
 
 
 def _others(call: Call, name: str, value: Any, annotation: Any) -> Iterator[tuple[str, Any]]:
-    another = f"another {name}"
+    for other in _other_values(call, name, value, annotation):
+        is_named = isinstance(other, bool | str) or not isinstance(call.op, BuiltinOp)
+        yield f"{name}={other!r}" if is_named else f"another {name}", other
+
+
+def _other_values(call: Call, name: str, value: Any, annotation: Any) -> list[Any]:
     if isinstance(value, bool):
-        yield f"{name}={not value}", not value
-    elif isinstance(value, str):
+        return [not value]
+    if isinstance(value, str):
         own = get_args(annotation) if get_origin(annotation) is Literal else ()
         words = dict.fromkeys((*own, *(word for choices in _CHOICES if value in choices for word in choices)))
-        yield from ((f"{name}={word!r}", word) for word in words if word != value)
-    elif isinstance(value, float):
-        yield another, _moved(name, value)
-    elif value == IGNORED and isinstance(value, int):
-        indices = next((tensor for tensor in call.tensors.values() if is_integral(tensor) and tensor.numel()), None)
-        yield from [(another, int(indices.max()))] if indices is not None else ()
-    elif isinstance(value, int) and value not in lengths_in(call):  # what equals a length stays equal to it
-        yield another, 0 if value == -1 and "dim" in name else value + 1
-    elif isinstance(value, tuple | list) and value and all(isinstance(item, float) for item in value):
-        yield another, type(value)(_moved(name, item) for item in value)
-    elif (
-        value is None and isinstance(call.op, FunctionOp) and (_NUMERIC_NAME.search(name) or "float" in str(annotation))
-    ):
-        yield another, 0.3
+        return [word for word in words if word != value]
+    if isinstance(value, float):
+        return [_moved(name, value)]
+    if value == IGNORED and isinstance(value, int):
+        return [int(tensor.max()) for tensor in call.tensors.values() if is_integral(tensor) and tensor.numel()][:1]
+    if isinstance(value, int) and value not in lengths_in(call):  # what equals a length stays equal to it
+        return [0 if value == -1 and "dim" in name else value + 1, *[value * 3 // 4 - 1] * (value >= 8)]
+    if isinstance(value, tuple | list) and value and all(isinstance(item, float) for item in value):
+        return [type(value)(_moved(name, item) for item in value)]
+    if value is not None or not isinstance(call.op, FunctionOp) or "Tensor" in str(annotation):
+        return []
+    if _NUMERIC_NAME.search(name) or "float" in str(annotation):
+        return [0.3]
+    if _INDEX_NAME.search(name):
+        return [0, 3]  # `if index:` takes 0 for None
+    return [7] if _WHOLE_NUMBER.fullmatch(str(annotation)) and "dim" not in name else []
 
 
 def _moved(name: str, value: float) -> float:
     """Far enough to show in any dtype, and staying between 0 and 1 if it was there."""
     if _EPS_NAME.search(name) and value < 0.1:
         return 0.5
-    return 0.1 if value == 0 else 0.6 * value if abs(value) > 0.05 else 0.1
+    return 0.1 if value == 0 else float(f"{0.6 * value:.4g}") if abs(value) > 0.05 else 0.1
 
 
 def _in_mode(module: Blueprint, mode: str) -> Blueprint:

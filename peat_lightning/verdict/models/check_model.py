@@ -1,0 +1,137 @@
+"""`check_model`: runs both models once, and then judges each module that the change touched, and the whole."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from peat_lightning.messages import PeatError, one_line
+from peat_lightning.ops.running import current_autocast
+from peat_lightning.profiler.work import Device, Progress, choose_device
+from peat_lightning.progress import progress_bar
+from peat_lightning.torch_names import as_written, call_of, called_as, compiler_of
+from peat_lightning.verdict.check import checking_on, device_of
+from peat_lightning.verdict.models.first_runs import Batch, fingerprint, watch_changed, watch_reference
+from peat_lightning.verdict.models.judging import judge_part
+from peat_lightning.verdict.models.parts import Part
+from peat_lightning.verdict.models.patches import Patches
+from peat_lightning.verdict.models.sides import Side, copy_of, is_compiled, names_in
+from peat_lightning.verdict.models.summary import Outcome, summarise
+from peat_lightning.verdict.models.visits import Visit, Watcher
+from peat_lightning.verdict.options import Choices, Options, parse_allow
+from peat_lightning.verdict.verdict import Verdict
+
+
+def check_model(
+    model: nn.Module,
+    change: Callable[[Any], Any],
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    allow: Choices = (),
+    device: Device = None,
+    progress: Progress = None,
+) -> Verdict:
+    """Judges `change(model)` against `model` on one batch, forward and backward, and blames the innermost module.
+
+    The model, its gradients, the random state and whatever `change` patches globally are as they were afterwards.
+
+    Args:
+        model: The reference, in the mode that you train it in. Its dropout is turned off.
+        change: Takes a copy of the model. Returns the changed one, or None after changing it in place.
+        args, kwargs: The batch. If the model returns a `loss`, the gradients are that loss's.
+        strict, allow: As for `check_kernel`.
+        device: The default is the model's.
+        progress: Called with the steps done and their total. The default is a bar, on a terminal.
+    """
+    _require_valid(model, change, args, kwargs)
+    chosen = choose_device(device or device_of(args, kwargs, model), "cpu")
+    options = Options(chosen, backward=False, allow=parse_allow(allow), strict=strict)
+    batch = Batch(tuple(args), dict(kwargs or {}), chosen, current_autocast(chosen))
+    with ExitStack() as inside:
+        inside.enter_context(checking_on(chosen))
+        inside.enter_context(torch.enable_grad())
+        progress = progress or inside.enter_context(progress_bar("check_model"))
+        reference = watch_reference(Side(copy_of(model).to(chosen), as_written), batch)
+        changed = _changed(reference.side, change, batch)
+        return summarise(_compare(reference, changed, batch, options, progress), options)
+
+
+def _require_valid(model: object, change: object, args: object, kwargs: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise PeatError(f"model is a {type(model).__name__}; give a module, or check a function with check_kernel")
+    if not callable(change) or isinstance(change, nn.Module):
+        raise PeatError(f"change is a {type(change).__name__}; give a function that takes a model and changes it")
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
+        raise PeatError("args must be a tuple, such as (x,), and kwargs a dict; give the batch as the model takes it")
+
+
+def _changed(reference: Side, change: Callable[[Any], Any], batch: Batch) -> Side:
+    model, patches, before = copy_of(reference.model), Patches(reference.model), fingerprint(reference, batch)
+    earlier = names_in(model)
+    try:
+        with patches.noted():
+            returned = change(model)
+    except Exception as error:
+        raise PeatError(f"change raised ({one_line(error)[:300]}); mend it") from error
+    if not isinstance(returned, nn.Module | None):
+        raise PeatError(f"change returned a {type(returned).__name__}; return the changed module, or None")
+    if fingerprint(reference, batch) != before:
+        raise PeatError(
+            "the reference computes something else since change ran, which altered a table, a flag or the original "
+            "model; have it change only the model that it is given, or functions and classes"
+        )
+    return Side(model if returned is None else returned, patches.applied, reference, earlier)
+
+
+def _compare(reference: Watcher, changed: Side, batch: Batch, options: Options, progress: Progress) -> Outcome:
+    outcome = Outcome(reference, changed)
+    if (watched := watch_changed(changed, reference, batch, outcome.findings)) is None:
+        return outcome
+    outcome.root = watched.root
+    _judge_modules(outcome, changed, watched.root, options, progress)
+    if not outcome.has_blamed:  # otherwise the whole is wrong for a reason that is known
+        whole = Part(reference.side, changed, watched.root, is_whole=True)
+        outcome.add(whole, judge_part(whole, options))
+    if not outcome.whole_passes and (compiled := compiler_of(changed.model)):
+        with _in_blocks(*compiled):
+            blocks = Side(compiled[0], changed.world, reference.side)
+            if watched := watch_changed(blocks, reference, batch, []):
+                _judge_modules(outcome, blocks, watched.root, options, progress)
+    return outcome
+
+
+def _judge_modules(outcome: Outcome, changed: Side, root: Visit, options: Options, progress: Progress) -> None:
+    visits = [visit for visit in _innermost_first(root) if visit.twin and (visit.name or not is_compiled(visit.module))]
+    for done, visit in enumerate(visits):
+        part = Part(outcome.reference.side, changed, visit)
+        # A child that runs inside its parent would get it blamed too, unless the parent may make up for it.
+        if not any(outcome.is_wrong(child) and not child.is_doubtful for child in part.inside):
+            outcome.add(part, judge_part(part, options))
+        if progress:
+            progress(done + 1, len(visits) + 1)
+
+
+def _innermost_first(visit: Visit) -> Iterator[Visit]:
+    for child in visit.children:
+        yield from _innermost_first(child)
+    yield visit
+
+
+@contextmanager
+def _in_blocks(model: nn.Module, compiler: Callable[[Any], Any]) -> Iterator[None]:
+    """In here the model's repeated blocks, and the layers outside them, are each compiled alone."""
+    with called_as(model, None), ExitStack() as compiled:
+        for block in dict.fromkeys(_blocks(model)):
+            compiled.enter_context(called_as(block, compiler(call_of(block))))
+        yield
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    lists = (nn.ModuleList, nn.Sequential)
+    for child in module.children():
+        is_block = isinstance(module, lists) and not isinstance(child, lists)
+        yield from [child] if is_block or not any(True for _ in child.children()) else _blocks(child)

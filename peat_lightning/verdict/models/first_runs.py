@@ -1,0 +1,113 @@
+"""The first run of each model, which turns its dropout off and shows how its modules are called."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from peat_lightning.messages import PeatError, listing, one_line
+from peat_lightning.ops.running import alias, under_autocast
+from peat_lightning.ops.trees import map_leaves, named_tensors
+from peat_lightning.randomness import own_generator
+from peat_lightning.recording.tensors import checksum, host_values
+from peat_lightning.torch_names import without_checkpointing, without_recompile_limit
+from peat_lightning.verdict.crashes import breach_for, supervised
+from peat_lightning.verdict.examination import RECORDED
+from peat_lightning.verdict.memory import like
+from peat_lightning.verdict.models.sides import Side
+from peat_lightning.verdict.models.visits import OUTPUT, Watcher, snapshot
+from peat_lightning.verdict.verdict import Finding
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    device: torch.device
+    autocast: torch.dtype | None
+
+    def through(self, side: Side, call: Any) -> Any:
+        """On copies of the batch and of the model's buffers."""
+
+        def copied(name: str, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return snapshot(leaf)
+            copy = like(leaf.to(self.device), leaf)
+            return alias(copy.requires_grad_()) if leaf.requires_grad else copy
+
+        args, kwargs = map_leaves(copied, (self.args, self.kwargs), "")
+        buffers = {name: t.clone() for name, t in side.tensors.items() if not isinstance(t, nn.Parameter)}
+        with side.world(), side.holding(buffers), without_checkpointing(), under_autocast(self.device, self.autocast):
+            return call(*args, **kwargs)
+
+
+def watch_reference(side: Side, batch: Batch) -> Watcher:
+    try:
+        watcher, returned = _without_dropout(side, batch, None)
+        outputs = {name: t for name, t in named_tensors(returned, OUTPUT).items() if t.requires_grad}
+        if not outputs:
+            raise PeatError("no output of the model has a gradient; unfreeze a parameter, and return a tensor")
+        if (loss := outputs.get(f"{OUTPUT}.loss")) is not None:
+            loss.backward(torch.ones_like(loss))
+        else:
+            generator = own_generator()
+            drawn = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in outputs.values()]
+            torch.autograd.backward(list(outputs.values()), drawn)
+    except PeatError:
+        raise
+    except Exception as error:
+        raise PeatError(f"the model raises on the batch ({one_line(error)[:300]}); mend args or kwargs") from error
+    side.model.zero_grad()
+    return watcher
+
+
+def watch_changed(side: Side, reference: Watcher, batch: Batch, findings: list[Finding]) -> Watcher | None:
+    """None if it cannot stand in for the reference. `findings` then says why."""
+    try:
+        with without_recompile_limit():
+            watcher, _ = supervised("the changed model", lambda: _without_dropout(side, batch, reference))
+    except PeatError:
+        raise
+    except (Exception, SystemExit) as error:
+        kind, phase, _, message = breach_for(error, "fwd", batch.device, "the batch")
+        findings.append(
+            Finding(kind, "inconclusive" if kind == "refusal" else "fail", None, phase, None, RECORDED, message)
+        )
+        return None
+    own = watcher.root.returned.tensors
+    for name, gradient in reference.root.returned.gradients.items():
+        if name not in own or own[name].shape != gradient.shape:
+            message = f"it returns no {name} of shape {tuple(gradient.shape)}"
+            findings.append(Finding("shape", "fail", None, "fwd", name, RECORDED, message))
+            return None
+    return watcher
+
+
+def _without_dropout(side: Side, batch: Batch, reference: Watcher | None) -> tuple[Watcher, Any]:
+    """Only the modules that draw random numbers leave training mode, so BatchNorm and a fused loss stay in it."""
+    while True:
+        watcher = Watcher(side, batch.device, reference)
+        returned = batch.through(side, watcher.run)
+        if not (drawing := [visit for visit in watcher.visits.values() if visit.draws]):
+            return watcher, returned
+        if stubborn := [visit.name or type(visit.module).__name__ for visit in drawing if not visit.module.training]:
+            raise PeatError(
+                f"{listing(dict.fromkeys(stubborn), most=3)} of the {'changed ' * bool(reference)}model draws random "
+                "numbers in eval mode too; set its dropout to 0, or pass the noise as an argument"
+            )
+        for visit in drawing:
+            visit.module.training = False
+            side.without_dropout.add(visit.name)
+
+
+def fingerprint(side: Side, batch: Batch) -> tuple[list[str], Counter[str]]:
+    """Its outputs, and the steps of its backward pass."""
+    outputs = named_tensors(batch.through(side, side.model), OUTPUT).values()
+    waiting, seen = [output.grad_fn for output in outputs], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    is_repeatable = batch.device.type == "cpu"  # atomic additions are not
+    digests = [checksum(host_values(output.detach())) for output in outputs] if is_repeatable else []
+    return digests, Counter(node.name() for node in seen)

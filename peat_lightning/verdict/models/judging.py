@@ -1,0 +1,124 @@
+"""The verdict on one part, by the replayed budget."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peat_lightning.budgets.replayed import Unreplayable
+from peat_lightning.messages import PeatError, one_line
+from peat_lightning.ops.call import Call, Form, Results
+from peat_lightning.ops.function import FunctionOp
+from peat_lightning.torch_names import without_recompile_limit
+from peat_lightning.verdict.blindness import blind_results
+from peat_lightning.verdict.crashes import Breach, breach_for, supervised, synchronise
+from peat_lightning.verdict.diagnosis import Retrial
+from peat_lightning.verdict.examination import RECORDED, Examination, profile_rows, reference_of
+from peat_lightning.verdict.judgement import judge
+from peat_lightning.verdict.memory import same_bits
+from peat_lightning.verdict.models.parts import BY_COLUMN, BY_ROW, GRADIENT, Part
+from peat_lightning.verdict.options import Options
+from peat_lightning.verdict.reference import Reference
+from peat_lightning.verdict.subjects import Subject
+from peat_lightning.verdict.verdict import Verdict
+
+
+class _PartOp(FunctionOp):
+    """Its gradients are among its outputs."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__(type(part.visit.module).__name__, lambda **tensors: part.compute(tensors, changed=False))
+
+    def written(self, call: Call) -> Collection[str]:
+        return ()
+
+    def axes(self, result: str, tensor: Tensor, call: Call) -> dict[str, int]:
+        if result.endswith((BY_ROW, BY_COLUMN)):
+            return {"row" if result.endswith(BY_ROW) else "column": len(tensor)}
+        return super().axes(result, tensor, call)
+
+
+class _Once(Retrial):
+    """Another reference for the whole model would double the check's time."""
+
+    def on(self, call: Call, name: str, options: Options | None = None) -> None:
+        return None
+
+
+def judge_part(part: Part, options: Options) -> Verdict | None:
+    """None if the change leaves all its results bit-identical."""
+    call = _call_of(part)
+    place = {"layer": part.visit.name, "epoch": 0, "step": 0, "call": 0, "rank": 0, "fault_active": False}
+    subject, found = Subject(lambda: call, place), Examination.of(call)
+    try:
+        expected = part.compute({}, changed=False)
+    except Exception as error:
+        found.obstacle = f"the reference's module cannot run alone ({one_line(error)[:200]}); check a smaller model"
+    else:
+        results = _changed_results(part, call, found)
+        if results is not None and _are_same(results, expected):
+            return None
+        del expected
+        if results is not None:
+            _examine(part, subject, results, options, found)
+
+    def run(other: Call, reference: Reference) -> Results:
+        return _with_zeros(_changed_results(part, other, Examination.of(other)) or {}, reference)
+
+    retrial = (_Once if part.is_whole else Retrial)(subject.load, run, options, is_live=not part.is_whole)
+    verdict = judge(call.op.name, [(subject, found)], options, lambda *_: retrial)
+    layer = None if part.is_whole else part.visit.name
+    findings = [replace(finding, layer=layer) for finding in verdict.findings if finding.kind != "untested"]
+    return replace(verdict, findings=findings)
+
+
+def _call_of(part: Part) -> Call:
+    """A call's tensors are copied several times. So the whole keeps its own, and its call only shows their dtypes."""
+    tensors = part.tensors
+    if part.is_whole:
+        tensors = {str(tensor.dtype): tensor.new_zeros(1) for tensor in tensors.values()}
+    return Call(_PartOp(part), tensors, Form((), tuple(tensors)), autocast=part.visit.autocast)
+
+
+def _changed_results(part: Part, call: Call, found: Examination) -> Results | None:
+    where = "the whole model" if part.is_whole else repr(part.visit.name)
+    try:
+        with without_recompile_limit():
+            results = supervised(where, partial(part.compute, call.tensors, changed=True))
+        synchronise(call.input.device)
+    except (Exception, SystemExit) as error:
+        found.breaches.append((RECORDED, breach_for(error, "fwd", call.input.device, where)))
+        return None
+    for name in part.overwritten:
+        message = f"the backward pass changed the dO of {name} in place"
+        found.breaches.append((RECORDED, Breach("mutation", "input_grad", None, message)))
+    return results
+
+
+def _are_same(results: Results, expected: Results) -> bool:
+    return results.keys() == expected.keys() and all(same_bits(results[name], expected[name]) for name in results)
+
+
+def _examine(part: Part, subject: Subject, results: Results, options: Options, found: Examination) -> None:
+    try:
+        reference = reference_of(subject, subject.load(), options, found)
+    except (Unreplayable, PeatError) as error:
+        found.obstacle = str(error)
+    if found.obstacle:
+        return
+    for name in reference.answers:
+        if name.startswith(GRADIENT):
+            found.phases[name] = "weight_grad" if part.is_parameter_gradient(name) else "input_grad"
+        if name not in results and reference.answers[name].any():
+            found.breaches.append((RECORDED, Breach("missing_gradient", found.phase_of(name), name, "it gives none")))
+    results = {name: result for name, result in results.items() if name in reference.answers}
+    found.judge(RECORDED, results, reference)
+    found.blind = blind_results(reference)
+    found.rows = [] if part.is_whole else list(profile_rows(subject, reference, results, found))
+
+
+def _with_zeros(results: Results, reference: Any) -> Results:
+    return {name: results.get(name, torch.zeros_like(answer)) for name, answer in reference.answers.items()}

@@ -1,0 +1,70 @@
+"""What a change replaces outside the model, as Liger does functions and classes. The reference must run without it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+_ABSENT = object()
+_TORCH = ("torch", "torch.nn", "torch.nn.functional")
+
+
+class Patches:
+    def __init__(self, model: nn.Module) -> None:
+        self._classes = {kind for part in model.modules() for kind in type(part).__mro__} - {nn.Module, object}
+        self._homes = {kind.__module__ for kind in self._classes}
+        self._replaced: list[tuple[Any, str, Any, Any]] = []
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        """Whatever is replaced in here is put back at the end."""
+        before = [(holder, dict(vars(holder))) for holder in self._holders()]
+        try:
+            yield
+        finally:
+            for holder, old in before:
+                for name, value in list(vars(holder).items()):
+                    if value is not (earlier := old.get(name, _ABSENT)) and self._is_patch(holder, earlier, value):
+                        self._replaced.append((holder, name, earlier, value))
+                        _set(holder, name, earlier)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        try:
+            for holder, name, _, value in self._replaced:
+                _set(holder, name, value)
+            yield
+        finally:
+            for holder, name, earlier, _ in self._replaced:
+                _set(holder, name, earlier)
+
+    def _holders(self) -> list[Any]:
+        modules = [
+            module
+            for name, module in list(sys.modules.items())
+            if isinstance(module, ModuleType)
+            and (name in _TORCH or name.partition(".")[0] not in ("torch", *sys.stdlib_module_names))
+        ]
+        kinds = (value for module in modules for value in list(vars(module).values()) if issubclass(type(value), type))
+        own = {kind for kind in kinds if {nn.Module, torch.autograd.Function} & {*kind.__mro__[1:]}}
+        return [*dict.fromkeys(modules), *(own | self._classes)]
+
+    def _is_patch(self, holder: Any, earlier: Any, value: Any) -> bool:
+        """Code, or a switch beside the model's own code. A library's other state is its own business."""
+        is_class = isinstance(holder, type)
+        is_switch = type(value) in (bool, int, float, str) and earlier is not _ABSENT
+        if is_switch:
+            return holder in self._classes if is_class else holder.__name__ in self._homes
+        return _is_code(value) and (is_class or _is_code(earlier))
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, classmethod | property)
+
+
+def _set(holder: Any, name: str, value: Any) -> None:
+    delattr(holder, name) if value is _ABSENT else setattr(holder, name, value)
