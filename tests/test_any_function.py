@@ -342,6 +342,10 @@ def test_the_diagnosis_and_the_report(tmp_path):
     assert "Map of the error" in write_report(tail, tmp_path / "r.html").read_text()
 
 
+def test_terms_that_are_rounded_before_they_cancel_are_imprecise_and_not_wrong():
+    assert quick(lambda x: x * x.sigmoid(), F.silu, drawn((64, 96), dtype=BF16)).status == "imprecise"
+
+
 def test_a_waiver_that_would_pass_is_named():
     def in_tf32(a, b):
         return parts.Product.apply(a, b, lambda x, y: parts.truncated(x, 10) @ parts.truncated(y, 10))

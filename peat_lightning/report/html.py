@@ -20,6 +20,7 @@ from peat_lightning.report import tables
 from peat_lightning.report.drawing import Picture
 from peat_lightning.report.figures import profile_figures, side_by_side
 from peat_lightning.report.verdict_figures import verdict_figures
+from peat_lightning.verdict.models.model_verdict import ModelVerdict
 from peat_lightning.verdict.verdict import Verdict
 
 _HEAD = """<!doctype html>
@@ -82,7 +83,7 @@ def _verdict_parts(verdict: Verdict) -> Iterator[Part]:
     if verdict.findings:
         yield _folded("Every finding", pd.DataFrame(map(vars, verdict.findings), dtype=object))
     yield from verdict_figures(verdict)
-    if len(verdict.profile):
+    if len(verdict.profile) and not isinstance(verdict, ModelVerdict):  # the paper's tables are of layers over steps
         yield from _profile_parts(verdict.profile)
 
 

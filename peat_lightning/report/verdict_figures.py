@@ -8,6 +8,7 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.ticker import MaxNLocator
 
 from peat_lightning.report.drawing import Picture, grid, label, layer_axis, legend, log_scale, marker_size
+from peat_lightning.verdict.models.model_verdict import ModelVerdict
 from peat_lightning.verdict.verdict import Verdict
 
 _MAX_MAPS = 4
@@ -18,7 +19,7 @@ def verdict_figures(verdict: Verdict) -> Iterator[Picture]:
     if verdict._error_maps:
         yield _error_maps(verdict)
     if len(verdict.profile):
-        yield _budget_by_layer(verdict)
+        yield _budget_by_module(verdict) if isinstance(verdict, ModelVerdict) else _budget_by_layer(verdict)
 
 
 def _error_maps(verdict: Verdict) -> Picture:
@@ -51,3 +52,17 @@ def _budget_by_layer(verdict: Verdict) -> Picture:
     layer_axis(axes[0, 0], layers)
     legend(figure)
     return Picture("budget_by_layer", "Budget used", "Each layer's worst element in the recorded calls.", figure)
+
+
+def _budget_by_module(verdict: ModelVerdict) -> Picture:
+    worst = verdict.profile.groupby(["layer", "op"], sort=False)["budget_used"].max().reset_index()
+    figure, axes = grid(1, 1, 4.2)
+    for kind, rows in worst.groupby("op", sort=False):
+        axes[0, 0].plot(rows.index, rows["budget_used"], "o", markersize=marker_size(len(worst)), label=label(kind))
+    axes[0, 0].axhline(1, color="black", linewidth=1, label="the budget")
+    log_scale(axes[0, 0], worst["budget_used"])
+    axes[0, 0].set_ylabel("error / budget, worst element")
+    layer_axis(axes[0, 0], [layer or "the root" for layer in worst["layer"]])
+    legend(figure)
+    caption = "Each changed module's worst element, in the order in which the modules finish."
+    return Picture("budget_by_module", "Budget used along the model", caption, figure)

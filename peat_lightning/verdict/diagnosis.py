@@ -122,6 +122,8 @@ def diagnose(
     is_local = not excess.place.everywhere and (
         excess.outlier > _OUTLIER or (excess.place.confined and excess.outlier > _CONFINED_OUTLIER)
     )
+    if is_local and excess.only_small_ones and not excess.place.confined and probe is not None:
+        return Diagnosis("imprecise", f"terms that cancel are rounded apart, where the reference keeps them; {bits}")
     if is_local and not cancels:
         return Diagnosis("mismatch", "the other elements are far better, so it is not rounding")
     if excess.bits < 1 if probe is None else _is_garbage(probe, excess, total):

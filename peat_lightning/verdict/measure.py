@@ -33,6 +33,8 @@ class Excess:
     #: Whether the terms of the offending elements mostly share a sign, and the results fall short.
     stagnates: bool
     is_integral: bool
+    #: Whether many elements offend, and only because they are small: their errors are no larger than the others'.
+    only_small_ones: bool
     #: Some offending elements, their sizes, and their errors relative to those.
     indices: np.ndarray
     sizes: np.ndarray
@@ -101,6 +103,7 @@ def _excess(result: Tensor, answer: Tensor, budget: Budget, unit: float, used: T
     picks = offending[torch.linspace(0, len(offending) - 1, count, dtype=torch.float64, device=over.device).long()]
     actual, expected = (tensor.nan_to_num(0.0, 0.0, 0.0) for tensor in (as_real(result).to(answer), answer))
     scale = float((actual * expected).sum() / expected.square().sum())
+    errors = (actual - expected).abs_()
     shortfall = (relative.take(picks) * expected.take(picks).sign()).median()
     coherence = (expected.take(picks).abs() / budget.scale.take(picks)).median()
     return Excess(
@@ -112,6 +115,7 @@ def _excess(result: Tensor, answer: Tensor, budget: Budget, unit: float, used: T
         scale_explains=bool(((actual - scale * expected).abs() <= 2 * min(max(abs(scale), 1), 8) * budget.limit).all()),
         stagnates=bool(coherence > 4 and shortfall < 0),
         is_integral=not (result.is_floating_point() or result.is_complex()),
+        only_small_ones=len(offending) >= 8 and bool(errors[over].max() <= 2 * errors.masked_fill(over, 0).max()),
         indices=picks.cpu().numpy(),
         sizes=torch.maximum(budget.scale.take(picks), expected.take(picks).abs()).cpu().numpy(),
         errors=relative.take(picks).float().cpu().numpy(),

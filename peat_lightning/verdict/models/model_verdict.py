@@ -36,7 +36,7 @@ class ModelVerdict(Verdict):
         return "\n".join([f"{self.status.upper()}  {title}", *(f"  {printable(line)}" for line in lines)])
 
     def _entries(self) -> Iterator[str]:
-        groups: dict[tuple[object, ...], list[Finding]] = {}
+        groups: dict[tuple[str | None, ...], list[Finding]] = {}
         for finding in self.findings:
             pattern = finding.layer and re.sub(r"(?<![^.])\d+(?![^.])", "*", finding.layer)
             kind = finding.kind if finding.severity == NOTE else None

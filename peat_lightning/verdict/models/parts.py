@@ -36,7 +36,8 @@ class Part:
         self.inside = [child for child in visit.walk(self._labels.__contains__) if child not in self._labels]
         #: All that it reads, with the reference's values. An output's dO is there as `dO of` its name.
         self.tensors: dict[str, Tensor] = {}
-        self._results: list[str] = []
+        #: Its outputs, each with the rows that count, or None for all.
+        self._results: dict[str, Tensor | None] = {}
         self._take(twin.given, visit.given, twin.returned, visit.returned, "")
         for child, label in self._labels.items():
             if child.twin is not None:
@@ -53,7 +54,7 @@ class Part:
     def _take(self, read: Kept, own_read: Kept, written: Kept, own_written: Kept, label: str) -> None:
         self.tensors |= {name + label: read.tensors[name] for name in common(read, own_read)}
         names = [n for n in common(written, own_written) if not label or written.tensors[n].is_floating_point()]
-        self._results += [name + label for name in names]
+        self._results |= {name + label: written.used_rows.get(name) for name in names}
         self.tensors |= {f"dO of {name}{label}": written.gradients[name] for name in names if name in written.gradients}
 
     def _state_names(self) -> list[str]:
@@ -180,11 +181,12 @@ class _Run:
         for key, values in _reduced(name, result.detach(), self._most).items():
             self.results[key] = self.results[key] + values if key in self.results else values
 
-    def backward(self, names: list[str]) -> list[str]:
+    def backward(self, names: Mapping[str, Tensor | None]) -> list[str]:
         """Returns the outputs whose dO was written over."""
         outputs = {name: self.outputs[name] for name in names}
         for name, output in outputs.items():
-            self.keep(name, output)
+            rows = names[name]
+            self.keep(name, output if rows is None else output.detach() * rows)  # so that a NaN still shows
         live = {name: t for name, t in outputs.items() if t.requires_grad and f"dO of {name}" in self.tensors}
         given = {name: self.tensors[f"dO of {name}"].to(output.dtype) for name, output in live.items()}
         copies = {name: like(tensor, tensor) for name, tensor in given.items()}

@@ -35,6 +35,10 @@ def names_in(model: nn.Module) -> dict[Any, str]:
 
 
 class Side:
+    modules: dict[str, nn.Module]
+    #: Its parameters and buffers. Of a changed model, only those that have the reference's values.
+    tensors: dict[str, Tensor]
+
     def __init__(
         self, model: nn.Module, world: World, reference: "Side | None" = None, earlier: Mapping[Any, str] = {}
     ) -> None:

@@ -96,6 +96,8 @@ def _of_whole(outcome: Outcome) -> list[Finding]:
         return []
     findings = [finding for finding in outcome.whole.findings if finding.kind not in ("blind", "mutation")]
     if blind := [finding for finding in outcome.whole.findings if finding.kind == "blind"]:
+        # Rounding that swamps some results has heavy tails in the others.
+        findings = [finding for finding in findings if finding.severity != "imprecise"]
         dtype, results = outcome.whole.coverage.dtypes[0], listing([finding.output for finding in blind], most=2)
         message = f"the model is too deep to be judged whole in {dtype}: rounding leaves no digit of {results}"
         is_covered = bool(outcome.modules) or all(finding.severity == NOTE for finding in blind)

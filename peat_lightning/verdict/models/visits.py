@@ -34,6 +34,8 @@ class Kept:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     requires_grad: set[str] = field(default_factory=set)
     gradients: dict[str, Tensor] = field(default_factory=dict)
+    #: Where some rows got no gradient at all, as padding does, the others. Back ends differ in what padding holds.
+    used_rows: dict[str, Tensor] = field(default_factory=dict)
 
     def filled(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         def fill(name: str, leaf: Any) -> Any:
@@ -130,9 +132,13 @@ class Watcher:
             self._open.pop()
         visit.writes = any(not same_bits(t.detach(), visit.given.tensors[n]) for n, t in tensors_in(arguments).items())
         # An output may also feed another, and its dO is only what comes from outside.
-        outputs = {n: alias(t) for n, t in named_tensors(returned, OUTPUT).items() if t.requires_grad}
-        returned = with_tensors(returned, OUTPUT, outputs) if outputs else returned
+        outputs = {name: t for name, t in named_tensors(returned, OUTPUT).items() if t.requires_grad}
+        returned = with_tensors(returned, OUTPUT, {n: alias(t) for n, t in outputs.items()}) if outputs else returned
         visit.returned = self._keep({OUTPUT: returned})
+        for kept, tensors in ((visit.given, tensors_in(arguments)), (visit.returned, outputs)):
+            for tensor_name, tensor in tensors.items() if self._reference is None else ():
+                if not tensor.is_leaf and tensor.dim() > 1 and not visit.writes:
+                    tensor.register_hook(partial(_keep_used_rows, kept, tensor_name))
         twin = self._reference and self._reference.visits.get(key)
         return self._in_step(visit, twin, returned) if twin else returned
 
@@ -185,8 +191,15 @@ def _keep_gradient(kept: Kept, name: str, gradient: Tensor | None) -> None:
         kept.gradients[name] = like(gradient, gradient)
 
 
-def _is_close(first: Kept, second: Kept, name: str) -> bool:
-    ours, theirs = first.tensors[name], second.tensors[name]
+def _keep_used_rows(kept: Kept, name: str, gradient: Tensor | None) -> None:
+    if gradient is not None and (rows := (gradient != 0).any(-1, keepdim=True)).any() and not rows.all():
+        kept.used_rows[name] = rows
+
+
+def _is_close(own: Kept, reference: Kept, name: str) -> bool:
+    ours, theirs = own.tensors[name], reference.tensors[name]
+    if (rows := reference.used_rows.get(name)) is not None:
+        ours, theirs = ours * rows, theirs * rows
     if same_bits(ours, theirs.to(ours.dtype)):
         return True
     distance, size = (float(torch.linalg.vector_norm(t)) for t in (ours.double() - theirs.double(), theirs.double()))
