@@ -45,7 +45,7 @@ def load(name, options, dtype):
     return model, {"kwargs": {"input_ids": ids, "labels": ids}}
 
 
-def row_for(model, change, batch, **columns):
+def row_for(model, change, batch, /, **columns):
     start = now()
     verdict = check_model(model, change, **batch)
     print(columns, verdict, file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """`check_model`: whom it blames, which real models it takes, and what it leaves as it was."""
 
 import copy
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -97,6 +98,17 @@ def test_nothing_of_the_users_is_changed():
     assert same_bits(gradients, {name: parameter.grad for name, parameter in model.named_parameters()})
     assert (footprint(model), modeling_llama.LlamaRMSNorm.forward) == (marks, forward)
     assert (torch.equal(state, torch.get_rng_state()), all(part.training for part in model.modules())) == (True, True)
+
+
+def test_no_copy_of_the_model_outlives_the_check():
+    def tensors():
+        return sum(type(value) in (torch.Tensor, nn.Parameter) for value in gc.get_objects())
+
+    model, counts = llama(), []
+    for _ in range(2):
+        check_model(model, zoo.everything, kwargs=BATCH)
+        counts.append(tensors())
+    assert counts[0] == counts[1]
 
 
 def test_a_module_that_stays_bit_identical_costs_no_budget(monkeypatch):

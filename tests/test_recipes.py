@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from peat_lightning.recipes import cnns, llama, ner, quickstart, resnet, sweep, t5
+from peat_lightning.recipes import check_model, cnns, llama, ner, quickstart, resnet, sweep, t5
 from safetensors.torch import save_file
 
 import tiny
@@ -202,3 +202,12 @@ def test_t5_small_on_the_german_file(data, tmp_path):
     flags = ["--data", data / "german", "--limit", 8, "--batch-size", 4, "--epochs", 1, "--observe-every", 2]
     assert run(t5, tmp_path, *flags, "--fault", "rv")["loss"] < 10
     assert len(Recording(tmp_path / "recording").layers) == 50
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_a_model_is_checked_by_name(tmp_path, capsys, kind):
+    tiny.write_model(tmp_path / "model", kind)
+    with pytest.raises(SystemExit, match=r"^0$"):
+        check_model.main([str(tmp_path / "model"), "sdpa", "--tokens", "12", "--report", str(tmp_path / "r.html")])
+    assert capsys.readouterr().out.startswith("PASS")
+    assert "Budget used along the model" in (tmp_path / "r.html").read_text()

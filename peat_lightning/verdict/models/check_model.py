@@ -1,5 +1,6 @@
 """`check_model`: runs both models once, and then judges each module that the change touched, and the whole."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -19,7 +20,7 @@ from peat_lightning.verdict.models.parts import Part
 from peat_lightning.verdict.models.patches import Patches
 from peat_lightning.verdict.models.sides import Side, copy_of, is_compiled, names_in
 from peat_lightning.verdict.models.summary import Outcome, summarise
-from peat_lightning.verdict.models.visits import Visit, Watcher
+from peat_lightning.verdict.models.visits import Visit
 from peat_lightning.verdict.options import Choices, Options, parse_allow
 from peat_lightning.verdict.verdict import Verdict
 
@@ -55,9 +56,8 @@ def check_model(
         inside.enter_context(checking_on(chosen))
         inside.enter_context(torch.enable_grad())
         progress = progress or inside.enter_context(progress_bar("check_model"))
-        reference = watch_reference(Side(copy_of(model).to(chosen), as_written), batch)
-        changed = _changed(reference.side, change, batch)
-        return summarise(_compare(reference, changed, batch, options, progress), options)
+        inside.callback(gc.collect)  # the two copies of the model lie in cycles
+        return summarise(_compare(model, change, batch, options, progress), options)
 
 
 def _require_valid(model: object, change: object, args: object, kwargs: object) -> None:
@@ -87,7 +87,11 @@ def _changed(reference: Side, change: Callable[[Any], Any], batch: Batch) -> Sid
     return Side(model if returned is None else returned, patches.applied, reference, earlier)
 
 
-def _compare(reference: Watcher, changed: Side, batch: Batch, options: Options, progress: Progress) -> Outcome:
+def _compare(
+    model: nn.Module, change: Callable[[Any], Any], batch: Batch, options: Options, progress: Progress
+) -> Outcome:
+    reference = watch_reference(Side(copy_of(model).to(batch.device), as_written), batch)
+    changed = _changed(reference.side, change, batch)
     outcome = Outcome(reference, changed)
     if (watched := watch_changed(changed, reference, batch, outcome.findings)) is None:
         return outcome

@@ -117,7 +117,7 @@ def _examine(part: Part, subject: Subject, results: Results, options: Options, f
     results = {name: result for name, result in results.items() if name in reference.answers}
     found.judge(RECORDED, results, reference)
     found.blind = blind_results(reference)
-    found.rows = [] if part.is_whole else list(profile_rows(subject, reference, results, found))
+    found.rows = list(profile_rows(subject, reference, results, found))
 
 
 def _with_zeros(results: Results, reference: Any) -> Results:

@@ -79,6 +79,7 @@ class Part:
             inside.enter_context(torch.enable_grad())
             inside.enter_context(under_autocast(device, None))
             inside.callback(visit.module.zero_grad)
+            inside.callback(run.outputs.clear)  # the leaves' hooks hold the run, in a cycle that no collector sees
             if not (changed and self.is_whole):
                 inside.enter_context(without_checkpointing())
             state = {label: name for label, name in self._state.items() if name in side.tensors}
@@ -89,7 +90,7 @@ class Part:
             arguments = run.filled(visit.given, "")
             with under_autocast(device, visit.autocast), torch.set_grad_enabled(visit.has_gradients):
                 returned = visit.module(*[arguments.pop(name) for name in visit.positional], **arguments)
-            run.outputs |= named_tensors(returned, OUTPUT)
+            run.outputs.update(named_tensors(returned, OUTPUT))
             for label, name in state.items():
                 if not isinstance(held[name], nn.Parameter) and self._is_compared(label):
                     run.keep(label, read(name))
@@ -114,7 +115,7 @@ class Part:
         if (visit := visits.popleft()) not in self._labels:
             return call(*args, **kwargs)
         label, given = self._labels[visit], tensors_in(by_name((visit.twin or visit).module, args, kwargs))
-        run.outputs |= {name + label: tensor.clone() for name, tensor in given.items()}
+        run.outputs.update({name + label: tensor.clone() for name, tensor in given.items()})
         return run.filled(visit.returned, label)[OUTPUT]
 
 
@@ -145,7 +146,6 @@ class _Run:
         self.tensors, self._most = tensors, most
         self.outputs: dict[str, Tensor] = {}
         self.results: dict[str, Tensor] = {}
-        self._leaves: dict[str, Tensor] = {}
 
     def state(self, label: str, own: Tensor) -> Tensor:
         values = self.tensors[label].detach().to(own.dtype)
@@ -173,7 +173,6 @@ class _Run:
             leaf.grad = None
 
         if leaf.requires_grad:
-            self._leaves[label] = leaf
             leaf.register_post_accumulate_grad_hook(take)
         return leaf
 

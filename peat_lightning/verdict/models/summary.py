@@ -62,7 +62,11 @@ def summarise(outcome: Outcome, options: Options) -> ModelVerdict:
     findings = [*outcome.findings, *_of_modules(outcome), *_of_whole(outcome), *left_out.values()]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     verdicts = [*outcome.modules.values(), *filter(None, [outcome.whole])]
-    gaps = [f"{f.layer or 'the whole'} ({f.kind})" for f in findings if f.kind in _GAPS]
+    gaps = [
+        f"{'the whole' if f.layer is None else f.layer or 'the root'} ({f.kind} in part)"
+        for f in findings
+        if f.kind in _GAPS
+    ]
     waivers = [verdict._waivers for verdict in outcome.modules.values() if _is_wrong(verdict)]
     waivers += [("mutation",) for f in findings if f.kind == "mutation" and f.severity != NOTE]
     would_pass = all(waivers) and (outcome.has_blamed or not (outcome.whole and _is_wrong(outcome.whole)))
@@ -70,7 +74,7 @@ def summarise(outcome: Outcome, options: Options) -> ModelVerdict:
         type(outcome.reference.side.model).__name__,
         findings,
         _coverage(verdicts, len(outcome.classes), options),
-        [row for verdict in verdicts for row in verdict._rows],
+        [row for verdict in outcome.modules.values() for row in verdict._rows],
         tuple(dict.fromkeys(waiver for own in waivers for waiver in own)) if would_pass else (),
         {
             f"{visit.name or verdict.op}: {title}": error_map
@@ -96,10 +100,11 @@ def _of_whole(outcome: Outcome) -> list[Finding]:
         return []
     findings = [finding for finding in outcome.whole.findings if finding.kind not in ("blind", "mutation")]
     if blind := [finding for finding in outcome.whole.findings if finding.kind == "blind"]:
-        # Rounding that swamps some results has heavy tails in the others.
-        findings = [finding for finding in findings if finding.severity != "imprecise"]
-        dtype, results = outcome.whole.coverage.dtypes[0], listing([finding.output for finding in blind], most=2)
-        message = f"the model is too deep to be judged whole in {dtype}: rounding leaves no digit of {results}"
+        results = listing([finding.output for finding in blind], most=2)
+        message = f"rounding, or a decision that it could flip, leaves no digit of {results}"
+        if 4 * len(blind) > len(outcome.whole._rows):
+            message = f"the model is too deep to be judged whole in {outcome.whole.coverage.dtypes[0]}: {message}"
+            findings = [finding for finding in findings if finding.severity != "imprecise"]  # its noise has heavy tails
         is_covered = bool(outcome.modules) or all(finding.severity == NOTE for finding in blind)
         findings.append(Finding("blind", NOTE if is_covered else "inconclusive", None, None, None, RECORDED, message))
     return findings
