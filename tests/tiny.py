@@ -15,7 +15,9 @@ _SIZES = {
     "vocab_size": 32,
 }
 CONFIGS = {
-    "t5": lambda: transformers.T5Config(d_model=16, d_kv=4, d_ff=24, num_layers=2, num_heads=4, vocab_size=32),
+    "t5": lambda: transformers.T5Config(
+        decoder_start_token_id=0, d_model=16, d_kv=4, d_ff=24, num_layers=2, num_heads=4, vocab_size=32
+    ),
     "llama": lambda: transformers.LlamaConfig(**_SIZES, num_key_value_heads=2),
     "phi": lambda: transformers.PhiConfig(**_SIZES),
 }

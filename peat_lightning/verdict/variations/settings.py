@@ -9,6 +9,7 @@ from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call, Form
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.ops.running import run
 from peat_lightning.verdict.memory import same_bits
 from peat_lightning.verdict.variations.integers import IGNORED, is_integral, label_tensors, lengths_in, with_ignored
 from peat_lightning.verdict.variations.variation import Variation, rehearsed, varied
@@ -109,4 +110,11 @@ def _if_it_matters(call: Call, name: str, value: Any) -> Call | None:
     results = [{**each.outputs, **each.updated} for each in (before, after)]
     is_same = all(name in results[1] and same_bits(tensor, results[1][name]) for name, tensor in results[0].items())
     is_mode = isinstance(value, Blueprint) or name == "training"
-    return None if is_same and not is_mode else varied(changed)
+    found = varied(changed)
+    if found is None or is_mode or not is_same:
+        return found
+    try:  # as `padding_idx` does, it may change only a gradient
+        ours, theirs = run(found), run(call)
+    except RuntimeError:
+        return None
+    return None if all(name in ours and same_bits(ours[name], theirs[name]) for name in theirs) else found
