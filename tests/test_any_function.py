@@ -319,7 +319,29 @@ def test_left_padding_under_finfo_min_gives_no_blind_pass(dtype, replayed):
         return right(query, on_gradient(key, torch.zeros_like), *rest, **options)
 
     assert "not judged" in str(assert_kernel(right, args=args, vary=False, **truth)).splitlines()[0]
-    assert check_kernel(no_key_gradient, args=args, vary=False, **truth).status == "fail"
+    wrong = check_kernel(no_key_gradient, args=args, vary=False, **truth)
+    assert wrong.status == "fail", str(wrong)
+
+
+def test_flash_attentions_rounded_output_is_allowed():
+    """Its backward pass takes sum(dO O) from the rounded O, which shows where the softmax's gradient cancels."""
+
+    class Flash(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v):
+            weights = (q.float() @ k.float().mT).softmax(-1)
+            ctx.saved = q.float(), k.float(), v.float(), weights, (output := (weights @ v.float()).to(BF16)).float()
+            return output
+
+        @staticmethod
+        def backward(ctx, grad):
+            q, k, v, weights, output = ctx.saved
+            scores = weights * (grad.float() @ v.mT - (grad * output).sum(-1, True))
+            return (scores @ k).to(BF16), (scores.mT @ q).to(BF16), (weights.mT @ grad.float()).to(BF16)
+
+    q, k, v = (tensor.detach() for tensor in drawn(*[(4, 64, 64)] * 3))
+    args = [tensor.to(BF16).requires_grad_() for tensor in (0.1 * q, 0.1 * k, v + 8)]
+    assert_kernel(Flash, reference=lambda q, k, v: (q @ k.mT).softmax(-1) @ v, args=args, vary=False)
 
 
 def test_a_result_that_zeros_would_pass_is_not_judged():

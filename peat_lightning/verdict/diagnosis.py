@@ -50,18 +50,28 @@ class Retrial:
     ) -> None:
         """Unless it `is_live`, `run` gives stored results, and knows no other call."""
         self._load, self._run, self.options, self.is_live = load, run, options, is_live
+        #: The latest runs, which serve each of the call's results in turn.
+        self.kept: dict[object, tuple[Results, Reference] | None] = {}
 
     @cached_property
     def call(self) -> Call:
         return self._load()
 
-    def on(self, call: Call, name: str, options: Options | None = None) -> tuple[Tensor, Reference] | None:
+    def on(
+        self, call: Call, name: str, options: Options | None = None, key: object = None
+    ) -> tuple[Tensor, Reference] | None:
+        """Calls with one `key` are the same."""
+        if key is None or key not in self.kept:
+            self.kept = dict(list(self.kept.items())[-1:]) | {key: self._judged(call, options or self.options)}
+        ran = self.kept[key]
+        return (ran[0][name], ran[1]) if ran and name in ran[0] and name in ran[1].answers else None
+
+    def _judged(self, call: Call, options: Options) -> tuple[Results, Reference] | None:
         try:
-            reference = reference_for(call, options or self.options)
+            reference = reference_for(call, options)
         except (PeatError, RuntimeError, ValueError):  # the reference refuses the other values
             return None
-        result = None if reference.obstacle or name not in reference.answers else self._run(call, reference).get(name)
-        return None if result is None else (result, reference)
+        return None if reference.obstacle else (self._run(call, reference), reference)
 
     def plausible_waivers(self) -> list[str]:
         is_fp32 = narrowest_dtype(self.call) == torch.float32
@@ -72,9 +82,10 @@ class Retrial:
 
     def passes(self, name: str, **changes: Any) -> bool:
         options = replace(self.options, **changes)
-        again = self.on(self.call, name, options)
+        again = self.on(self.call, name, options, key=options)
         if again is None or (options.precision == "tf32" != self.options.precision and not again[1].has_products):
             return False
+        again[1].draws_more = False
         return measure(again[0], name, again[1]).excess is None
 
 
@@ -140,7 +151,7 @@ def _is_mostly_a_factor(excess: Excess) -> bool:
 def _is_garbage(probe: Tensor, excess: Excess, total: int) -> bool:
     """Underflow in a narrower format can leave no digit either, but the probe's dO is scaled clear of it."""
     left = float(probe.square().mean().sqrt())
-    return left > _GARBAGE or (total > _HALF_BITS and excess.bits < 2 and left > _GARBAGE / 4)
+    return left > _GARBAGE or ((total > _HALF_BITS or excess.scale == 0) and excess.bits < 2 and left > _GARBAGE / 4)
 
 
 def _persists(probe: Tensor, excess: Excess) -> bool:
@@ -194,5 +205,5 @@ def _probe(retrial: Retrial, result: str) -> Tensor | None:
         factor = 1.37 * 2.0 ** -math.ceil(math.log2(largest))
         wide = {name: disturbed(like(tensor.float(), tensor), factor) for name, tensor in real.items()}
         probe = loss_scaled(probe.but(grad_outputs=wide, loss_scale=1.0), {n: t.dtype for n, t in real.items()})
-    again = retrial.on(probe, result)
+    again = retrial.on(probe, result, key="probe")
     return again and relative_error(again[0], again[1].answers[result], again[1].budgets[result])

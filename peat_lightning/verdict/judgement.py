@@ -62,6 +62,7 @@ class _Numerical:
         self._retry, self._maps = retry, maps
         #: A way to run each reported call again, with the result that is wrong in it.
         self.worst: list[tuple[Retrial, str]] = []
+        self._latest: tuple[Subject, str] | None = None
         self._recorded: dict[str, str] = {}
         self._recorded_use: dict[str, float] = {}
         self._forward_bits: dict[str, float] = {}
@@ -88,7 +89,7 @@ class _Numerical:
         self, variation: str, result: str, calls: list[tuple[Subject, Examination, Measurement]]
     ) -> Iterator[Located]:
         subject, found, worst = calls[0]
-        retrial, phase = self._retry(subject, found, variation), found.phase_of(result)
+        retrial, phase = self._retrial(subject, found, variation), found.phase_of(result)
         self.worst.append((retrial, result))
         if self._only_amplifies(found.variations.get(variation), result, worst):
             return
@@ -112,6 +113,14 @@ class _Numerical:
                 self._maps[f"{result}{where}{shown}"] = measured.excess.error_map
             finding = Finding(kind, severity, subject.layer, phase, result, variation, message, subject.step)
             yield Located(finding, subject, found)
+
+    def _retrial(self, subject: Subject, found: Examination, variation: str) -> Retrial:
+        if self._latest != (subject, variation):
+            for earlier, _ in self.worst[-1:]:
+                earlier.kept.clear()
+            self._latest = subject, variation
+            return self._retry(subject, found, variation)
+        return self.worst[-1][0]
 
     def _only_amplifies(self, family: str | None, result: str, worst: Measurement) -> bool:
         """Whether the call itself is imprecise, and this is the same loss, or more of it from longer sums."""

@@ -71,7 +71,7 @@ def measure(result: Tensor, name: str, reference: Reference) -> Measurement:
     if name in reference.integers:
         error = error.where(answer.abs() < 2**53, (result.long() - reference.integers[name]).to(error))
     used = _used(error, reference.budgets[name])
-    if float(used.max()) > 1 and deserves_more_draws(used):
+    if reference.draws_more and float(used.max()) > 1 and deserves_more_draws(used):
         used = _used(error, reference.surest_budget(name))
     worst, budget, unit = float(used.max()), reference.budgets[name], reference.unit
     nonfinite = 0 if math.isfinite(worst) else int((~error.isfinite()).sum())

@@ -41,6 +41,8 @@ class Reference:
     forms: Results
     updated: list[str]
     is_replayed = False
+    #: Whether a few elements that are over their limits get the benefit of more draws.
+    draws_more = True
     #: Whether it multiplies matrices, which is where TF32 comes in.
     has_products: bool
     #: The integer results as they are, since FP64 cannot hold one above 2^53.

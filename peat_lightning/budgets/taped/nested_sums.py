@@ -25,11 +25,11 @@ class NestedSums:
         self._roots, self._known = Memory(), set[int]()
 
     def inner_terms(self, call: TapedCall, operands: list[Tensor], roots: list[Tensor] | None) -> Tensor | None:
-        """For such a sum, the root sum of squares of all its inner terms. `roots` are those of the call's own."""
+        """For such a sum, how large the other inner sums can be. `roots` are those of the call's own terms."""
         inner = [i for i, place in enumerate(call.inputs) if place.storage in self._known]
         wanted = len(call.outputs) == 1 and call.outputs[0].storage in self._wanted
         if inner and call.name == "sum":
-            return evaluate(call, [self._roots.read(call.inputs[0]).square()])[0].sqrt_().nan_to_num_(0.0, 0.0)
+            return evaluate(call, [self._roots.read(call.inputs[0]).abs()])[0].nan_to_num_(0.0, 0.0)
         if wanted and roots and kind_of(call.op) is Kind.PRODUCT:
             self._keep(call, roots[0])
         elif wanted and len(inner) == 1 and call.name in _CARRIERS:

@@ -19,6 +19,8 @@ from peat_lightning.torch_names import without_autocast, without_vmap_fallback
 class Arithmetic(Protocol):
     """What a replay does with each value. Every tensor has a first axis for the draws, which may be of length one."""
 
+    sees_exact_casts: bool
+
     def constant(self, rows: Tensor, dtype: torch.dtype) -> Tensor: ...
 
     def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]: ...
@@ -69,7 +71,8 @@ class Program:
         with undisturbed():
             for index, (call, finished) in enumerate(self.steps):
                 operands = [read(place) for place in call.inputs]
-                values = operands if self._is_renaming(call) else arithmetic.call(index, call, operands)
+                skips = not arithmetic.sees_exact_casts and self._is_renaming(call)
+                values = operands if skips else arithmetic.call(index, call, operands)
                 for position, (place, value) in enumerate(zip(call.outputs, values, strict=True)):
                     (memory.write if position < len(call.written) else memory.create)(place, value)
                 for storage in finished:
@@ -87,6 +90,8 @@ class Program:
 
 class Exact:
     """The arithmetic of the answer."""
+
+    sees_exact_casts = False
 
     def constant(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         return rows

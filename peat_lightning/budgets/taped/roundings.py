@@ -19,6 +19,8 @@ _TIE = 2.0**-36
 class Rounded:
     """One batch of draws."""
 
+    sees_exact_casts = False
+
     def __init__(self, survey: Survey, noise: Noise, outermost: set[int]) -> None:
         self._survey, self._allowance, self._noise, self._outermost = survey, survey.allowance, noise, outermost
         self._baked = BakedNumbers(noise)

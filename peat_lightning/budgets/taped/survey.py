@@ -17,6 +17,8 @@ _FEW = 16
 
 
 class Survey(Exact):
+    sees_exact_casts = True  # it follows the terms of a sum through them
+
     def __init__(self, allowance: Allowance, calls: Sequence[TapedCall]) -> None:
         self.allowance = allowance
         holds = allowance.dtype.itemsize == 2 and not allowance.strict

@@ -25,6 +25,13 @@ from peat_lightning.verdict.reference import Reference
 from peat_lightning.verdict.subjects import Subject
 from peat_lightning.verdict.verdict import Verdict
 
+#: Among the whole's million elements, sixteen draws underrate some by half, and more would take eight times as long.
+_WHOLE_MARGIN = 2
+
+
+def is_too_deep(blind: int, results: int) -> bool:
+    return 4 * blind > results
+
 
 class _PartOp(FunctionOp):
     """Its gradients are among its outputs."""
@@ -44,7 +51,7 @@ class _PartOp(FunctionOp):
 class _Once(Retrial):
     """Another reference for the whole model would double the check's time."""
 
-    def on(self, call: Call, name: str, options: Options | None = None) -> None:
+    def _judged(self, call: Call, options: Options) -> None:
         return None
 
 
@@ -115,8 +122,13 @@ def _examine(part: Part, subject: Subject, results: Results, options: Options, f
         if name not in results and reference.answers[name].any():
             found.breaches.append((RECORDED, Breach("missing_gradient", found.phase_of(name), name, "it gives none")))
     results = {name: result for name, result in results.items() if name in reference.answers}
-    found.judge(RECORDED, results, reference)
     found.blind = blind_results(reference)
+    if part.is_whole:
+        reference.draws_more = not is_too_deep(len(found.blind), len(results))
+        reference.budgets |= {
+            name: own._replace(limit=_WHOLE_MARGIN * own.limit) for name, own in reference.budgets.items()
+        }
+    found.judge(RECORDED, results, reference)
     found.rows = list(profile_rows(subject, reference, results, found))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from peat_lightning.faults.strike import PHASES
 from peat_lightning.messages import listing
 from peat_lightning.verdict.examination import RECORDED
+from peat_lightning.verdict.models.judging import is_too_deep
 from peat_lightning.verdict.models.model_verdict import ModelVerdict
 from peat_lightning.verdict.models.parts import Part
 from peat_lightning.verdict.models.sides import Side, is_compiled
@@ -102,7 +103,7 @@ def _of_whole(outcome: Outcome) -> list[Finding]:
     if blind := [finding for finding in outcome.whole.findings if finding.kind == "blind"]:
         results = listing([finding.output for finding in blind], most=2)
         message = f"rounding, or a decision that it could flip, leaves no digit of {results}"
-        if 4 * len(blind) > len(outcome.whole._rows):
+        if is_too_deep(len(blind), len(outcome.whole._rows)):
             message = f"the model is too deep to be judged whole in {outcome.whole.coverage.dtypes[0]}: {message}"
             findings = [finding for finding in findings if finding.severity != "imprecise"]  # its noise has heavy tails
         is_covered = bool(outcome.modules) or all(finding.severity == NOTE for finding in blind)
