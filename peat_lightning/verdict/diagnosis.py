@@ -32,7 +32,7 @@ _GARBAGE = 0.5
 _INHERITED_BITS = 4
 #: In units of roundoff, what truncating once or twice takes from a result.
 _TRUNCATION = 2
-_JITTER = 0.12
+_JITTER, _PROBE = 0.12, "probe"
 _HALF_BITS = 11
 CANCELS = "a mean far above the spread cancels"
 
@@ -123,6 +123,8 @@ def diagnose(
         return Diagnosis("mismatch", f"the result is about {excess.scale:.4g} times the reference")
     lean = f", and leans {measured.bias}" if measured.bias else ""
     probe = _probe(retrial, result) if retrial.is_live else None
+    if excess.scale == 0 and (probed := retrial.kept.get(_PROBE)) and not probed[0].get(result, torch.ones(())).any():
+        return Diagnosis("mismatch", "the result is all zeros")
     persists = probe is not None and _persists(probe, excess)
     persists = persists and not (is_weight_gradient and _is_absorption(retrial, result, excess))
     if excess.scale_explains and math.isfinite(excess.scale) and (persists or (not retrial.is_live and measured.slope)):
@@ -151,7 +153,7 @@ def _is_mostly_a_factor(excess: Excess) -> bool:
 def _is_garbage(probe: Tensor, excess: Excess, total: int) -> bool:
     """Underflow in a narrower format can leave no digit either, but the probe's dO is scaled clear of it."""
     left = float(probe.square().mean().sqrt())
-    return left > _GARBAGE or ((total > _HALF_BITS or excess.scale == 0) and excess.bits < 2 and left > _GARBAGE / 4)
+    return left > _GARBAGE or (total > _HALF_BITS and excess.bits < 2 and left > _GARBAGE / 4)
 
 
 def _persists(probe: Tensor, excess: Excess) -> bool:
@@ -205,5 +207,5 @@ def _probe(retrial: Retrial, result: str) -> Tensor | None:
         factor = 1.37 * 2.0 ** -math.ceil(math.log2(largest))
         wide = {name: disturbed(like(tensor.float(), tensor), factor) for name, tensor in real.items()}
         probe = loss_scaled(probe.but(grad_outputs=wide, loss_scale=1.0), {n: t.dtype for n, t in real.items()})
-    again = retrial.on(probe, result, key="probe")
+    again = retrial.on(probe, result, key=_PROBE)
     return again and relative_error(again[0], again[1].answers[result], again[1].budgets[result])
