@@ -100,6 +100,17 @@ def test_nothing_of_the_users_is_changed():
     assert (torch.equal(state, torch.get_rng_state()), all(part.training for part in model.modules())) == (True, True)
 
 
+def test_a_flag_that_the_change_sets_holds_only_for_the_changed_model():
+    class Obedient(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if torch.get_float32_matmul_precision() == "highest" else x.half().float())
+
+    before = torch.backends.cuda.matmul.fp32_precision
+    verdict = check_model(Obedient(8, 8), lambda _: torch.set_float32_matmul_precision("high"), args=IMAGES)
+    assert (verdict.status, "allow=['tf32']" in str(verdict)) == ("imprecise", True), str(verdict)
+    assert (torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision) == ("highest", before)
+
+
 def test_no_copy_of_the_model_outlives_the_check():
     def tensors():
         return sum(type(value) in (torch.Tensor, nn.Parameter) for value in gc.get_objects())
@@ -269,7 +280,7 @@ def test_an_overwritten_gradient_fails_only_where_another_branch_needs_it(skip):
         model.triple.forward = OverwritesGradient.apply
 
     verdict = check_model(seeded(lambda: Residual(skip)), change, args=[IMAGES[0][0, 0]])
-    assert ("triple" in blamed(verdict), verdict.status) == ((True, "fail") if skip else (False, "pass"))
+    assert (blamed(verdict), verdict.status) == (({"triple"}, "fail") if skip else (set(), "pass"))
 
 
 @pytest.mark.parametrize("in_place", [False, True])

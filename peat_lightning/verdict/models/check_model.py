@@ -15,7 +15,7 @@ from peat_lightning.progress import progress_bar
 from peat_lightning.torch_names import as_written, call_of, called_as, compiler_of
 from peat_lightning.verdict.check import checking_on, device_of
 from peat_lightning.verdict.models.first_runs import Batch, fingerprint, watch_changed, watch_reference
-from peat_lightning.verdict.models.judging import judge_part
+from peat_lightning.verdict.models.judging import judge_part, overwriting_harms
 from peat_lightning.verdict.models.parts import Part
 from peat_lightning.verdict.models.patches import Patches
 from peat_lightning.verdict.models.sides import Side, copy_of, is_compiled, names_in
@@ -99,7 +99,9 @@ def _compare(
     _judge_modules(outcome, changed, watched.root, options, progress)
     if not outcome.has_blamed:  # otherwise the whole is wrong for a reason that is known
         whole = Part(reference.side, changed, watched.root, is_whole=True)
-        outcome.add(whole, judge_part(whole, options))
+        outcome.harms = bool(outcome.overwriters) and overwriting_harms(whole, outcome.overwriters)
+        if not outcome.harms or "mutation" in options.allow:
+            outcome.add(whole, judge_part(whole, options))
     if not outcome.whole_passes and (compiled := compiler_of(changed.model)):
         with _in_blocks(*compiled):
             blocks = Side(compiled[0], changed.world, reference.side)

@@ -1,18 +1,21 @@
 """The verdict on one part, by the replayed budget."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from peat_lightning.budgets.replayed import Unreplayable
 from peat_lightning.messages import PeatError, one_line
 from peat_lightning.ops.call import Call, Form, Results
 from peat_lightning.ops.function import FunctionOp
-from peat_lightning.torch_names import without_recompile_limit
+from peat_lightning.ops.running import alias
+from peat_lightning.ops.trees import named_tensors, with_tensors
+from peat_lightning.torch_names import around_call, without_recompile_limit
 from peat_lightning.verdict.blindness import blind_results
 from peat_lightning.verdict.crashes import Breach, breach_for, supervised, synchronise
 from peat_lightning.verdict.diagnosis import Retrial
@@ -66,7 +69,7 @@ def judge_part(part: Part, options: Options) -> Verdict | None:
         found.obstacle = f"the reference's module cannot run alone ({one_line(error)[:200]}); check a smaller model"
     else:
         results = _changed_results(part, call, found)
-        if results is not None and _are_same(results, expected):
+        if results is not None and not found.breaches and _are_same(results, expected):
             return None
         del expected
         if results is not None:
@@ -80,6 +83,32 @@ def judge_part(part: Part, options: Options) -> Verdict | None:
     layer = None if part.is_whole else part.visit.name
     findings = [replace(finding, layer=layer) for finding in verdict.findings if finding.kind != "untested"]
     return replace(verdict, findings=findings)
+
+
+def overwriting_harms(whole: Part, modules: Collection[nn.Module]) -> bool:
+    """Whether the results change once these modules get a copy of their dO. Atomic sums change them a little."""
+
+    def with_copies() -> Results:
+        with ExitStack() as protecting:
+            for module in modules:
+                protecting.enter_context(around_call(module, _with_own_gradient))
+            return whole.compute({}, changed=True)
+
+    plain, first, second = whole.compute({}, changed=True), with_copies(), with_copies()
+    chance = max(_distance(second[name], first[name]) for name in first)
+    return any(not _distance(plain[name], first[name]) <= 4 * chance for name in first)
+
+
+def _with_own_gradient(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    returned = call(*args, **kwargs)
+    outputs = {name: alias(t) for name, t in named_tensors(returned, "").items() if t.requires_grad}
+    for output in outputs.values():
+        output.register_hook(lambda gradient: None if gradient is None else gradient.clone())
+    return with_tensors(returned, "", outputs)
+
+
+def _distance(ours: Tensor, theirs: Tensor) -> float:
+    return 0.0 if same_bits(ours, theirs) else float((ours.double() - theirs.double()).norm() / theirs.double().norm())
 
 
 def _call_of(part: Part) -> Call:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from torch import nn
+
 from peat_lightning.faults.strike import PHASES
 from peat_lightning.messages import listing
 from peat_lightning.verdict.examination import RECORDED
@@ -27,6 +29,8 @@ class Outcome:
         self.classes: dict[str, str] = {}
         self.whole: Verdict | None = None
         self.saw_whole = False
+        #: Whether something else needed a dO that a module wrote over.
+        self.harms = False
 
     def add(self, part: Part, verdict: Verdict | None) -> None:
         if part.is_whole:
@@ -50,6 +54,10 @@ class Outcome:
         return any(map(_is_wrong, self.modules.values()))
 
     @property
+    def overwriters(self) -> set[nn.Module]:
+        return {v.module for v, verdict in self.modules.items() if any(f.kind == "mutation" for f in verdict.findings)}
+
+    @property
     def whole_passes(self) -> bool:
         return self.saw_whole and (self.whole is None or not any(f.kind != "mutation" for f in self.whole.findings))
 
@@ -69,14 +77,13 @@ def summarise(outcome: Outcome, options: Options) -> ModelVerdict:
         if f.kind in _GAPS
     ]
     waivers = [verdict._waivers for verdict in outcome.modules.values() if _is_wrong(verdict)]
-    waivers += [("mutation",) for f in findings if f.kind == "mutation" and f.severity != NOTE]
-    would_pass = all(waivers) and (outcome.has_blamed or not (outcome.whole and _is_wrong(outcome.whole)))
+    waivers = [tuple(waiver for waiver in own if waiver != "mutation") for own in waivers]
     return ModelVerdict(
         type(outcome.reference.side.model).__name__,
         findings,
         _coverage(verdicts, len(outcome.classes), options),
         [row for verdict in outcome.modules.values() for row in verdict._rows],
-        tuple(dict.fromkeys(waiver for own in waivers for waiver in own)) if would_pass else (),
+        tuple(dict.fromkeys(waiver for own in waivers for waiver in own)) if all(waivers) else (),
         {
             f"{visit.name or verdict.op}: {title}": error_map
             for visit, verdict in outcome.modules.items()
@@ -89,11 +96,15 @@ def summarise(outcome: Outcome, options: Options) -> ModelVerdict:
 
 
 def _of_modules(outcome: Outcome) -> list[Finding]:
-    """If the whole passes, it has shown that nothing needed an overwritten dO, and has judged what a module left."""
-    findings = [finding for verdict in outcome.modules.values() for finding in verdict.findings]
-    if not (outcome.whole_passes or outcome.has_blamed):
-        return findings
-    return [replace(f, severity=NOTE) if f.kind in ("mutation", *_GAPS) else f for f in findings]
+    """If the whole passes, it has judged what a module left."""
+    notes = (*_GAPS * (outcome.whole_passes or outcome.has_blamed), *["mutation"] * (not outcome.harms))
+    findings = (finding for verdict in outcome.modules.values() for finding in verdict.findings)
+    findings = (_with_harm(f) if f.kind == "mutation" and outcome.harms else f for f in findings)
+    return [replace(finding, severity=NOTE) if finding.kind in notes else finding for finding in findings]
+
+
+def _with_harm(finding: Finding) -> Finding:
+    return replace(finding, message=f"{finding.message}, and the model's gradients change with that")
 
 
 def _of_whole(outcome: Outcome) -> list[Finding]:
