@@ -344,6 +344,16 @@ def test_flash_attentions_rounded_output_is_allowed():
     assert_kernel(Flash, reference=lambda q, k, v: (q @ k.mT).softmax(-1) @ v, args=args, vary=False)
 
 
+def test_an_index_that_is_computed_from_sizes_alone_widens_no_budget():
+    def bucketed(table):
+        return table[(torch.arange(1, 65).log() / math.log(2)).long()]  # a power of two lies on a bucket's edge
+
+    def spoiled(table):
+        return bucketed(table) * (1 + 1e-3 * (torch.arange(64) == 7))[:, None]
+
+    assert [quick(kernel, bucketed, drawn((7, 16))).status for kernel in (bucketed, spoiled)] == ["pass", "fail"]
+
+
 def test_a_result_that_zeros_would_pass_is_not_judged():
     def cancels(x):
         return (x + 4096) - 4096

@@ -52,6 +52,9 @@ class Tape(DispatchMode):
         self.outermost: set[int] = set()
         self._storages: dict[int, tuple[int, StorageWeakRef]] = {}
         self._depth = 0
+        #: The storages that depend on a floating input, and the op that the reference itself is calling.
+        self._from_data: set[int] = set()
+        self._outer = ""
 
     def record(self, run: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], dict[str, Place]]:
         with _plain_ops(), self:
@@ -65,6 +68,7 @@ class Tape(DispatchMode):
         kwargs = kwargs or {}
         tensors = leaves(Tensor, (args, kwargs))
         _require_dense(op, tensors)
+        self._outer = self._outer if self._depth else name_of(op)
         result = self._opened(op, args, kwargs, tensors)
         if result is NotImplemented:
             result = self._taped(op, args, kwargs, tensors)
@@ -118,8 +122,12 @@ class Tape(DispatchMode):
         outputs = [*targets, *(returns[i] for i in returned)]
         places = [self._place(tensor, made=True) for tensor in outputs]
         call = TapedCall(op, arguments, leaves(Place, arguments), written, places, returned)
+        if is_from_data := any(place.storage in self._from_data for place in call.inputs):
+            self._from_data.update(place.storage for place in places)
         if isinstance(result, float):
             call.kept = result
+        elif self._outer in ("to", "_to_copy") and not is_from_data and call.decides and not rounds(places[0].dtype):
+            call.kept = [tensor.clone() for tensor in outputs]  # an index made from sizes alone, as T5's buckets are
         elif torch.Tag.dynamic_output_shape in op.tags and name != "index" and not name.startswith("linalg"):
             call.kept = [tensor.clone() for tensor in outputs]
         elif measured and any(rounds(tensor.dtype) for tensor in outputs):
@@ -156,6 +164,8 @@ class Tape(DispatchMode):
         if address not in self._storages:
             number = len(self._storages)
             self._storages[address] = number, StorageWeakRef(storage)
+            if not made and rounds(tensor.dtype):
+                self._from_data.add(number)
             if not made:
                 self.constants[number] = tensor.new_empty(0, dtype=real(tensor.dtype)).set_(storage).clone()
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
