@@ -21,6 +21,7 @@ from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference, narrowest_dtype, reference_for
 from peat_lightning.verdict.rehearsal import loss_scaled
 from peat_lightning.verdict.variations.values import SHIFTED_MEAN
+from peat_lightning.verdict.variations.variation import is_real
 
 #: Rounding noise is near Gaussian, so its worst element is under ten times a typical one.
 _OUTLIER, _CONFINED_OUTLIER = 32, 12
@@ -34,6 +35,8 @@ _INHERITED_BITS = 4
 _TRUNCATION = 2
 _JITTER, _PROBE = 0.12, "probe"
 _HALF_BITS = 11
+#: A product of two such numbers is denormal in FP32.
+_TINY = 1e-19
 CANCELS = "a mean far above the spread cancels"
 
 
@@ -75,7 +78,10 @@ class Retrial:
 
     def plausible_waivers(self) -> list[str]:
         is_fp32 = narrowest_dtype(self.call) == torch.float32
-        return ["flush_denormals", *["winograd"] * isinstance(self.call.op, Conv), *["tf32"] * is_fp32]
+        tensors = [t.abs() for t in (*self.call.tensors.values(), *self.call.grad_outputs.values()) if is_real(t)]
+        has_tiny = any(t.dtype == torch.float16 or bool(((t > 0) & (t < _TINY)).any()) for t in tensors)
+        may_flush = has_tiny or self.call.autocast == torch.float16
+        return [*["flush_denormals"] * may_flush, *["winograd"] * isinstance(self.call.op, Conv), *["tf32"] * is_fp32]
 
     def passes_with(self, waiver: str, name: str) -> bool:
         return self.passes(name, allow=(*self.options.allow, waiver))
