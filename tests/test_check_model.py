@@ -136,8 +136,8 @@ def t5():
     return seeded(lambda: transformers.T5ForConditionalGeneration(config))
 
 
-def mixtral():
-    config = transformers.MixtralConfig(**SIZES, num_local_experts=4, experts_implementation="eager")
+def mixtral(experts):
+    config = transformers.MixtralConfig(**SIZES, num_local_experts=4, experts_implementation=experts)
     return seeded(lambda: transformers.MixtralForCausalLM(config))
 
 
@@ -153,7 +153,8 @@ def lora():
 
 REAL = {
     "T5": (t5, "decoder.block.0.layer.1.layer_norm"),
-    "MoE": (mixtral, "model.layers.0.mlp.experts"),
+    "MoE": (lambda: mixtral("eager"), "model.layers.0.mlp.experts"),
+    "grouped MoE": (lambda: mixtral("grouped_mm"), "model.layers.0.mlp.experts"),
     "LoRA": (lora, "base_model.model.model.layers.1.self_attn.q_proj.lora_B.default"),
     "checkpointing": (lambda: checkpointed(False), "model.layers.0.mlp"),
     "reentrant checkpointing": (lambda: checkpointed(True), "model.layers.0.mlp"),
@@ -181,6 +182,16 @@ def test_real_models(name):
         passed, failed = (check_model(build(), change, kwargs=batch) for change in (right, wrong))
     assert passed.status == "pass", str(passed)
     assert blamed(failed) == {module}, str(failed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("order", [1, -1])
+def test_grouped_experts_against_a_loop(dtype, order):
+    first, second = ("eager", "grouped_mm")[::order]
+    verdict = check_model(
+        mixtral(first).to(dtype), lambda model: model.set_experts_implementation(second), kwargs=BATCH
+    )
+    assert (verdict.status, verdict.coverage.layers) == ("pass", 2), str(verdict)
 
 
 def cnn():

@@ -35,7 +35,7 @@ _NAMES = {
         hardtanh nan_to_num cat""",
     Kind.SUM: """sum nansum cumsum embedding_dense_backward index_add scatter_add index_put _unsafe_index_put put trace
         col2im unfold_backward""",
-    Kind.PRODUCT: "mm bmm mv dot vdot addbmm convolution convolution_backward _trilinear _grouped_mm",
+    Kind.PRODUCT: "mm bmm mv dot vdot addbmm convolution convolution_backward _trilinear",
 }
 #: They decide, though their results are floats.
 _STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "floor_divide", "heaviside"])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -66,6 +67,7 @@ def _table() -> dict[OpOverload, Callable[..., Any]]:
         aten.index.Tensor: _index,
         aten.index_put.default: _index_put,
         aten._index_put_impl_.default: _index_put_in_place,
+        aten._grouped_mm.default: _grouped_mm,
         aten._softmax_backward_data.default: _softmax_backward,
     }
 
@@ -108,6 +110,26 @@ def _var_mean(
 def _softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     grad, probabilities = _computed(grad), _computed(probabilities)
     return ((grad - (grad * probabilities).sum(dim, True)) * probabilities).to(dtype).contiguous()
+
+
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Any:
+    """The experts' product, which has no FP64 kernel. `offs` divides a's rows, b's columns, or the sum between them."""
+    if bias is not None or out_dtype not in (None, a.dtype):
+        return NotImplemented
+    if offs is None:
+        return a.bmm(b)
+    spans = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    product = a.new_zeros(a.shape[-2], b.shape[-1])
+    for group, span in enumerate(spans):
+        if a.dim() == 2:
+            product[span] = a[span] @ b[group]
+        else:
+            product[:, span] = a[group] @ b[:, span]
+    return product
 
 
 def _is_mask(index: Tensor | None) -> bool:

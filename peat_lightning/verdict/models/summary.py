@@ -144,7 +144,9 @@ def _covered(outcome: Outcome, options: Options) -> str:
     without_dropout = side.without_dropout | outcome.changed.without_dropout
     parts = [
         f"{len(outcome.classes)} of {len(side.modules)} modules differ, and were judged alone",
-        whole if outcome.saw_whole else "the whole was not judged",
+        whole
+        if outcome.saw_whole and (not outcome.whole or outcome.whole.coverage.judged)
+        else "the whole was not judged",
         *(["a compiled model shows no modules"] if is_compiled(outcome.changed.model) and not outcome.classes else []),
         f"{' and '.join(names)} on {options.device.type}",
         "in training mode"
