@@ -1,6 +1,7 @@
 """`check_kernel` from a reference and example tensors: what it takes, what it says, and what it refuses."""
 
 import copy
+import itertools
 import math
 import subprocess
 import sys
@@ -352,6 +353,32 @@ def test_an_index_that_is_computed_from_sizes_alone_widens_no_budget():
         return bucketed(table) * (1 + 1e-3 * (torch.arange(64) == 7))[:, None]
 
     assert [quick(kernel, bucketed, drawn((7, 16))).status for kernel in (bucketed, spoiled)] == ["pass", "fail"]
+
+
+def gated_scan(q, k, decay):
+    states = itertools.accumulate(zip(k, decay.exp(), strict=True), lambda h, step: h * step[1] + step[0], initial=0)
+    return q * torch.stack(list(states)[1:])
+
+
+class DecayFromTheOthers(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, decay, factor):
+        ctx.saved = q, k, decay, factor
+        return gated_scan(q, k, decay)
+
+    @staticmethod
+    def backward(ctx, grad):
+        q, k, decay, factor = ctx.saved
+        dq, dk = torch.autograd.functional.vjp(lambda q, k: gated_scan(q, k, decay.detach()), (q, k), grad)[1]
+        return dq, dk, (q * dq - k * dk).flip(0).cumsum(0).flip(0) * factor, None
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "pass"), (1.0002, "fail")])
+def test_a_decays_gradient_may_be_summed_from_the_other_gradients(factor, status):
+    q, k, gate = drawn(*[(64, 16)] * 3)
+    args = q, k, F.logsigmoid(gate).detach().requires_grad_()
+    verdict = quick(lambda *args: DecayFromTheOthers.apply(*args, factor), gated_scan, args, vary="value")
+    assert verdict.status == status, str(verdict)
 
 
 def test_a_result_that_zeros_would_pass_is_not_judged():

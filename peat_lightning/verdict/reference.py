@@ -9,6 +9,7 @@ from torch import Tensor
 from peat_lightning.budgets.answer import answer, widened
 from peat_lightning.budgets.budget import FP32_UNIT, Budget, allowed_drift
 from peat_lightning.budgets.derived import Derivation, derivation_for, state_limits
+from peat_lightning.budgets.logarithms import floors
 from peat_lightning.budgets.replayed import Replayed
 from peat_lightning.budgets.rounding import FP32_STEP, Rounding
 from peat_lightning.faults.precision import PRECISIONS
@@ -168,17 +169,24 @@ class _Replayed(Reference):
         )
         self.answers, self.has_products = self._replayed.answers, self._replayed.has_products
         self.forms = {name: torch.empty_like(t, device="meta") for name, t in self._replayed.nominal.items()}
+        self._floors = floors(call, self.answers) if self.dtype != torch.float64 else {}
         self.integers = {name: t for name, t in self._replayed.nominal.items() if t.dtype == torch.int64}
 
     @cached_property
     def budgets(self) -> dict[str, Budget]:
-        return self._replayed.budgets()
+        return {name: self._with_floor(name, budget) for name, budget in self._replayed.budgets().items()}
 
     def surest_budget(self, name: str) -> Budget:
         first = self.budgets[name]
         if first.draws is not None:
             self._replayed.draw_more()
-        return first if first.draws is None else self._replayed.budgets()[name]
+        return first if first.draws is None else self._with_floor(name, self._replayed.budgets()[name])
+
+    def _with_floor(self, name: str, budget: Budget) -> Budget:
+        if not (floor := self._floors.get(name)):
+            return budget
+        draws = budget.draws and budget.draws._replace(limit=budget.draws.limit + floor)
+        return budget._replace(limit=budget.limit + floor, summation=budget.summation + floor, draws=draws)
 
     def _run(self, call: Call) -> Results:
         operands = call.differentiable if call.grad_outputs else []
