@@ -88,6 +88,11 @@ class BuiltinOp(Op):
         wanted = frozenset(name for name, value in arguments.items() if getattr(value, "requires_grad", False))
         return Call(self, arguments, self.form, wanted)
 
+    def compute(self, call: Call) -> Any:
+        """Its arguments hold no slots, and a struck step would look for them twice in each layer."""
+        arguments, (positional, keywords) = call.arguments, call.form
+        return self.function(*[arguments[name] for name in positional], **{name: arguments[name] for name in keywords})
+
     def normalise(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """One spelling for each argument, which means the same in every dtype."""
         return arguments
