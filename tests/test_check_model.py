@@ -69,6 +69,14 @@ def test_a_bug_among_correct_changes_and_its_report(tmp_path):
     assert "Budget used along the model" in write_report(verdict, tmp_path / "r.html").read_text()
 
 
+def test_a_kernel_with_no_backward_pass_gets_nothing_after_it_blamed():
+    def change(model):
+        model.model.layers[0].input_layernorm.register_forward_hook(lambda module, args, output: output.detach())
+
+    verdict = check_model(llama(), change, kwargs=BATCH)
+    assert {(f.layer, f.kind) for f in verdict.findings} == {("model.layers.0.input_layernorm", "missing_gradient")}
+
+
 def test_the_same_fault_in_every_block_is_one_entry_and_the_patch_is_undone():
     plain = modeling_llama.apply_rotary_pos_emb
 

@@ -1,8 +1,8 @@
 """An op says what a function is: how it is called, what its operands are, and how to compute it.
 
-Its other jobs lie where they are used, and a new op needs none of them:
-`runtime/finders.py` finds it in a model, `profiler/reach.py` says what one element can reach,
-`budgets/derived.py` says how it rounds, and `verdict/variations/op_contracts.py` varies it further.
+A built-in op is listed in `registry.py`, and `runtime/finders.py` finds it in a model. Its other jobs are optional:
+`profiler/reach.py` says what one element can reach, `budgets/derived.py` says how it rounds, and
+`verdict/variations/op_contracts.py` varies it further.
 """
 
 from abc import ABC, abstractmethod

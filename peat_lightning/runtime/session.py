@@ -1,4 +1,8 @@
-"""One callback's part in one run: attaching to the model for a micro-batch, and closing a step."""
+"""One callback's part in one run: attaching to the model for a micro-batch, and closing a step.
+
+A trainer's adapter calls `begin` before each micro-batch, `release` after its backward pass, and `end_step` after the
+optimizer's step. `trainers/sessions.py` starts and stops a session.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator

@@ -175,6 +175,9 @@ class Watcher:
         if visit.name and not (fits and all(_is_close(visit.given, twin.given, name) for name in given)):
             return returned
         visit.twin = twin
+        # A module before it may have cut the graph, which is no fault of this one's.
+        visit.given.requires_grad |= twin.given.requires_grad & {*given}
+        visit.returned.requires_grad |= twin.returned.requires_grad & {*outputs}
         is_far = not all(_is_close(visit.returned, twin.returned, name) for name in outputs)
         visit.is_doubtful = is_far and None in self.side.names_of(visit.module, recurse=True)
         if visit.writes or visit.is_doubtful:
