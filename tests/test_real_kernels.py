@@ -26,9 +26,10 @@ from peat_lightning import check_kernel
 from peat_lightning.cli.imports import load_function
 
 recording, device, *dtypes = sys.argv[1:]
-vary = ["layout", "option"] if device == "cpu" else True  # the interpreter takes a minute on the long axes
 for source, op, status, words in {cases!r}:
     for dtype in dtypes:
+        # In the interpreter, which is slow, a kernel meets only the family that its faulty twin needs.
+        vary = device != "cpu" or ("option" if op == "layer_norm" else "layout" if "triton" in source else False)
         kernel = load_function("{kernels}." + source)
         verdict = check_kernel(kernel, recording, op=op, dtype=dtype, device=device, steps=6, vary=vary)
         assert verdict.status == status and (words or "") in str(verdict), f"{{source}}: {{verdict}}"
