@@ -133,7 +133,8 @@ class ModuleKernel:
                     f"the two modules' parameters differ: the {side} lacks {listing(sorted(lacking))}; "
                     "give them the same names, or compare two functions that take the parameters as arguments"
                 )
-        for name in (name for name in ours if ours[name].shape != theirs[name].shape):
+        if misshapen := [name for name in ours if ours[name].shape != theirs[name].shape]:
+            name = misshapen[0]
             raise PeatError(
                 f"the two modules' parameters differ: {name!r} is {tuple(ours[name].shape)} in the kernel and "
                 f"{tuple(theirs[name].shape)} in the reference; build both with the same sizes"

@@ -31,6 +31,11 @@ class Subject:
     #: Where a recorded call lies.
     stored: StoredCall | None = None
 
+    @classmethod
+    def of(cls, call: Call, name: str) -> "Subject":
+        """A call that belongs to no run."""
+        return cls(lambda: call, {"layer": name, "epoch": 0, "step": 0, "call": 0, "rank": 0, "fault_active": False})
+
     @property
     def layer(self) -> str | None:
         return self.stored and self.stored.layer  # type: ignore[return-value]
@@ -72,8 +77,7 @@ def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], options
     _require_something_to_judge(call, rehearsal, options)
     call = drawn_gradients(call, rehearsal)
     call = loss_scaled(call, {name: tensor.dtype for name, tensor in call.grad_outputs.items()}, only_down=True)
-    place = {"layer": op.name, "epoch": 0, "step": 0, "call": 0, "rank": 0, "fault_active": False}
-    return Subject(lambda: call, place)
+    return Subject.of(call, op.name)
 
 
 def from_recording(stored: StoredCall, options: Options, reference: ReferenceOp | None = None) -> Subject:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.budgets.replayed import Unreplayable
 from peat_lightning.messages import PeatError, one_line
 from peat_lightning.ops.call import Call, Form, Results
 from peat_lightning.ops.function import FunctionOp
@@ -61,8 +60,7 @@ class _Once(Retrial):
 def judge_part(part: Part, options: Options) -> Verdict | None:
     """None if the change leaves all its results bit-identical."""
     call = _call_of(part)
-    place = {"layer": part.visit.name, "epoch": 0, "step": 0, "call": 0, "rank": 0, "fault_active": False}
-    subject, found = Subject(lambda: call, place), Examination.of(call)
+    subject, found = Subject.of(call, part.visit.name), Examination.of(call)
     try:
         expected = part.compute({}, changed=False)
     except Exception as error:
@@ -141,7 +139,7 @@ def _are_same(results: Results, expected: Results) -> bool:
 def _examine(part: Part, subject: Subject, results: Results, options: Options, found: Examination) -> None:
     try:
         reference = reference_of(subject, subject.load(), options, found)
-    except (Unreplayable, PeatError) as error:
+    except PeatError as error:
         found.obstacle = str(error)
     if found.obstacle:
         return
@@ -161,5 +159,8 @@ def _examine(part: Part, subject: Subject, results: Results, options: Options, f
     found.rows = list(profile_rows(subject, reference, results, found))
 
 
-def _with_zeros(results: Results, reference: Any) -> Results:
-    return {name: results.get(name, torch.zeros_like(answer)) for name, answer in reference.answers.items()}
+def _with_zeros(results: Results, reference: Reference) -> Results:
+    return {
+        name: results[name] if name in results else torch.zeros_like(answer)
+        for name, answer in reference.answers.items()
+    }

@@ -49,7 +49,7 @@ class Part:
         self.overwritten: list[str] = []
 
     def is_parameter_gradient(self, result: str) -> bool:
-        return result.removeprefix(GRADIENT).removesuffix(BY_ROW).removesuffix(BY_COLUMN) in self._state
+        return _tensor_of(result) in self._state
 
     def _take(self, read: Kept, own_read: Kept, written: Kept, own_written: Kept, label: str) -> None:
         self.tensors |= {name + label: read.tensors[name] for name in common(read, own_read)}
@@ -98,7 +98,7 @@ class Part:
         return Named({name: run.results[name] for name in run.order() if self._is_compared(name)})
 
     def _is_compared(self, result: str) -> bool:
-        name = self._state.get(result.removeprefix(GRADIENT).removesuffix(BY_ROW).removesuffix(BY_COLUMN))
+        name = self._state.get(_tensor_of(result))
         return name is None or name in self._sides[1].tensors
 
     def _visits_by_module(self, visit: Visit) -> dict[nn.Module, deque[Visit]]:
@@ -117,6 +117,10 @@ class Part:
         label, given = self._labels[visit], tensors_in(by_name((visit.twin or visit).module, args, kwargs))
         run.outputs.update({name + label: tensor.clone() for name, tensor in given.items()})
         return run.filled(visit.returned, label)[OUTPUT]
+
+
+def _tensor_of(result: str) -> str:
+    return result.removeprefix(GRADIENT).removesuffix(BY_ROW).removesuffix(BY_COLUMN)
 
 
 def _cuts(visit: Visit, twin: Visit) -> dict[Visit, str]:

@@ -86,7 +86,8 @@ def _reachable(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_same(tensor: Tensor, original: Tensor | None) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and original is not None
-    if not is_plain or original is None or tensor.is_floating_point() != original.is_floating_point():
+    if original is None or type(tensor) not in (Tensor, nn.Parameter):
+        return False
+    if tensor.is_floating_point() != original.is_floating_point():
         return False
     return same_bits(tensor.detach(), original.detach().to(tensor))

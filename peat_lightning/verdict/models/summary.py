@@ -36,9 +36,7 @@ class Outcome:
         if part.is_whole:
             self.whole, self.saw_whole = verdict, True
         elif verdict is not None:
-            self.modules[part.visit] = verdict
-        if verdict is not None and not part.is_whole:
-            self.classes[part.visit.name] = verdict.op
+            self.modules[part.visit], self.classes[part.visit.name] = verdict, verdict.op
         doubtful = [child for child in part.inside if child.is_doubtful and self.is_wrong(child)]
         if doubtful and self.is_wrong(part.visit):
             del self.modules[part.visit]
@@ -125,8 +123,8 @@ def _of_whole(outcome: Outcome) -> list[Finding]:
 def _left_out(outcome: Outcome) -> dict[str, Finding]:
     """What the two models do not share, by the words for it in a pass's first line."""
     reference, found = outcome.reference, {}
-    parameters = dict(reference.side.model.named_parameters())
-    if lost := [n for n in reference.side.tensors if n in parameters and n not in outcome.changed.tensors]:
+    parameters = [name for name, tensor in reference.side.tensors.items() if isinstance(tensor, nn.Parameter)]
+    if lost := [name for name in parameters if name not in outcome.changed.tensors]:
         found[f"{len(lost)} parameters"] = (
             f"renamed, fused or given other values, and so not compared: {listing(lost, most=4)}"
         )
