@@ -13,7 +13,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from judging import copied, tensors
+from judging import tensors
 from peat_lightning import check_kernel
 from peat_lightning.budgets.replayed import Unreplayable
 from peat_lightning.messages import one_line
@@ -54,14 +54,11 @@ def _case(op, dtype, seed, device):
     samples = [sample for sample, _ in zip(op.sample_inputs(device, dtype, True), range(MOST_SAMPLES), strict=False)]
     random.Random(f"{seed} {op.full_name}").shuffle(samples)
     reason = "has no sample"
-    all_zeros = None
     for sample in samples:
         reference, args = _as_function(op, sample)
         if not (reason := _unfit(reference, args)):
-            if any(output.any() for output in tensors(reference(*copied(args)))):
-                return reference, args
-            all_zeros = all_zeros or (reference, args)  # it shows nothing, so it is the last choice
-    return all_zeros or reason
+            return reference, args
+    return reason
 
 
 def _as_function(op, sample):
