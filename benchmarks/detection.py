@@ -21,7 +21,7 @@ from peat_lightning.profiler.work import choose_device
 from peat_lightning.recording.reader import open_archive
 from peat_lightning.recording.tensors import checksum
 from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.reference import reference_for
+from peat_lightning.verdict.references import reference_for
 from peat_lightning.verdict.subjects import from_recording
 from peat_lightning.verdict.trial import run_kernel
 from rules import PEERS, rejections

@@ -9,7 +9,7 @@ from peat_lightning.verdict.blindness import blind_results
 from peat_lightning.verdict.check import checking_on
 from peat_lightning.verdict.measure import measure
 from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.reference import reference_for
+from peat_lightning.verdict.references import reference_for
 from peat_lightning.verdict.subjects import ReferenceOp, from_example
 from peat_lightning.verdict.trial import run_kernel
 

@@ -175,6 +175,19 @@ def without_vendor_libraries() -> Iterator[None]:
 
 
 @contextmanager
+def without_transformed_convolutions() -> Iterator[None]:
+    """cuDNN, MIOpen and NNPACK may pick Winograd's algorithm or the FFT."""
+    nnpack, cudnn = torch._C._get_nnpack_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_nnpack_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_nnpack_enabled(nnpack)
+        torch._C._set_cudnn_enabled(cudnn)
+
+
+@contextmanager
 def without_vmap_fallback() -> Iterator[None]:
     """An op with no rule for a batch raises, where it would print a warning that no filter stops."""
     functorch: Any = torch._C._functorch

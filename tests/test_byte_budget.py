@@ -107,3 +107,28 @@ def test_scores_are_the_same_when_a_step_does_not_fit_in_memory(lightning, monke
     monkeypatch.setattr("peat_lightning.recording.spool.MEMORY_BYTES", 2000)
     lightning.fit(spilled)
     assert spilled.profile.equals(held.profile)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    {
+        "8GiB": 2**33,
+        "2 gibibytes": 2**31,
+        "500MB": 5e8,
+        "1.5 g": 1.5e9,
+        "3 kilobytes": 3000,
+        " 7 bytes": 7,
+        "42": 42,
+    }.items(),
+)
+def test_sizes_are_read_in_each_spelling(text, size):
+    assert budget.parse_bytes(text) == size
+
+
+def test_sizes_are_written_in_binary_units():
+    assert [budget.format_bytes(size) for size in (0, 1023, 1536, 2**33)] == [
+        "0 bytes",
+        "1023 bytes",
+        "1.5 KiB",
+        "8 GiB",
+    ]

@@ -149,7 +149,8 @@ def test_the_blocked_reference_agrees_with_torch(mask, key_heads, scale, block):
     call = OPS[ATTENTION].bind(*tensors, is_causal=mask == "causal", scale=scale, enable_gqa=key_heads < 4)
     call = call.but(grad_outputs={"O": draw(2, 4, 5, 6)})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention_blocks, "BLOCK_SCORES", block)
+        patch.setattr(attention_blocks, "_LEAST_ROWS", 1)
+        patch.setattr(attention_blocks, "tile_size", lambda device: 2 * block)
         blocked = answer(call.map(torch.Tensor.detach))
     torch.testing.assert_close(blocked, run(call))
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from judging import Judge, judge, tampered
 from peat_lightning.budgets.budget import Budget
 from peat_lightning.budgets.replayed import Replayed, Unreplayable, exact_results
-from peat_lightning.verdict.aggregates import blind, deserves_more_draws, is_blind, lean, slope_excess
+from peat_lightning.verdict.aggregates import is_blind, lean, slope_excess, swamped
 from zoo.fused_ops import FUSED_OPS, random_tensors
 from zoo.fused_ops_parts import in_fp32, through, truncated
 from zoo.fused_ops_traps import TRAPS, trap_tensors
@@ -214,7 +214,7 @@ def test_rows_under_finfo_min_make_their_sample_blind(dtype):
     assert judge(attention(causal), attention(causal), args).passed
     examine = Judge(attention(padded), args)
     assert "grad 1" in examine(attention(padded)).blind
-    unjudged = blind(examine.answers["grad 1"], examine.first["grad 1"]).float()
+    unjudged = examine.first["grad 1"].swamped.float()
     assert unjudged[0].mean() > 0.5 > unjudged[1:].mean()
 
 
@@ -252,9 +252,9 @@ def test_aggregates_take_a_derived_budget():
     assert slope_excess(answer / 100, answer, budget, UNIT) == pytest.approx(0.01)
     assert slope_excess(answer.to(BF16) - answer, answer, budget, UNIT) is None
     assert lean(UNIT * answer.abs(), answer, budget, UNIT) == "upward"
-    assert not is_blind(answer, budget, UNIT)
-    assert not is_blind(answer * 1e-16, budget, UNIT)
-    assert is_blind(answer, budget._replace(limit=budget.limit.index_fill(0, torch.tensor(3), 50)), UNIT)
+    assert swamped(answer, budget, UNIT) is swamped(answer * 1e-16, budget, UNIT) is None
+    blown_up = budget._replace(limit=budget.limit.index_fill(0, torch.tensor(3), 50))
+    assert is_blind(swamped(answer, blown_up, UNIT), answer != 0)
 
 
 @given(st.integers(0, 99), st.floats(0, 1), st.floats(0, 3), st.floats(-2, 2), st.floats(-1, 1), st.floats(0, 9))
@@ -272,10 +272,16 @@ def test_a_smaller_error_never_costs_a_pass(seed, factor, noise, slope, shift, s
 def test_more_draws_come_once_and_only_widen():
     examine = Judge(swiglu, drawn((8, 8), (8, 8)))
     surest = examine.reference.surest_budget("grad of args[0]")
-    assert examine.reference.surest_budget("grad of args[0]") is surest
+    assert torch.equal(examine.reference.surest_budget("grad of args[0]").limit, surest.limit)
     growth = surest.limit / examine.first["grad 0"].limit
     assert growth.min() == 1 < growth.max()
-    assert [deserves_more_draws((torch.arange(1000) < over) * 2.0) for over in (0, 3, 500)] == [False, True, False]
+
+
+@pytest.mark.parametrize(("wrong", "draws_more"), [(0, False), (3, True), (500, False)])
+def test_only_a_few_offenders_get_more_draws(wrong, draws_more):
+    examine = Judge(swiglu, drawn((10, 100), (10, 100)))
+    examine(tampered(swiglu, "output 0", lambda y: y + (torch.arange(1000).view(y.shape) < wrong)))
+    assert (examine.reference.surer_budget("output[0]").limit > examine.first["output 0"].limit).any() == draws_more
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)

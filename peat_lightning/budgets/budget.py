@@ -1,11 +1,13 @@
 """What rounding may do to one result, whether that was derived or replayed."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from peat_lightning.budgets.tiles import HOST_TILE, Where, blocks, flat_positions, tile_size
 from peat_lightning.randomness import SUBSAMPLE_STRIDE
 
 FP32_UNIT = 2.0**-24
@@ -41,17 +43,60 @@ class Budget(NamedTuple):
     #: The share by which a waiver lets the whole result shrink: see `allowed_drift`.
     drift: float = 0.0
 
+    def within(self, where: Where) -> "Budget":
+        """That of one of the result's `blocks`."""
+        limit, draws = self.limit[where], self.draws
+        if limit.shape == self.limit.shape:
+            return self
+        if draws is not None:
+            picks = draws.picks - flat_positions(draws.picks.new_zeros(1), where, self.limit.shape)
+            inside = (picks >= 0) & (picks < limit.numel())
+            draws = Draws(picks[inside], draws.limit[inside], draws.deviations[:, inside])
+        return self._replace(limit=limit, summation=self.summation[where], scale=self.scale[where], draws=draws)
 
-def allowed_drift(allowed_unit: float) -> float:
-    """Truncation takes 0.72 units from an operand, and a gradient has passed through some four of them."""
-    return min(3 * allowed_unit, 0.18)
+
+class Tile(NamedTuple):
+    """A part of one result's answer, with its budget."""
+
+    name: str
+    where: Where
+    answer: Tensor
+    budget: Budget
+
+
+class Terms(NamedTuple):
+    """What one tile of a call gives to a result. Where several tiles give to one element, their tensors add."""
+
+    answer: Tensor
+    sums: list[Tensor]
+    #: From the whole answer and the whole sums to the budget.
+    finish: Callable[..., Budget]
+
+    @classmethod
+    def complete(cls, answer: Tensor, budget: Budget) -> "Terms":
+        return cls(answer, [], lambda answer: budget)
+
+
+def allowed_drift(allowed_unit: float, own_unit: float) -> float:
+    """Truncation takes 0.72 units from an operand, and a gradient has passed through some four of them.
+
+    A waiver of the kernel's own dtype narrows no operand.
+    """
+    return min(3 * allowed_unit, 0.18) if allowed_unit > own_unit else 0.0
+
+
+def spread_over(count: int, most: int, device: torch.device) -> Tensor:
+    """At most so many of `count` indices, which favour no row or column."""
+    indices = torch.arange(min(count, most), device=device)
+    return indices if count <= most else indices * SUBSAMPLE_STRIDE % count
 
 
 def witnesses(answer: Tensor, unit: float) -> Tensor:
     """The flat indices of the elements that aggregates are measured on. Equal values round alike, and count once."""
-    live = (answer.isfinite() & (answer != 0)).flatten().nonzero()[:, 0]
-    if len(live) > _WITNESSES:
-        live = live[torch.arange(_WITNESSES, device=live.device) * SUBSAMPLE_STRIDE % len(live)]
+    live = spread_over(answer.numel(), HOST_TILE, answer.device)
+    values = answer.take(live) if len(live) < answer.numel() else answer.flatten()
+    live = live[values.isfinite() & (values != 0)]
+    live = live[spread_over(len(live), _WITNESSES, live.device)]
     values = answer.take(live)
     classes, order = ((values.abs().log() / (min(unit, 2.0**-8) / 4)).round() + 0.5 * (values < 0)).sort(stable=True)
     return live[order[classes != torch.cat([classes[:1] - 1, classes[:-1]])]]
@@ -64,4 +109,10 @@ def slope_weights(answer: Tensor, limit: Tensor) -> Tensor:
 
 
 def root_mean_square(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values)) / math.sqrt(max(values.numel(), 1))
+    """In FP64, since the squares may not fit a narrower dtype."""
+    if values.dtype in (torch.float64, torch.complex128):
+        root = float(torch.linalg.vector_norm(values))
+    else:
+        parts = (values[where].abs().double() for where in blocks(values.shape, tile_size(values.device)))
+        root = math.hypot(*(float(torch.linalg.vector_norm(part)) for part in parts))
+    return root / math.sqrt(max(values.numel(), 1))

@@ -1,24 +1,32 @@
 """The budget of any PyTorch function: its FP64 answer, and how far replays with rounding noise stray from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from peat_lightning.budgets.budget import Budget
+from peat_lightning.budgets.room import require_room
 from peat_lightning.budgets.taped.allowance import Allowance
 from peat_lightning.budgets.taped.calls import Kind, kind_of
+from peat_lightning.budgets.taped.memory import real
 from peat_lightning.budgets.taped.noise import Noise
-from peat_lightning.budgets.taped.replay import Exact, Program, undisturbed
+from peat_lightning.budgets.taped.program import Program
+from peat_lightning.budgets.taped.replay import Exact, undisturbed
 from peat_lightning.budgets.taped.roundings import Rounded
 from peat_lightning.budgets.taped.survey import Survey
-from peat_lightning.budgets.taped.tally import Tally
+from peat_lightning.budgets.taped.tally import FIRST_DRAWS, Tally
 from peat_lightning.budgets.taped.tape import UNWRITTEN, Tape, Unreplayable
+from peat_lightning.budgets.tiles import tile_size
 from peat_lightning.messages import listing
 
 __all__ = ["Replayed", "Unreplayable", "exact_results"]
 
-FIRST_DRAWS, MOST_DRAWS = 16, 128
+MOST_DRAWS = 128
+#: With a tensor of so many elements a call is large. Its draws are in FP32, start with few, and double while in doubt.
+_LARGE, _FEWEST_DRAWS = 2**19, 4
+#: In bytes: what the replays hold for each live element, and for each element of a result.
+_LIVE_BYTES, _RESULT_BYTES = 12, 40
 #: A batch of draws should fit the processor's cache in a typical call, and 256 MiB at its peak.
 _CACHED_ELEMENTS, _HELD_ELEMENTS = 2**17, 2**25
 #: So faint a noise flips no decision, and what it does is linear, unless the reference has lost a value altogether.
@@ -40,10 +48,19 @@ class Replayed:
     ) -> None:
         self._allowance = Allowance(dtype, strict, allowed_unit, flush_denormals, backward_stable)
         self.nominal, self._program = _taped(run, dtype)
-        self._survey = Survey(self._allowance, [call for call, _ in self._program.steps])
+        places = list(self._program.places())
+        self._device = next((place.device for place in places if place.device.type != "cpu"), torch.device("cpu"))
+        is_wide = dtype == torch.float64 or any(real(place.dtype) == torch.float64 for place in places)
+        self._is_large = max(self._program.sizes(), default=0) >= _LARGE
+        self._dtype = torch.float32 if self._is_large and not is_wide else torch.float64
+        results = sum(place.size for place in self._program.results.values())
+        require_room(_LIVE_BYTES * self._program.peak_size() + _RESULT_BYTES * results, self._device)
+        calls = [call for call, _ in self._program.steps]
+        self._survey = Survey(self._allowance, calls, is_large=self._dtype == torch.float32)
         self.answers = _answers(self._program, self._survey, self.nominal)
         self._tallies: dict[str, Tally] = {}
         self._budgets: dict[str, Budget] = {}
+        self._linear: dict[str, Tensor] = {}
         self._drawn = 0
 
     @property
@@ -51,56 +68,77 @@ class Replayed:
         return any(kind_of(call.op) is Kind.PRODUCT for call, _ in self._program.steps)
 
     def budgets(self) -> dict[str, Budget]:
+        """Those of the first draws. Until all of these are made, each limit is a lower bound of what it will be."""
         if not self._drawn:
-            with undisturbed():
-                self._tallies = self._new_tallies()
-                self._draw_to(FIRST_DRAWS)
-                self._budgets = self._first_budgets()
+            self._tallies = self._new_tallies(self._dtype)
+            self._draw_to(_FEWEST_DRAWS if self._is_large else FIRST_DRAWS)
+        self._budgets = self._budgets or self._first_budgets()
         return self._budgets
 
-    def draw_more(self) -> bool:
-        """A limit only ever grows, so what passed before still passes. False if there is no more to draw."""
-        first = self.budgets()
-        if self._drawn >= MOST_DRAWS:
-            return False
-        with undisturbed():
-            self._draw_to(MOST_DRAWS)
-            limits = {name: torch.maximum(first[name].limit, tally.limit()) for name, tally in self._tallies.items()}
-        self._budgets = {name: first[name]._replace(limit=limit) for name, limit in limits.items()}
-        return True
+    @property
+    def is_provisional(self) -> bool:
+        return self._is_large and self._drawn < FIRST_DRAWS
 
-    def _new_tallies(self) -> dict[str, Tally]:
-        return {
-            name: Tally(self.answers[name], place.dtype, self._allowance, self._survey.terms.get(place.storage, 0.0))
-            for name, place in self._program.results.items()
-        }
+    def firm_up(self) -> None:
+        """Makes more of the first draws."""
+        self.budgets()
+        self._budgets = {}
+        self._draw_to(2 * self._drawn)
+
+    def further_draws(self) -> Iterator[None]:
+        """Once the first budgets are made, goes past their draws, and yields whenever `latest_limit` has changed."""
+        if self._drawn > FIRST_DRAWS:
+            yield
+        while self._drawn < MOST_DRAWS:
+            self._draw_to(2 * self._drawn if self._is_large else MOST_DRAWS)
+            yield
+
+    def latest_limit(self, name: str) -> Tensor:
+        return self._tallies[name].limit()
+
+    def _new_tallies(self, dtype: torch.dtype) -> dict[str, Tally]:
+        with undisturbed(self._device, dtype):
+            return {
+                name: Tally(
+                    self.answers[name], place.dtype, self._allowance, self._survey.terms.get(place.storage, 0.0)
+                )
+                for name, place in self._program.results.items()
+            }
 
     def _first_budgets(self) -> dict[str, Budget]:
         budgets = {name: tally.budget() for name, tally in self._tallies.items()}
-        doubtful = [name for name, budget in budgets.items() if self._tallies[name].may_be_swamped(budget.limit)]
-        if doubtful:
-            faint = self._new_tallies()
-            self._tally(faint, _FAINT_DRAWS, seed=-1, strength=_FAINT)
-            for name in doubtful:
-                swamped = self._tallies[name].swamped(budgets[name], faint[name].deviation() / _FAINT)
-                budgets[name] = budgets[name]._replace(swamped=swamped)
+        for name in [name for name, budget in budgets.items() if self._tallies[name].may_be_swamped(budget.limit)]:
+            swamped = self._tallies[name].swamped(budgets[name], self._linear_deviation(name))
+            budgets[name] = budgets[name]._replace(swamped=swamped)
         return budgets
 
+    def _linear_deviation(self, name: str) -> Tensor:
+        if not self._linear:
+            faint = self._new_tallies(torch.float64)
+            self._tally(faint, _FAINT_DRAWS, -1, torch.float64, strength=_FAINT)
+            self._linear = {name: tally.deviation(_FAINT_DRAWS).div_(_FAINT) for name, tally in faint.items()}
+        return self._linear[name]
+
     def _draw_to(self, total: int) -> None:
-        self._tally(self._tallies, total - self._drawn, seed=total)
+        self._tally(self._tallies, total - self._drawn, total, self._dtype)
         self._drawn = total
 
-    def _tally(self, tallies: dict[str, Tally], count: int, seed: int, strength: float = 1.0) -> None:
+    def _tally(
+        self, tallies: dict[str, Tally], count: int, seed: int, dtype: torch.dtype, strength: float = 1.0
+    ) -> None:
         sizes = self._program.sizes() or [1]
-        fitting = min(
-            _CACHED_ELEMENTS * len(sizes) // (sum(sizes) + 1), _HELD_ELEMENTS // (self._program.peak_size() + 1)
-        )
+        cached = max(_CACHED_ELEMENTS, tile_size(self._device) * (self._device.type != "cpu"))
+        fitting = min(cached * len(sizes) // (sum(sizes) + 1), _HELD_ELEMENTS // (self._program.peak_size() + 1))
         batch = max(size for size in range(1, count + 1) if count % size == 0 and size <= max(fitting, 1))
-        noise = Noise(seed, batch, max(sizes), strength)
-        for _ in range(count // batch):
-            noise.next_batch()
-            for name, rows in self._program.run(Rounded(self._survey, noise, self._program.outermost)).items():
-                tallies[name].add(_as_real(rows), batch)
+        noise = Noise(seed, batch, min(max(sizes), tile_size(self._device)), strength)
+        with undisturbed(self._device, dtype):
+            for _ in range(count // batch):
+                noise.next_batch()
+                results = self._program.run(Rounded(self._survey, noise, self._program.outermost))
+                while results:
+                    name, rows = results.popitem()
+                    tallies[name].add(_as_real(rows), batch)
+                    del rows  # before the next draw
 
 
 def exact_results(run: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -117,11 +155,12 @@ def _taped(run: Callable[[], dict[str, Tensor]], dtype: torch.dtype | None) -> t
 
 def _as_real(values: Tensor) -> Tensor:
     """A complex result gains a last axis of length two."""
-    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values.double()
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
 def _answers(program: Program, arithmetic: Exact, nominal: dict[str, Tensor]) -> dict[str, Tensor]:
-    answers = {name: _as_real(rows)[0].contiguous() for name, rows in program.run(arithmetic).items()}
+    with undisturbed(torch.device("cpu")):  # no flag of a device's touches FP64
+        answers = {name: _as_real(rows)[0].double().contiguous() for name, rows in program.run(arithmetic).items()}
     if any(call.name in UNWRITTEN for call, _ in program.steps):
         unseen = [name for name, answer in answers.items() if (answer.isnan() & ~_as_real(nominal[name]).isnan()).any()]
         if unseen:

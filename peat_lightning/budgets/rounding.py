@@ -22,6 +22,8 @@ class Rounding:
     transformed: bool = False
     #: Whether products run on hardware for narrow operands, whatever `unit` is.
     narrow_operands: bool = False
+    #: That of running statistics, if it is another.
+    of_state: "Rounding | None" = None
 
     def result(self, value: Tensor) -> Tensor:
         return value.abs().mul_(2 * self.unit).add_(self.step)

@@ -1,7 +1,7 @@
 """An op says what a function is: how it is called, what its operands are, and how to compute it.
 
 A built-in op is listed in `registry.py`, and `runtime/finders.py` finds it in a model. Its other jobs are optional:
-`profiler/reach.py` says what one element can reach, `budgets/derived.py` says how it rounds, and
+`ops/reach.py` says what one element can reach, `budgets/derived.py` says how it rounds, and
 `verdict/variations/op_contracts.py` varies it further.
 """
 

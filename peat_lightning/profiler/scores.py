@@ -5,7 +5,7 @@ subsample are partitioned. Whenever that shortcut could be inexact, the plain fo
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,18 @@ def score(result: Tensor, golden: Tensor, size: int | None = None) -> Scores:
     if result.is_cpu and result.numel() > _SUBSAMPLE and (streamed := _streamed(size, *_arrays(result, golden))):
         return streamed
     return _plain((_wide(result) - _wide(golden)).abs_().flatten(), size)
+
+
+def joined(parts: Sequence[tuple[int, Scores]]) -> Scores:
+    """From each tile's size and scores. The top tenth is that of each tile, which is a little low if they differ."""
+    if len(parts) == 1:
+        return parts[0][1]
+    weights, (largest, means, tops, variances) = [size for size, _ in parts], np.array([own for _, own in parts]).T
+    mean, top10 = (float(np.average(column, weights=weights)) for column in (means, tops))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Scores(
+            float(largest.max()), mean, top10, float(np.average(variances + (means - mean) ** 2, weights=weights))
+        )
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -12,7 +12,7 @@ from peat_lightning.faults.corruption import CORRUPTIONS, on_device, put, take, 
 from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import OUTPUT
-from peat_lightning.profiler.reach import Axis, independent_axes
+from peat_lightning.ops.reach import Axis, independent_axes
 from peat_lightning.profiler.striking import run_phases
 
 Index = tuple[int | slice | Tensor, ...]

@@ -1,9 +1,9 @@
 """Fits a recording into `max_bytes` by thinning its layers, never its steps."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-
-import humanfriendly
 
 from peat_lightning.messages import PeatError
 from peat_lightning.recording.format import SampleEntry
@@ -14,23 +14,30 @@ PLANNED_SHARE = 0.8
 _STEP_BYTES = 200
 #: What a tensor's entry grows by once it has its key in a pack.
 _KEY_BYTES = 30
+_PREFIXES = "KMGTPEZY"
+#: `8GiB`, `8 gibibytes`, `500MB`, `1.5 g`, `100 bytes`.
+_SIZE = re.compile(
+    rf"\s*(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[{_PREFIXES}])((?P<binary>ib|[a-z]bibyte)s?|[a-z]*)|b[a-z]*)?\s*",
+    re.IGNORECASE,
+)
 
 #: What each layer adds to the rest of the recording, by file. A file that layers share counts once.
 Costs = Mapping[str, Mapping[Hashable, int]]
 
 
 def parse_bytes(value: int | float | str) -> int:
-    try:
-        size = humanfriendly.parse_size(value) if isinstance(value, str) else value
-        if isinstance(size, int | float) and not isinstance(size, bool) and int(size) >= 1:
-            return int(size)
-    except (humanfriendly.InvalidSize, ValueError, OverflowError):
-        pass
+    size: object = value
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        power = _PREFIXES.index(match["prefix"].upper()) + 1 if match["prefix"] else 0
+        size = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
+    if isinstance(size, int | float) and not isinstance(size, bool) and 1 <= size < math.inf:
+        return int(size)
     raise PeatError(f"max_bytes={value!r} is not a size; give a number of bytes, or text such as '8GiB' or '500MB'")
 
 
 def format_bytes(nbytes: float) -> str:
-    return humanfriendly.format_size(int(nbytes), binary=True)
+    power = min((max(int(nbytes), 1).bit_length() - 1) // 10, len(_PREFIXES))
+    return f"{round(int(nbytes) / 1024**power, 2):g} {_PREFIXES[power - 1] + 'iB' if power else 'bytes'}"
 
 
 def priorities(kinds: Mapping[str, Hashable], named: Collection[str]) -> list[str]:

@@ -48,35 +48,24 @@ def lean(error: Tensor, answer: Tensor, budget: Budget, unit: float) -> str | No
     return sides[mean > 0] if abs(mean) > threshold + _DEVIATIONS * chance else None
 
 
-def blind(answer: Tensor, budget: Budget) -> Tensor:
-    """The elements that are not judged: zero would pass for them, and so would twice the answer."""
-    lost = (budget.limit >= answer.abs()) & (answer != 0)
-    return lost if budget.swamped is None else lost | budget.swamped
-
-
-def is_blind(answer: Tensor, budget: Budget, unit: float) -> bool:
-    """Whether the result, or a large slice of it, is not judged. A sum that cancels is judged against its terms."""
-    lost = swamped(answer, budget, unit)
-    if not lost.any():
-        return False
-    live = lost | ((answer != 0) & answer.isfinite())
-    if 2 * int(lost.sum()) > int(live.sum()):
+def is_blind(lost: Tensor, live: Tensor) -> bool:
+    """Whether a result, or a large slice of it, is not judged."""
+    live = lost | live
+    if 2 * int(lost.count_nonzero()) > int(live.count_nonzero()):
         return True
     return any(_has_blind_slice(lost, live, axis) for axis in range(lost.dim()))
 
 
-def swamped(answer: Tensor, budget: Budget, unit: float) -> Tensor:
-    """The blind elements whose budget is blown up, as against those that are small by cancellation."""
-    if budget.swamped is not None:
-        return budget.swamped
-    sizes = torch.maximum(answer.abs(), budget.scale).nan_to_num_(0.0, 0.0)
-    least = root_mean_square(answer.nan_to_num(0.0, 0.0, 0.0)) / 4
-    return (budget.limit > sizes.clamp(min=least) * max(1.0, 64 * unit)) & (sizes > 0)
-
-
-def deserves_more_draws(used: Tensor) -> bool:
-    """Whether so few elements are over their limits that the draws may have missed a flip, which moves a whole row."""
-    return 0 < int((used > 1).sum()) <= used.numel() / 50 + 8
+def swamped(answer: Tensor, budget: Budget, unit: float) -> Tensor | None:
+    """The elements whose budget is blown up, if any. A sum that cancels is judged against its terms."""
+    lost = budget.swamped
+    if budget.draws is None and answer.numel():
+        if float(budget.limit.amax()) <= root_mean_square(answer) / 4 < math.inf:
+            return None
+        sizes = torch.maximum(answer.abs(), budget.scale).nan_to_num_(0.0, 0.0)
+        least = root_mean_square(answer.nan_to_num(0.0, 0.0, 0.0)) / 4
+        lost = (budget.limit > sizes.clamp(min=least) * max(1.0, 64 * unit)) & (sizes > 0)
+    return lost if lost is not None and lost.any() else None
 
 
 def _has_blind_slice(lost: Tensor, live: Tensor, axis: int) -> bool:

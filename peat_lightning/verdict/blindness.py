@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from peat_lightning.ops.call import Call
-from peat_lightning.verdict.aggregates import is_blind, swamped
+from peat_lightning.verdict.aggregates import is_blind
 from peat_lightning.verdict.place import locate
 from peat_lightning.verdict.reference import Reference
 
@@ -21,11 +19,10 @@ class Blindness(NamedTuple):
 
 def blind_results(reference: Reference) -> dict[str, Blindness]:
     found = {}
-    for name, answer in reference.answers.items():
-        if answer.numel() and is_blind(answer, reference.budgets[name], reference.unit):
-            lost, live = _lost(reference, name), answer != 0
-            place = locate(lost, live, reference.call.op.axes(name, answer, reference.call)).text
-            found[name] = Blindness(place, int(lost.sum()) > _NEARLY_ALL * int((live | lost).sum()))
+    for name in reference.forms:
+        if (lost := reference.lost(name)) is not None and is_blind(lost, live := reference.live(name)):
+            place = locate(lost, live, reference.call.op.axes(name, lost, reference.call)).text
+            found[name] = Blindness(place, int(lost.count_nonzero()) > _NEARLY_ALL * int((live | lost).count_nonzero()))
     return found
 
 
@@ -33,11 +30,7 @@ def without_blind_rows(reference: Reference) -> Call | None:
     """A row that lost its values, as under a mask of `finfo.min`, widens the budget of every gradient that it feeds."""
     call, changed = reference.call, {}
     for name, gradient in call.grad_outputs.items():
-        if (lost := _lost(reference, name)).shape == gradient.shape and lost.any():
+        if (lost := reference.lost(name)) is not None and lost.shape == gradient.shape:
             rows = lost.any(-1, keepdim=True) if lost.dim() > 1 else lost
             changed[name] = gradient.masked_fill(rows.to(gradient.device), 0)
     return call.but(grad_outputs={**call.grad_outputs, **changed}) if changed else None
-
-
-def _lost(reference: Reference, name: str) -> Tensor:
-    return swamped(reference.answers[name], reference.budgets[name], reference.unit)

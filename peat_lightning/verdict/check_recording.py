@@ -84,14 +84,16 @@ def _judge(subject: Subject, reference: Reference, found: Examination) -> None:
     for name in [name for name, result in results.items() if result.shape != reference.forms[name].shape]:
         message = f"it was {tuple(results.pop(name).shape)} in place of shape {tuple(reference.forms[name].shape)}"
         found.breaches.append((RECORDED, Breach("shape", found.phase_of(name), name, message)))
+    comparisons = found.judge(RECORDED, results, reference)
+    if found.obstacle:
+        return
     stored = {name for joined in subject.stored.entry.results for name in joined.split(SHARED)}  # type: ignore[union-attr]
     for operand in reference.call.differentiable if reference.call.grad_outputs else ():
-        if operand.gradient not in stored and reference.answers[operand.gradient].any():
+        if operand.gradient not in stored and not reference.is_zero(operand.gradient):
             message = f"the backward pass gave no {operand.gradient}, which is right only if it was not asked for one"
             found.breaches.append((RECORDED, Breach("unjudged", operand.phase, operand.gradient, message)))
-    found.judge(RECORDED, results, reference)
     found.blind = {name: blind for name, blind in blind_results(reference).items() if name in results}
-    found.rows = list(profile_rows(subject, reference, results, found))
+    found.rows = list(profile_rows(subject, comparisons, found))
 
 
 def _results(subject: Subject, call: Call, reference: Reference) -> Results:
@@ -100,7 +102,7 @@ def _results(subject: Subject, call: Call, reference: Reference) -> Results:
     results = {}
     for joined, result in stored.results(call.input.device).items():
         first, *others = joined.split(SHARED)
-        if first not in reference.answers:
+        if first not in reference.forms:
             raise PeatError(f"{stored} holds {first!r}, which {call.op.name} does not give; register the op as it was")
         for other in others:
             _merge(reference, first, other)
@@ -109,12 +111,12 @@ def _results(subject: Subject, call: Call, reference: Reference) -> Results:
 
 
 def _merge(reference: Reference, first: str, other: str) -> None:
-    budgets, total = reference.budgets, reference.answers[first] + reference.answers[other]
+    total = reference.answers[first] + reference.answers[other]
     limit, summation, scale = (
         ours + theirs
         for ours, theirs in zip(*(reference.surest_budget(name)[:3] for name in (first, other)), strict=True)
     )
-    reference.answers[first], budgets[first] = (
+    reference.answers[first], reference.budgets[first] = (
         total,
         Budget(limit.add_(total.abs(), alpha=reference.unit), summation, scale),
     )

@@ -10,15 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from peat_lightning.budgets.budget import root_mean_square
 from peat_lightning.messages import PeatError
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.conv import Conv
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.randomness import own_generator
-from peat_lightning.verdict.measure import TYPICAL_ROUNDING, Excess, Measurement, error_of, measure, relative_error
+from peat_lightning.verdict.comparison import errors, relative_error
+from peat_lightning.verdict.measure import TYPICAL_ROUNDING, Excess, Measurement, measure
 from peat_lightning.verdict.memory import like
 from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.reference import Reference, narrowest_dtype, reference_for
+from peat_lightning.verdict.reference import Reference, narrowest_dtype
+from peat_lightning.verdict.references import reference_for
 from peat_lightning.verdict.rehearsal import loss_scaled
 from peat_lightning.verdict.variations.values import SHIFTED_MEAN
 from peat_lightning.verdict.variations.variation import is_real
@@ -67,7 +70,7 @@ class Retrial:
         if key is None or key not in self.kept:
             self.kept = dict(list(self.kept.items())[-1:]) | {key: self._judged(call, options or self.options)}
         ran = self.kept[key]
-        return (ran[0][name], ran[1]) if ran and name in ran[0] and name in ran[1].answers else None
+        return (ran[0][name], ran[1]) if ran and name in ran[0] and name in ran[1].forms else None
 
     def _judged(self, call: Call, options: Options) -> tuple[Results, Reference] | None:
         try:
@@ -158,7 +161,7 @@ def _is_mostly_a_factor(excess: Excess) -> bool:
 
 def _is_garbage(probe: Tensor, excess: Excess, total: int) -> bool:
     """Underflow in a narrower format can leave no digit either, but the probe's dO is scaled clear of it."""
-    left = float(probe.square().mean().sqrt())
+    left = root_mean_square(probe)
     return left > _GARBAGE or (total > _HALF_BITS and excess.bits < 2 and left > _GARBAGE / 4)
 
 
@@ -180,15 +183,13 @@ def _is_absorption(retrial: Retrial, result: str, excess: Excess) -> bool:
         * t.double().square().mean().sqrt().item()
         for name, t in call.grad_outputs.items()
     }
-    errors = []
+    found = []
     for share in (1, 0):
         noisy = {name: like((share * t + noise[name]).to(t.dtype), t) for name, t in call.grad_outputs.items()}
         if (again := retrial.on(call.but(grad_outputs=noisy), result)) is None:
             return False
-        errors.append(
-            error_of(again[0], again[1].answers[result]).flatten().cpu().numpy()[excess.indices] / excess.sizes
-        )
-    return bool(abs((errors[0] - errors[1]) @ excess.errors) < 0.5 * excess.errors @ excess.errors)
+        found.append(errors(again[0], result, again[1]).cpu().numpy()[excess.indices] / excess.sizes)
+    return bool(abs((found[0] - found[1]) @ excess.errors) < 0.5 * excess.errors @ excess.errors)
 
 
 def _probe(retrial: Retrial, result: str) -> Tensor | None:
@@ -214,4 +215,4 @@ def _probe(retrial: Retrial, result: str) -> Tensor | None:
         wide = {name: disturbed(like(tensor.float(), tensor), factor) for name, tensor in real.items()}
         probe = loss_scaled(probe.but(grad_outputs=wide, loss_scale=1.0), {n: t.dtype for n, t in real.items()})
     again = retrial.on(probe, result, key=_PROBE)
-    return again and relative_error(again[0], again[1].answers[result], again[1].budgets[result])
+    return again and errors(again[0], result, again[1], relative_error)

@@ -14,12 +14,14 @@ from peat_lightning.profiler.context import Row, call_context
 from peat_lightning.profiler.scores import score
 from peat_lightning.profiler.work import replaying
 from peat_lightning.verdict.blindness import WITHOUT_BLIND_ROWS, Blindness, blind_results, without_blind_rows
+from peat_lightning.verdict.comparison import Comparison, Elements
 from peat_lightning.verdict.crashes import Breach
 from peat_lightning.verdict.kernels import Kernel
-from peat_lightning.verdict.measure import Measurement, error_of, measure
+from peat_lightning.verdict.measure import Measurement, measured, settled
 from peat_lightning.verdict.memory import same_bits
 from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.reference import Reference, as_real, reference_for
+from peat_lightning.verdict.reference import Reference, as_real
+from peat_lightning.verdict.references import reference_for
 from peat_lightning.verdict.subjects import Subject
 from peat_lightning.verdict.trial import Procedure, Trial, once, run_kernel
 
@@ -37,6 +39,8 @@ class Examination:
     phases: dict[str, str]
     is_recorded: bool = False
     is_replayed: bool = False
+    #: Whether it passed on limits that are only lower bounds.
+    is_provisional: bool = False
     #: Whether the reference changes arguments in place, as an optimizer's step does.
     updates: bool = False
     #: Why the call could not be judged, unless the kernel refused it.
@@ -73,25 +77,32 @@ class Examination:
 
     @property
     def is_clean(self) -> bool:
-        return not any(measured.excess for measured in self.measurements.values())
+        return not any(measurement.excess for measurement in self.measurements.values())
 
-    def judge(self, variation: str, results: Results, reference: Reference, known: Results | None = None) -> None:
+    def judge(
+        self, variation: str, results: Results, reference: Reference, known: Results | None = None
+    ) -> dict[str, Comparison]:
         """Results that are those of `known`, bit for bit, need no second judgement."""
         self.phases |= {operand.gradient: operand.phase for operand in reference.call.differentiable}
-        for name, result in results.items():
-            if known and name in known and same_bits(result, known[name]):
-                continue
+        new = {name: t for name, t in results.items() if not (known and name in known and same_bits(t, known[name]))}
+        comparisons = settled(new, reference, scored=variation == RECORDED)
+        self.is_provisional |= variation == RECORDED and reference.is_provisional
+        if variation == RECORDED and results and reference.obstacle:
+            self.obstacle, self.breaches = reference.obstacle, []
+            return {}
+        for name, result in new.items():
             is_state = name in reference.updated and isinstance(reference.call.op, BuiltinOp)
-            measured = measure(result, name, reference)
-            if is_state and measured.excess:
+            measurement = measured(comparisons[name])
+            if is_state and measurement.excess:
                 is_stale = same_bits(result, reference.call[name])
                 kind, verb = ("stale_state", "never updates {}") if is_stale else ("mismatch", "updates {} wrongly")
                 self.breaches.append((variation, Breach(kind, "fwd", name, "it " + verb.format(name))))
             elif not is_state:
-                self.measurements[variation, name] = measured
+                self.measurements[variation, name] = measurement
                 counts = variation == RECORDED or not self.is_recorded  # a recording can wait for a later step
-                if counts and name not in self.informative and reference.answers[name].any():
+                if counts and name not in self.informative and not reference.is_zero(name):
                     self.informative.add(name)
+        return comparisons
 
 
 class Examiner:
@@ -115,13 +126,16 @@ class Examiner:
             self.call, self.found = self.call.as_asked(), replace(self.found, breaches=[])
             self.found.constants = self.call.constants
             self.first = self.run(RECORDED, self.call, reference)
-        self.found.judge(RECORDED, self.first.results, reference)
-        self.found.rows = list(profile_rows(self.subject, reference, self.first.results, self.found))
-        if not self.first.stopped:
-            self._repeat()
-            self._look_past_blindness()
-            self._test_strictness()
-        return not self.first.stopped
+        comparisons = self.found.judge(RECORDED, self.first.results, reference)
+        self.found.rows = list(profile_rows(self.subject, comparisons, self.found))
+        if self.first.stopped or self.found.obstacle:
+            return False
+        is_far_from_strict = reference.dtype.itemsize == 2 and any(map(_is_far_from_strict, comparisons.values()))
+        del comparisons
+        self._repeat()
+        self._look_past_blindness()
+        self._test_strictness(is_far_from_strict)
+        return True
 
     def run(
         self,
@@ -141,7 +155,12 @@ class Examiner:
             message = f"the {name} of an earlier call changed when it ran again, so the two share a buffer"
             trial.breaches.append(Breach("shared_buffer", self.found.phase_of(name), name, message))
         # What is the caller's own memory, or was changed by its own backward pass, is judged as a mutation.
-        trial.returned = {name: t for name, t in trial.returned.items() if name not in trial.overwritten()}
+        for name in trial.overwritten():
+            del trial.returned[name]
+        for name, first in self.first.results.items():  # a large call's results are then held only once
+            if name in trial.results and same_bits(trial.results[name], first):
+                trial.results[name] = first
+        self._last.returned.clear()
         self._last = trial
         self.found.variations[variation] = family
         (self.found.poisoned.add if poison else self.found.poisoned.discard)(variation)
@@ -172,18 +191,18 @@ class Examiner:
             trial, still = self.run(WITHOUT_BLIND_ROWS, call, reference), blind_results(reference)
             self.found.judge(WITHOUT_BLIND_ROWS, trial.results, reference)
             for name in gradients:
-                if name not in still and name in trial.results and reference.answers[name].any():
+                if name not in still and name in trial.results and not reference.is_zero(name):
                     del self.found.blind[name]
 
-    def _test_strictness(self) -> None:
+    def _test_strictness(self, is_far: bool) -> None:
         reference, results = self.reference, self.first.results
         if self.options.strict or reference.dtype.itemsize > 2 or not self.found.is_clean:
             return
-        if any(_is_far_from_strict(result, name, reference) for name, result in results.items()):
+        if is_far:
             self.found.is_strict = False
         elif sum(result.numel() for result in results.values()) <= _MOST_FOR_STRICTNESS:
             strict = reference_for(reference.call, replace(self.options, strict=True))
-            self.found.is_strict = not any(measure(result, name, strict).excess for name, result in results.items())
+            self.found.is_strict = not any(measured(own).excess for own in settled(results, strict).values())
 
 
 def reference_of(subject: Subject, call: Call, options: Options, found: Examination) -> Reference:
@@ -191,7 +210,7 @@ def reference_of(subject: Subject, call: Call, options: Options, found: Examinat
     try:
         with replaying(subject.stored or "the reference"):
             reference = reference_for(call, options)
-            found.obstacle = reference.obstacle
+            found.obstacle = None if reference.is_streamed else reference.obstacle  # `judge` then finds it
     except Unreplayable as error:
         raise Unreplayable(f"{error} (in {subject.layer!r})" if subject.stored else str(error)) from None
     found.is_recorded, found.is_replayed = subject.stored is not None, reference.is_replayed
@@ -199,24 +218,30 @@ def reference_of(subject: Subject, call: Call, options: Options, found: Examinat
     return reference
 
 
-def _is_far_from_strict(result: torch.Tensor, name: str, reference: Reference) -> bool:
-    answer, budget = reference.answers[name], reference.budgets[name]
-    beyond = error_of(result, answer).abs_().sub_(answer.abs(), alpha=reference.unit).sub_(budget.summation)
+def _is_far_from_strict(comparison: Comparison) -> bool:
+    _, answer, error, _, budget, _ = comparison.elements
+    beyond = error.abs().sub_(answer.abs(), alpha=comparison.reference.unit).sub_(budget.summation)
     return 100 * int((beyond > budget.limit / 16).sum()) > max(answer.numel(), 100)
 
 
-def profile_rows(subject: Subject, reference: Reference, results: Results, found: Examination) -> Iterator[Row]:
-    call, golden = reference.call, {}
+def profile_rows(subject: Subject, comparisons: dict[str, Comparison], found: Examination) -> Iterator[Row]:
+    if not comparisons:
+        return
+    call, golden = next(iter(comparisons.values())).reference.call, {}
     if subject.stored and call.op is subject.stored.op:  # the paper's unit is the error of plain FP32
         with full_fp32(call.input.device), replaying(subject.stored):
             golden = run(call.to(torch.float32))
     context = call_context(call) | subject.place
-    for name, result in results.items():
+    for name, comparison in comparisons.items():
         if (RECORDED, name) in found.measurements:
-            answer, phase = reference.answers[name], found.phase_of(name)
-            scores = score(as_real(result).to(answer.device), answer)
-            floor = score(as_real(golden[name]).to(answer.device), answer).top10 if name in golden else 0.0
+            scores, phase = comparison.scores, found.phase_of(name)
+            floor = _top10(as_real(golden[name]), comparison.elements) if name in golden else 0.0
             labels = {"error": KERNEL, "phase": phase, "output": name}
             labels |= {"relative": scores.top10 / floor if floor else math.nan}  # type: ignore[dict-item]
             scores = scores.divided(1 if phase == "fwd" else call.loss_scale)
             yield {**context, **labels, **scores._asdict(), "budget_used": found.measurements[RECORDED, name].used}
+
+
+def _top10(values: torch.Tensor, kept: Elements) -> float:
+    values = values.to(kept.answer.device)
+    return score(values if kept.positions is None else values.take(kept.positions), kept.answer).top10

@@ -261,6 +261,7 @@ def _coverage(examined: Examined, options: Options, findings: Sequence[Finding])
         estimated=any(found.is_replayed for found in all_found),
         budget_used=max(used, default=0.0),
         strict=True if options.strict else False if False in strict else None if strict != {True} else True,
+        is_upper_bound=any(found.is_provisional for found in all_found),
         never_given=tuple(dict.fromkeys(name for found in all_found for name in found.never_given)),
         families={name: family for found in all_found for name, family in found.variations.items() if family},
     )

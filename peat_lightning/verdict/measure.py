@@ -1,14 +1,16 @@
 """One result against its answer and budget, element by element and in the aggregate."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from peat_lightning.budgets.budget import Budget, witnesses
-from peat_lightning.verdict.aggregates import deserves_more_draws, lean, slope_excess
+from peat_lightning.ops.call import Results
+from peat_lightning.verdict.aggregates import lean, slope_excess
+from peat_lightning.verdict.comparison import Comparison, compare, relative_error
 from peat_lightning.verdict.place import ErrorMap, Place, error_map, locate
 from peat_lightning.verdict.reference import Reference, as_real
 
@@ -52,71 +54,92 @@ class Measurement:
     excess: Excess | None = None
 
 
-def error_of(result: Tensor, answer: Tensor) -> Tensor:
-    """The same infinity is no error, and nor is anything where the answer is a NaN."""
-    values = as_real(result).to(answer.device).double()
-    error = values - answer
-    return error if math.isfinite(float(error.sum())) else error.masked_fill_((values == answer) | answer.isnan(), 0)
-
-
-def relative_error(result: Tensor, answer: Tensor, budget: Budget) -> Tensor:
-    return (error_of(result, answer) / torch.maximum(budget.scale, answer.abs())).nan_to_num_(0.0, 1.0, -1.0)
-
-
 def measure(result: Tensor, name: str, reference: Reference) -> Measurement:
-    answer = reference.answers[name]
-    if not answer.numel():
+    return measured(settled({name: result}, reference)[name])
+
+
+def settled(results: Results, reference: Reference, *, scored: bool = False) -> dict[str, Comparison]:
+    """The comparisons, after more draws wherever the first leave doubt."""
+
+    def again(doubts: Callable[[Comparison], bool], surer: bool = False) -> None:
+        comparisons.update(
+            compare({n: results[n] for n in results if doubts(comparisons[n])}, reference, surer=surer, scored=scored)
+        )
+
+    comparisons = compare(results, reference, scored=scored)
+    while reference.is_provisional and any(map(_offends, comparisons.values())):
+        reference.firm_up()
+        again(lambda _: True)
+    if reference.draws_more and any(map(_has_few_offenders, comparisons.values())):
+        few = {name for name, comparison in comparisons.items() if _has_few_offenders(comparison)}
+        for _ in reference.further_draws():
+            again(lambda comparison: comparison.name in few and comparison.over > 0, surer=True)
+            if not any(comparisons[name].over for name in few):
+                break
+    return comparisons
+
+
+def measured(comparison: Comparison) -> Measurement:
+    if not comparison.size:
         return Measurement(0.0)
-    error = error_of(result, answer)
-    if name in reference.integers:
-        error = error.where(answer.abs() < 2**53, (result.long() - reference.integers[name]).to(error))
-    used = _used(error, reference.budgets[name])
-    if reference.draws_more and float(used.max()) > 1 and deserves_more_draws(used):
-        used = _used(error, reference.surest_budget(name))
-    worst, budget, unit = float(used.max()), reference.budgets[name], reference.unit
-    nonfinite = 0 if math.isfinite(worst) else int((~error.isfinite()).sum())
-    if budget.draws is None and budget.picks is None:
-        budget = reference.budgets[name] = budget._replace(picks=witnesses(answer, unit))
-    is_rounded = not nonfinite and (result.is_floating_point() or result.is_complex())
-    bias, slope = (test(error, answer, budget, unit) if is_rounded else None for test in (lean, slope_excess))
-    if worst <= 1 and not bias and not slope:
-        return Measurement(worst)
-    assert not isinstance(bias, float)
-    assert not isinstance(slope, str)
-    axes = reference.call.op.axes(name, answer, reference.call)
-    excess = _excess(result, answer, budget, max(unit, reference.allowed_unit), used, axes)
-    return Measurement(worst, nonfinite, bias, slope and slope / unit, excess)
+    (bias, slope), unit = _aggregates(comparison), comparison.reference.unit
+    if comparison.worst <= 1 and not bias and not slope:
+        return Measurement(comparison.worst)
+    return Measurement(comparison.worst, comparison.nonfinite, bias, slope and slope / unit, _excess(comparison))
 
 
-def _used(error: Tensor, budget: Budget) -> Tensor:
-    return error.abs().div_(budget.limit).masked_fill_(error == 0, 0).nan_to_num_(math.inf, math.inf)
+def _offends(comparison: Comparison) -> bool:
+    return comparison.worst > 1 or any(_aggregates(comparison))
 
 
-def _excess(result: Tensor, answer: Tensor, budget: Budget, unit: float, used: Tensor, axes: dict[str, int]) -> Excess:
-    over, live = used > 1, budget.scale > 0
-    place = locate(over, live, axes) if over.any() else Place("everywhere", everywhere=True)
-    relative = relative_error(result, answer, budget)
-    judged = relative[live | over].abs()
-    typical = max(float(judged.kthvalue(math.ceil(0.75 * len(judged))).values), unit / 8)
+def _has_few_offenders(comparison: Comparison) -> bool:
+    """So few that the draws may have missed a flip, which moves a whole row."""
+    return 0 < comparison.over <= comparison.size / 50 + 8 and not comparison.nonfinite
+
+
+def _aggregates(comparison: Comparison) -> tuple[str | None, float | None]:
+    result = comparison.result
+    if comparison.nonfinite or not comparison.size or not (result.is_floating_point() or result.is_complex()):
+        return None, None
+    kept = comparison.elements
+    facts = kept.error, kept.answer, kept.budget, comparison.reference.unit
+    return lean(*facts), slope_excess(*facts)
+
+
+def _excess(comparison: Comparison) -> Excess:
+    reference, result, (values, answer, error, used, budget, positions) = (
+        comparison.reference,
+        comparison.result,
+        comparison.elements,
+    )
+    axes, (shares, has_terms) = (
+        reference.call.op.axes(comparison.name, as_real(result), reference.call),
+        comparison.maps(),
+    )
+    place = locate(shares > 1, has_terms, axes) if comparison.over else Place("everywhere", everywhere=True)
+    over, relative = used > 1, relative_error(error, answer, budget)
+    judged = relative[(budget.scale > 0) | over].abs()
+    typical = float(judged.kthvalue(math.ceil(0.75 * len(judged))).values)
+    typical = max(typical, reference.unit / 8, reference.allowed_unit / 8)
     offending = over.flatten().nonzero()[:, 0]
     count = min(len(offending), _KEPT_ELEMENTS)
     picks = offending[torch.linspace(0, len(offending) - 1, count, dtype=torch.float64, device=over.device).long()]
-    actual, expected = (tensor.nan_to_num(0.0, 0.0, 0.0) for tensor in (as_real(result).to(answer), answer))
+    actual, expected = (tensor.nan_to_num(0.0, 0.0, 0.0) for tensor in (values.to(answer), answer))
     scale = float((actual * expected).sum() / expected.square().sum())
     errors = (actual - expected).abs_()
     shortfall = (relative.take(picks) * expected.take(picks).sign()).median()
     coherence = (expected.take(picks).abs() / budget.scale.take(picks)).median()
     return Excess(
         place=place,
-        error_map=error_map(used, axes),
+        error_map=error_map(shares, axes),
         bits=max(-math.log2(max(float(judged.square().mean().sqrt()), 1e-30) / TYPICAL_ROUNDING), 0),
         outlier=float(relative[over].abs().max()) / typical if len(offending) else 0.0,
         scale=scale,
         scale_explains=bool(((actual - scale * expected).abs() <= 2 * min(max(abs(scale), 1), 8) * budget.limit).all()),
         stagnates=bool(coherence > 4 and shortfall < 0),
         is_integral=not (result.is_floating_point() or result.is_complex()),
-        only_small_ones=len(offending) >= 8 and bool(errors[over].max() <= 2 * errors.masked_fill(over, 0).max()),
-        indices=picks.cpu().numpy(),
+        only_small_ones=comparison.over >= 8 and bool(errors[over].max() <= 2 * errors.masked_fill(over, 0).max()),
+        indices=(picks if positions is None else positions[picks]).cpu().numpy(),
         sizes=torch.maximum(budget.scale.take(picks), expected.take(picks).abs()).cpu().numpy(),
         errors=relative.take(picks).float().cpu().numpy(),
     )

@@ -24,6 +24,8 @@ def like(values: Tensor, model: Tensor) -> Tensor:
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if first.element_size() == 1:
@@ -42,9 +44,9 @@ class Guarded:
         # Never less than the dense size: a kernel that ignores strides must give a wrong answer, and not crash.
         length = self._layout[2] + max(span(tuple(tensor.shape), tensor.stride()), tensor.numel(), 1)
         self._is_dense = length == tensor.numel() and 0 not in tensor.stride()
-        self._bytes = torch.full(
-            (length * size + 2 * _BAND_BYTES,), self._fill, dtype=torch.uint8, device=tensor.device
-        )
+        self._bytes = torch.empty(length * size + 2 * _BAND_BYTES, dtype=torch.uint8, device=tensor.device)
+        for outside in (self._bytes[:_BAND_BYTES], self._bytes[-_BAND_BYTES:]) if self._is_dense else [self._bytes]:
+            outside.fill_(self._fill)
         # A storage of its own, so that the band does not show as an offset.
         inside = torch.from_dlpack(self._bytes[_BAND_BYTES:-_BAND_BYTES]) if tensor.device.type != "mps" else None
         storage = (self._bytes[_BAND_BYTES:-_BAND_BYTES].clone() if inside is None else inside).untyped_storage()

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,7 +21,8 @@ def locate(over: Tensor, live: Tensor, axes: dict[str, int]) -> Place:
     """`live` marks the elements that any term went into. Padding can be neither right nor wrong."""
     over = over.reshape(list(axes.values()))
     live = live.reshape(over.shape) | over
-    count, share = int(over.sum()), float(over.sum() / live.sum())
+    count = int(over.count_nonzero())
+    share = count / int(live.count_nonzero())
     if count == 1 and over.numel() > 1:
         index = ", ".join(f"{name} {int(i)}" for name, i in zip(axes, over.nonzero()[0], strict=True))
         return Place(f"in one element ({index})")
@@ -70,6 +70,6 @@ def error_map(used: Tensor, axes: dict[str, int]) -> ErrorMap:
     """Over the first two dimensions, with the worst of any others."""
     named = list(axes.items())
     rows, columns = [("", 1), ("", 1), *named][-2:] if len(named) < 2 else named[:2]
-    flat = used.reshape(rows[1], columns[1], -1).amax(2).float().cpu()
+    flat = used.reshape(rows[1], columns[1], -1).amax(2)
     shape = min(rows[1], _MAP_SHAPE[0]), min(columns[1], _MAP_SHAPE[1])
-    return ErrorMap(F.adaptive_max_pool2d(flat[None], shape)[0].clamp(max=6e4).to(torch.float16).numpy(), rows, columns)
+    return ErrorMap(F.adaptive_max_pool2d(flat[None], shape)[0].clamp(max=6e4).half().cpu().numpy(), rows, columns)

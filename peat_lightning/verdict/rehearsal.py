@@ -38,7 +38,8 @@ def rehearse(call: Call, *, backward: bool = True) -> Rehearsal:
     operands = wide.differentiable if backward else []
 
     def attempt(writable: Collection[str]) -> tuple[Pass, dict[str, int]]:
-        copies = wide.replace({name: like(tensor, tensor) for name, tensor in wide.tensors.items()})
+        copied = {name: like(t, t) if name in call.op.written(call) else t.detach() for name, t in wide.tensors.items()}
+        copies = wide.replace(copied)
         versions = {name: 0 if name in writable else version_of(tensor) for name, tensor in copies.tensors.items()}
         return Pass(copies, operands, writable=writable), versions
 
@@ -51,7 +52,8 @@ def rehearse(call: Call, *, backward: bool = True) -> Rehearsal:
     updated = {
         name: tensor.detach()
         for name, tensor in ran.call.tensors.items()
-        if version_of(tensor) > versions[name] or not same_bits(tensor.detach(), wide[name])
+        if name in call.op.written(call)
+        and (version_of(tensor) > versions[name] or not same_bits(tensor.detach(), wide[name]))
     }
     differentiable = [name for name, output in ran.outputs.items() if output.requires_grad]
     return Rehearsal(ran.returned, {name: t.detach() for name, t in ran.outputs.items()}, differentiable, updated)
@@ -77,9 +79,12 @@ def output_dtype(call: Call, rehearsed: Tensor) -> torch.dtype:
 
 def loss_scaled(call: Call, dtypes: dict[str, torch.dtype], *, only_down: bool = False) -> Call:
     """dO in the outputs' `dtypes`. In FP16 it is scaled by a power of two, as training would."""
+    is_fp16 = torch.float16 in call.dtypes or call.autocast == torch.float16
+    if not is_fp16 and call.loss_scale == 1 and all(t.dtype == dtypes[name] for name, t in call.grad_outputs.items()):
+        return call
     wide = {name: t if t.is_complex() else t.float() for name, t in call.grad_outputs.items()}
     scale = 1.0
-    if wide and (torch.float16 in call.dtypes or call.autocast == torch.float16):
+    if wide and is_fp16:
         largest = _largest_gradient(call.but(grad_outputs=wide)) / call.loss_scale
         if 0 < largest < math.inf:
             scale = 2.0 ** min(math.floor(math.log2(_SCALED_GRADIENT / largest)), 0 if only_down else 100)

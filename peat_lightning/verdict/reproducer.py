@@ -18,7 +18,8 @@ from peat_lightning.verdict.examination import Examination
 from peat_lightning.verdict.judgement import Located
 from peat_lightning.verdict.kernels import Kernel
 from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.reference import Reference, reference_for
+from peat_lightning.verdict.reference import Reference
+from peat_lightning.verdict.references import reference_for
 from peat_lightning.verdict.script import MARK, Script
 from peat_lightning.verdict.shrinking import shrunk
 from peat_lightning.verdict.trial import Trial, run_kernel

@@ -15,8 +15,8 @@ from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.trees import Slot
 from peat_lightning.recording.format import span
+from peat_lightning.verdict.comparison import error_of
 from peat_lightning.verdict.kernels import AppliedFunction, as_function
-from peat_lightning.verdict.measure import error_of
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference
 from peat_lightning.verdict.trial import Procedure, Trial
@@ -205,7 +205,7 @@ class Script:
             yield "after = [bytes(tensor.untyped_storage().cpu()) for tensor in given]"
             yield "changed = [index for index in range(len(given)) if after[index] != before[index]]"
             yield f"assert set(changed) <= set({spared}), 'it wrote where it was only given to read'"
-        if name not in reference.answers:
+        if name not in reference.forms:
             return
         form, answer, limit = reference.forms[name], reference.answers[name], reference.surest_budget(name).limit
         yield f"result = {self._result(name)}"

@@ -1,12 +1,14 @@
 """The calls that a check judges, as the kernel receives them: in its dtypes, on its device, with their strides."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from peat_lightning.budgets.room import TooLarge
 from peat_lightning.messages import PeatError, listing, one_line
 from peat_lightning.ops.call import Call, Operand
 from peat_lightning.ops.function import FunctionOp, call_module, module_signature, plain_function
@@ -18,6 +20,7 @@ from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.verdict.kernels import as_function, name_of
 from peat_lightning.verdict.memory import like
 from peat_lightning.verdict.options import Options
+from peat_lightning.verdict.references import require_room_for
 from peat_lightning.verdict.rehearsal import Rehearsal, drawn_gradients, loss_scaled, output_dtype, rehearse
 
 
@@ -73,6 +76,8 @@ def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], options
         call = _in_dtypes(call.but(autocast=None), options, op.cast_by(call.autocast, options.device.type))
     elif options.dtype or options.param_dtype:
         call = _in_dtypes(call, options, None)
+    with _explained(call):
+        require_room_for(call)
     rehearsal = rehearsed_or_explained(call, options.backward)
     _require_something_to_judge(call, rehearsal, options)
     call = drawn_gradients(call, rehearsal)
@@ -110,8 +115,16 @@ def _as_received(stored: StoredCall, options: Options) -> Call:
 
 
 def rehearsed_or_explained(call: Call, backward: bool) -> Rehearsal:
-    try:
+    with _explained(call):
         return rehearse(call, backward=backward)
+
+
+@contextmanager
+def _explained(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except TooLarge:
+        raise
     except Exception as error:
         problem = f"the reference raises on {call.describe()} ({one_line(error)[:300]})"
         raise PeatError(f"{problem}; mend the reference or its arguments") from error

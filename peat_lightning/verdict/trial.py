@@ -127,7 +127,7 @@ class Attempt:
         for operand in self.call.differentiable:
             if (gradient := gradients[operand.gradient]) is not None:
                 self._keep(operand.gradient, gradient.to_dense())
-            elif not self.reference.answers[operand.gradient].any():
+            elif self.reference.is_zero(operand.gradient):
                 self.trial.results[operand.gradient] = torch.zeros_like(self.call[operand.argument])
             else:
                 hint = "" if has_graph else "; check a forward-only kernel with backward=False (--no-backward)"

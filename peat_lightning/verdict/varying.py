@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from peat_lightning.budgets.budget import root_mean_square
 from peat_lightning.messages import PeatError
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.conv import Conv
@@ -18,7 +17,8 @@ from peat_lightning.verdict.examination import POISONED, RECORDED, REPEAT, Exami
 from peat_lightning.verdict.kernels import Kernel, misfit
 from peat_lightning.verdict.measure import measure
 from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.reference import Reference, reference_for
+from peat_lightning.verdict.reference import Reference
+from peat_lightning.verdict.references import reference_for
 from peat_lightning.verdict.subjects import Subject
 from peat_lightning.verdict.trial import Procedure, Trial, once, run_kernel
 from peat_lightning.verdict.variations import variations_of
@@ -106,7 +106,7 @@ class _Varier:
     def _reference_for(self, call: Call, options: Options) -> Reference | None:
         try:
             reference = reference_for(call, options)
-            is_number = not any(answer.isnan().any() for answer in reference.answers.values())
+            is_number = not any(map(reference.has_nan, reference.forms))
             return reference if is_number and not reference.obstacle else None
         except (PeatError, RuntimeError, ValueError):  # random now, or without a backward pass for this call
             return None
@@ -136,12 +136,10 @@ class _Varier:
 
     def _is_residue(self, result: Tensor, name: str, reference: Reference) -> bool:
         """With a single key or feature the reference cancels exactly, and leaves no budget for another algebra."""
-        usual = self._examiner.reference.answers.get(name)
-        if usual is None or reference.answers[name].any() or not result.is_floating_point():
+        usual = self._examiner.reference
+        if name not in usual.forms or not reference.is_zero(name) or not result.is_floating_point():
             return False
-        return float(result.abs().max()) <= math.sqrt(reference.unit) * root_mean_square(
-            usual.nan_to_num(0.0, 0.0, 0.0)
-        )
+        return float(result.abs().max()) <= math.sqrt(reference.unit) * usual.size(name)
 
     def _dismiss_what_the_reference_shares(
         self, variation: Variation, failing: list[str], call: Call, reference: Reference

@@ -61,6 +61,12 @@ class Coverage:
     families: dict[str, str] = field(default_factory=dict, hash=False)
     #: Optional arguments that stayed None in every variation.
     never_given: tuple[str, ...] = ()
+    #: Whether a large call passed after few draws, so that more would lower `budget_used`.
+    is_upper_bound: bool = False
+
+    @property
+    def use(self) -> str:
+        return f"the worst element uses {'at most ' * self.is_upper_bound}{self.budget_used:.0%} of its rounding budget"
 
     def __str__(self) -> str:
         parts = [
@@ -119,7 +125,7 @@ class Verdict:
     def __str__(self) -> str:
         title = f"{self.status.upper()}  {self.op} {' and '.join(self.coverage.dtypes)}"
         if self.status == "pass":
-            title += f": the worst element uses {self.coverage.budget_used:.0%} of its rounding budget"
+            title += f": {self.coverage.use}"
             title += {True: ", and it is a strict pass", False: ", and it is no strict pass", None: ""}[
                 self.coverage.strict
             ]

@@ -11,7 +11,7 @@ from peat_lightning.budgets.taped.memory import leaves, mapped
 from peat_lightning.budgets.taped.noise import Noise
 from peat_lightning.budgets.taped.replay import evaluate
 
-_NUDGE = 2.0**-20
+_NUDGES = {torch.float64: 2.0**-20, torch.float32: 2.0**-10}
 
 
 class BakedNumbers:
@@ -41,7 +41,7 @@ class BakedNumbers:
             arguments = mapped(partial(_nudged, number), float, call.arguments)
             nudged, plain = evaluate(replace(call, arguments=arguments), operands), evaluate(call, operands)
             values = [
-                value + ((high - low) / _NUDGE).nan_to_num_(0.0, 0.0, 0.0) * self._error(number, value)
+                value + ((high - low) / _NUDGES[value.dtype]).nan_to_num_(0.0, 0.0, 0.0) * self._error(number, value)
                 if value.is_floating_point()
                 else value
                 for value, high, low in zip(values, nudged, plain, strict=True)
@@ -59,4 +59,4 @@ class BakedNumbers:
 
 
 def _nudged(chosen: float, number: float) -> float:
-    return number * (1 + _NUDGE) if number == chosen else number
+    return number * (1 + _NUDGES[torch.get_default_dtype()]) if number == chosen else number

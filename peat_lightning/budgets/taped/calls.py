@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.budget import FP32_UNIT, root_mean_square
-from peat_lightning.budgets.taped.memory import Place, is_fp8, leaves, mapped, real, rounds, unit_of
+from peat_lightning.budgets.taped.memory import Place, is_fp8, leaves, mapped, real, rounds, unit_of, working
+from peat_lightning.budgets.tiles import blocks, tile_size
 from peat_lightning.torch_names import OpOverload, name_of
 
 
@@ -40,7 +41,23 @@ _NAMES = {
 #: They decide, though their results are floats.
 _STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "floor_divide", "heaviside"])
 #: Common ops that only move values. To know them saves time, and an op that is missing here is simply measured.
-_MOVES = frozenset(["clone", "stack", "neg", "zeros", "zeros_like", "new_zeros", "select_backward", "slice_backward"])
+_MOVES = frozenset(
+    [
+        "clone",
+        "stack",
+        "neg",
+        "zeros",
+        "zeros_like",
+        "new_zeros",
+        "select_backward",
+        "slice_backward",
+        "gather",
+        "index_select",
+        "embedding",
+        "amax",
+        "amin",
+    ]
+)
 _SAMPLED = 1024
 _GROSS = 2.0**-14
 
@@ -64,7 +81,7 @@ class Loss(NamedTuple):
 @dataclass
 class TapedCall:
     op: OpOverload
-    #: Positional and keyword arguments, with a Place for each tensor and FP64 for each floating dtype.
+    #: Positional and keyword arguments, with a Place for each tensor.
     arguments: list[Any]
     inputs: list[Place]
     #: The indices of the inputs that it writes to.
@@ -80,6 +97,8 @@ class TapedCall:
     kept: Any = None
     #: Whether it stands for numbers that came from Python, as `torch.tensor` does.
     literal: bool = False
+    #: The call that it is a piece of.
+    whole: "TapedCall | None" = None
 
     @property
     def name(self) -> str:
@@ -99,10 +118,12 @@ class TapedCall:
         return self.name in _STEPS or any(not rounds(place.dtype) for place in self.outputs)
 
     def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        """Its outputs for these operands, which it leaves as they are."""
+        """Its outputs for these operands, which it leaves as they are. Floats are made in the working dtype."""
         operands = [x.clone() if i in self.written else x for i, x in enumerate(operands)]
         following = iter(operands)
-        args, kwargs = mapped(lambda _: next(following), Place, self.arguments)
+        args, kwargs = mapped(
+            lambda x: next(following) if isinstance(x, Place) else working(x), Place | torch.dtype, self.arguments
+        )
         returns = leaves(Tensor, self.op(*args, **kwargs))
         return [operands[i] for i in self.written] + [returns[i] for i in self.returned]
 
@@ -120,16 +141,19 @@ def loss_of(op: OpOverload, result: Tensor, exact: Tensor) -> Loss | None:
         return None
     if result.shape != exact.shape:
         return Loss()
+    if result.numel() > 4 * (most := tile_size(result.device)) and kind_of(op) not in (Kind.OPAQUE, Kind.FUNCTION):
+        losses = [loss for where in blocks(result.shape, most) if (loss := loss_of(op, result[where], exact[where]))]
+        return Loss(any(loss.underflows for loss in losses), max(loss.shared for loss in losses)) if losses else None
     dtype = torch.float32 if real(result.dtype) == torch.float64 else real(result.dtype)
     if dtype != real(result.dtype):
         result = exact.to(torch.complex64 if exact.is_complex() else dtype)
     error = result.to(exact.dtype) - exact
     sizes = error.abs().nan_to_num_(0.0, 0.0)
-    if not sizes.max():
+    if not sizes.amax():
         return None
     magnitudes = exact.abs().nan_to_num_(0.0, 0.0)
     smallest = torch.finfo(dtype).smallest_normal
-    underflows = bool(magnitudes.min() < smallest and sizes.masked_fill(magnitudes >= smallest, 0).max())
+    underflows = bool(magnitudes.amin() < smallest and sizes.masked_fill(magnitudes >= smallest, 0).max())
     if dtype != torch.float32:
         return Loss(underflows, shared=_shared_error(error, exact, unit_of(dtype)))
     return Loss(underflows, measured=_measured_error(kind_of(op), sizes, magnitudes))
@@ -162,6 +186,6 @@ def absorbs(op: OpOverload, operands: list[Tensor], exact: Tensor) -> bool:
         return False
     if float(exact.abs().nan_to_num_(0.0, 0.0).max()) < 2.0**53:
         return False
-    first, second = (operand.abs() for operand in operands)
+    first, second = (operand.double().abs() for operand in operands)
     smaller = torch.minimum(first, second)
     return bool(((smaller > 0) & (smaller < 2.0**-53 * exact.abs()) & exact.isfinite()).any())

@@ -42,6 +42,12 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
+def working(dtype: torch.dtype) -> torch.dtype:
+    """What a replay holds such values in: floats in the default dtype."""
+    default = torch.get_default_dtype()
+    return default.to_complex() if dtype.is_complex else default if dtype.is_floating_point else dtype
+
+
 def unit_of(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
@@ -68,10 +74,10 @@ def leaves(kind: Any, tree: Any) -> list[Any]:
 
 
 @contextmanager
-def fp64_by_default() -> Iterator[None]:
-    """For the ops that name no dtype, such as a quotient of integers."""
+def working_in(dtype: torch.dtype) -> Iterator[None]:
+    """It also serves the ops that name no dtype, such as a quotient of integers."""
     before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     try:
         yield
     finally:
@@ -79,7 +85,7 @@ def fp64_by_default() -> Iterator[None]:
 
 
 class Memory:
-    """Each storage in FP64, with a row for each draw, or one row while all draws agree."""
+    """Each storage in the working dtype, with a row for each draw, or one row while all draws agree."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, tuple[Tensor, torch.dtype]] = {}
@@ -90,8 +96,13 @@ class Memory:
     def free(self, storage: int) -> None:
         self._buffers.pop(storage, None)
 
+    def share(self, storage: int, place: Place) -> None:
+        """The place's storage takes over that one's memory."""
+        if storage in self._buffers and self._buffers[storage][0].shape[1] == place.size:
+            self.load(place.storage, self._buffers[storage][0], place.dtype)
+
     def read(self, place: Place) -> Tensor:
-        return _view(self._rows(place), place)
+        return view_of(self._rows(place), place)
 
     def create(self, place: Place, value: Tensor) -> None:
         """`value` is the caller's to give away: it becomes the storage, if it is laid out as the reference's was."""
@@ -105,7 +116,7 @@ class Memory:
         rows = self._rows(place)
         if len(rows) < len(value):
             rows = rows.repeat(len(value), 1)
-        target = _view(rows, place)
+        target = view_of(rows, place)
         for axis, stride in enumerate(place.stride, start=1):
             if stride == 0 and target.shape[axis] > 1:
                 target, value = target.narrow(axis, 0, 1), value.narrow(axis, 0, 1)
@@ -116,10 +127,10 @@ class Memory:
         dtype = real(place.dtype)
         length = place.room // dtype.itemsize
         if place.storage not in self._buffers:
-            return torch.zeros(1, length, dtype=wide(dtype), device=place.device)
+            return torch.zeros(1, length, dtype=working(dtype), device=place.device)
         rows, held_as = self._buffers[place.storage]
         if held_as != dtype:  # the same bits, read as another type
-            rows = rows.to(held_as).view(dtype).to(wide(dtype))
+            rows = rows.to(held_as).view(dtype).to(working(dtype))
         return rows if rows.shape[1] >= length else torch.nn.functional.pad(rows, (0, length - rows.shape[1]))
 
 
@@ -130,7 +141,7 @@ def _fills(value: Tensor, place: Place, length: int) -> bool:
     return all(size == 1 or ours == theirs != 0 for size, ours, theirs in strides)
 
 
-def _view(rows: Tensor, place: Place) -> Tensor:
+def view_of(rows: Tensor, place: Place) -> Tensor:
     if place.dtype.is_complex:
         rows = torch.view_as_complex(rows.view(len(rows), rows.shape[1] // 2, 2))
     shape, stride = (len(rows), *place.shape), (rows.stride(0), *place.stride)

@@ -5,6 +5,8 @@ import random
 import torch
 from torch import Tensor
 
+from peat_lightning.budgets.taped.memory import real
+
 _LEAST_SLACK, _MOST_SLACK = 2**15, 2**19
 
 
@@ -30,12 +32,17 @@ class Noise:
             return values * torch.complex(factor, self._cut(values, unit) - 1)
         return values.mul_(factor) if in_place and len(values) == self.draws else values * factor
 
-    def shifted(self, values: Tensor, spread: Tensor | float) -> Tensor:
+    def shifted(self, values: Tensor, spread: Tensor | float, in_place: bool = False) -> Tensor:
         """`values` with an error of about `spread`."""
         noise = self._cut(values, None)
         if values.is_complex():
             noise = torch.complex(noise, self._cut(values, None))
-        return torch.addcmul(values, noise, spread) if isinstance(spread, Tensor) else values.add(noise, alpha=spread)
+        if not isinstance(spread, Tensor):
+            return values.add(noise, alpha=spread)
+        spread = spread.to(real(values.dtype))
+        return (
+            values.addcmul_(noise, spread) if in_place and len(values) == self.draws else values.addcmul(noise, spread)
+        )
 
     def per_draw(self, like: Tensor) -> Tensor:
         """One number for each draw, shaped to multiply `like`."""
@@ -60,7 +67,7 @@ class Noise:
             if unit is None:
                 generator = torch.Generator(device).manual_seed(self._random.getrandbits(63))
                 pool = torch.empty(self.draws * self._largest + self._slack, dtype=torch.float32, device=device)
-                pool = pool.normal_(std=self.strength, generator=generator).double()
+                pool = pool.normal_(std=self.strength, generator=generator).to(torch.get_default_dtype())
             else:
                 pool = self._pool(device, None).mul(unit).add_(1)
             self._pools[device, unit] = pool

@@ -1,4 +1,4 @@
-"""The arithmetic of a draw: FP64, with noise wherever a correct kernel may round."""
+"""The arithmetic of a draw: FP64 or FP32, with noise wherever a correct kernel may round."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from peat_lightning.budgets.taped.survey import Survey
 
 #: A rare flip of a decision moves a result far. With the error magnified, every draw has a fair chance to show it.
 _MAGNIFY = 3
-_TIE = 2.0**-36
+_TIES = {torch.float64: 2.0**-36, torch.float32: 2.0**-23}
+#: A draw in FP32 rounds the op's result, the noise and their product by itself. This share of 2 u32 makes up the rest.
+_NOISE_LEFT_IN_FP32 = 0.93
 
 
 class Rounded:
@@ -23,7 +25,10 @@ class Rounded:
 
     def __init__(self, survey: Survey, noise: Noise, outermost: set[int]) -> None:
         self._survey, self._allowance, self._noise, self._outermost = survey, survey.allowance, noise, outermost
-        self._baked = BakedNumbers(noise)
+        self._baked, allowance = BakedNumbers(noise), survey.allowance
+        self.alters_constants = bool(allowance.backward_stable or allowance.flush_denormals or allowance.allowed_unit)
+        is_fp32 = torch.get_default_dtype() == torch.float32
+        self._fp32_noise = 2 * allowance.working_unit * (_NOISE_LEFT_IN_FP32 if is_fp32 else 1)
 
     def constant(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         if not dtype.is_floating_point:
@@ -52,7 +57,7 @@ class Rounded:
         for position, (place, loss) in enumerate(zip(call.outputs, call.losses, strict=False)):
             if loss is not None and not is_fp8(place.dtype):
                 value = self._rounded(values[position], place, loss)
-                values[position] = self._noise.shifted(value, spreads[position]) if spreads else value
+                values[position] = self._noise.shifted(value, spreads[position], in_place=True) if spreads else value
         return values
 
     def _operand(self, call: TapedCall, position: int, operand: Tensor) -> Tensor:
@@ -74,11 +79,12 @@ class Rounded:
         if truths is None:
             return evaluate(call, operands)
         far = [
-            x + (x - truth).nan_to_num_(0.0, 0.0, 0.0).mul_(_MAGNIFY - 1) if x.is_floating_point() else x
+            x + (x - truth.to(x.dtype)).nan_to_num_(0.0, 0.0, 0.0).mul_(_MAGNIFY - 1) if x.is_floating_point() else x
             for x, truth in zip(operands, truths, strict=True)
         ]
         if call.name == "topk" or (call.name == "sort" and not call.arguments[1].get("stable")):
-            far[0] = self._noise.shifted(self._noise.scaled(far[0], _TIE), _TIE**16)  # either of a tie is right
+            dtype = torch.get_default_dtype()  # either of a tie is right
+            far[0] = self._noise.shifted(self._noise.scaled(far[0], _TIES[dtype]), 64 * torch.finfo(dtype).tiny)
         decisions = evaluate(call, far)
         if len(decisions) == 1:
             return decisions
@@ -87,7 +93,7 @@ class Rounded:
 
     def _rounded(self, value: Tensor, place: Place, loss: Loss) -> Tensor:
         allowance, dtype = self._allowance, self._allowance.held_in(place.dtype)
-        unit = unit_of(dtype) if dtype.itemsize == 2 else 2 * allowance.working_unit
+        unit = unit_of(dtype) if dtype.itemsize == 2 else self._fp32_noise
         if place.storage in self._outermost:
             unit = max(unit, allowance.waived(place.size))
         value = self._noise.scaled(value, unit, in_place=0 not in value.stride())

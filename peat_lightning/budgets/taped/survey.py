@@ -1,6 +1,7 @@
 """Computes the answer, and notes on the way what the draws need to know of it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from peat_lightning.budgets.taped.allowance import Allowance
 from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import rounds, unit_of
 from peat_lightning.budgets.taped.nested_sums import NestedSums
+from peat_lightning.budgets.taped.pieces import on_changed
 from peat_lightning.budgets.taped.replay import Exact, evaluate
 
 #: Most elements of so small a result can be near zero by chance, or by design as a centred advantage's mean is.
@@ -19,8 +21,8 @@ _FEW = 16
 class Survey(Exact):
     sees_exact_casts = True  # it follows the terms of a sum through them
 
-    def __init__(self, allowance: Allowance, calls: Sequence[TapedCall]) -> None:
-        self.allowance = allowance
+    def __init__(self, allowance: Allowance, calls: Sequence[TapedCall], *, is_large: bool) -> None:
+        self.allowance, self._is_large = allowance, is_large
         holds = allowance.dtype.itemsize == 2 and not allowance.strict
         self._nested, self._last = NestedSums(calls if holds else ()), len(calls) - 1
         #: By call: the error of each output beyond its last rounding, and the true operands of a decision.
@@ -34,14 +36,14 @@ class Survey(Exact):
         if call.decides:
             self.decided_on[index] = [operand.clone() for operand in operands]
         elif call.inexact and kind in (Kind.SUM, Kind.PRODUCT):
-            roots = [
-                square.sqrt_() for square in _on(call, operands, lambda x: x.abs().square_().nan_to_num_(0.0, 0.0))
-            ]
+            roots = [square.sqrt_() for square in _on(call, operands, _squared)]
             self.spreads[index] = self._sum_spreads(call, operands, values, roots)
         elif call.inexact and kind is Kind.OPAQUE:
             self.spreads[index] = [self._opaque_spread(value) for value in values]
         if (inner := self._nested.inner_terms(call, operands, roots)) is not None and call.inexact:
             self.spreads[index][0].add_(inner, alpha=unit_of(self.allowance.dtype))
+        if self._is_large and index in self.spreads:  # they are kept for every draw, and need few digits
+            self.spreads[index] = [spread.bfloat16() for spread in self.spreads[index]]
         if index == self._last:
             self._nested = NestedSums(())  # the draws need none of its tensors
         for position, place in enumerate(call.outputs):
@@ -78,6 +80,12 @@ class Survey(Exact):
         return max((terms / size for terms, size in known if size), default=0.0) * root_mean_square(value)
 
 
+def _squared(values: Tensor) -> Tensor:
+    return (values.abs() if values.is_complex() else values).square().nan_to_num_(0.0, 0.0)
+
+
 def _on(call: TapedCall, operands: list[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    changed = [change(x).to(x.dtype) if rounds(x.dtype) else x for x in operands]
-    return [value.abs().double() for value in evaluate(call, changed)]
+    values = on_changed(
+        call, operands, lambda x: change(x).to(x.dtype) if rounds(x.dtype) else x, partial(evaluate, call)
+    )
+    return [value.abs().double() for value in values]

@@ -8,10 +8,12 @@ from torch import Tensor
 from peat_lightning.budgets.budget import Budget, Draws, allowed_drift, root_mean_square, slope_weights, witnesses
 from peat_lightning.budgets.taped.allowance import Allowance
 from peat_lightning.budgets.taped.memory import real, rounds, unit_of
+from peat_lightning.budgets.tiles import blocks, tile_size
 
+FIRST_DRAWS = 16
 _MARGIN = 4
-#: No deviation is larger, so that squares stay finite.
-_HUGE = 1e150
+#: No deviation is larger, so that sums of them stay finite.
+_HUGE = {torch.float64: 1e150, torch.float32: 1e35}
 #: An answer this far below its budget is zero, and only FP64's own rounding says otherwise.
 _VANISHES = 2.0**-10
 #: How far the response to faint noise may be from proportional.
@@ -20,30 +22,42 @@ _LINEAR = 8
 
 class Tally:
     def __init__(self, answer: Tensor, dtype: torch.dtype, allowance: Allowance, terms: float) -> None:
-        """`terms` is the size of what was summed to make the answer, where that is known."""
+        """`terms` is the size of what was summed to make the answer, where that is known. It works in the default
+        dtype, and keeps one number for each element.
+        """
         self._terms = terms if math.isfinite(terms) else 0.0
         self._answer, self._dtype, self._allowance = answer, real(dtype), allowance
-        self._sizes = answer.abs().nan_to_num_(0.0, 0.0)
-        self._size = root_mean_square(self._sizes)
-        self._squares = torch.zeros_like(answer)
+        self._roots = torch.zeros(answer.shape, device=answer.device)
+        self._huge, self._size = _HUGE[self._roots.dtype], root_mean_square(self._sizes())
         self._count = 0
         self._picks = witnesses(answer, allowance.unit) if rounds(dtype) else answer.new_zeros(0, dtype=torch.long)
-        self._witnessed: list[Tensor] | None = []
+        self._witnessed: list[Tensor] = []
 
     def add(self, rows: Tensor, draws: int) -> None:
         """One row stands for all of the draws, if no noise reached the result. A NaN says nothing."""
-        deviations = (rows - self._answer).nan_to_num_(0.0, _HUGE, -_HUGE)
-        if self._witnessed is not None:
-            picked = deviations.reshape(len(rows), self._answer.numel())[:, self._picks]
-            self._witnessed.append(picked.expand(draws, -1))
-        if len(rows) == 1:
-            self._squares.addcmul_(deviations[0], deviations[0], value=draws)
-        else:
-            self._squares += deviations.square_().sum(0)
+        for where in blocks(self._answer.shape, tile_size(rows.device)):
+            deviations = self._deviations(rows[(slice(None), *where)], self._answer[where])
+            root = deviations[0].mul_(math.sqrt(draws)) if len(rows) == 1 else deviations.square_().sum(0).sqrt_()
+            torch.hypot(self._roots[where], root.to(self._roots.dtype), out=self._roots[where])
+        if self._count < FIRST_DRAWS:
+            picked = torch.stack([row.take(self._picks) for row in rows])
+            self._witnessed.append(self._deviations(picked, self._answer.take(self._picks)).expand(draws, -1))
         self._count += draws
 
-    def deviation(self) -> Tensor:
-        return (self._squares / self._count).sqrt_().clamp_(max=_HUGE).masked_fill_(~self._answer.isfinite(), 0)
+    def deviation(self, least_count: int = FIRST_DRAWS) -> Tensor:
+        """The draws that are still missing count as zeros, so it is never more than it will be."""
+        deviation = (self._roots / math.sqrt(max(self._count, least_count))).clamp_(max=self._huge)
+        return (
+            deviation
+            if math.isfinite(float(self._answer.sum()))
+            else deviation.masked_fill_(~self._answer.isfinite(), 0)
+        )
+
+    def _deviations(self, rows: Tensor, answer: Tensor) -> Tensor:
+        return (rows.double() - answer).nan_to_num_(0.0).clamp_(-self._huge, self._huge)
+
+    def _sizes(self) -> Tensor:
+        return self._answer.to(self._roots.dtype, copy=True).abs_().nan_to_num_(0.0, 0.0)
 
     def limit(self) -> Tensor:
         limit = self.deviation().mul_(_MARGIN)
@@ -51,24 +65,24 @@ class Tally:
             return limit.add_(0.5)
         if self._dtype.itemsize == 1:  # the answer is quantised already
             return limit.add_(self._allowance.step(self._dtype) / 4)
-        limit.add_(self._sizes, alpha=max(unit_of(self._dtype), self._allowance.working_unit))
-        return limit.add_(self._floor(limit)).add_(self._allowance.step(self._dtype))
+        limit.add_(self._sizes(), alpha=max(unit_of(self._dtype), self._allowance.working_unit))
+        return self._with_floor(limit).add_(self._allowance.step(self._dtype))
 
     def budget(self) -> Budget:
-        assert self._witnessed is not None
         limit, allowance = self.limit(), self._allowance
-        draws, self._witnessed = Draws(self._picks, limit.take(self._picks), torch.cat(self._witnessed)), None
+        coarse = torch.bfloat16 if limit.dtype == torch.float32 else limit.dtype  # a large call's need few digits
+        missing = self._answer.new_zeros(max(FIRST_DRAWS - self._count, 0), len(self._picks))
+        draws = Draws(self._picks, limit.take(self._picks).double(), torch.cat([*self._witnessed, missing]))
         return Budget(
             limit,
-            summation=limit * (allowance.working_unit / allowance.unit),
-            scale=torch.maximum(self._sizes, self.deviation().div_(2 * allowance.unit)),
+            summation=(limit * (allowance.working_unit / allowance.unit)).to(coarse),
+            scale=self.deviation().div_(2 * allowance.unit).clamp_(min=self._sizes()).to(coarse),
             draws=draws,
-            swamped=limit.new_zeros((), dtype=torch.bool).expand(limit.shape),
-            drift=allowed_drift(allowance.allowed_unit),
+            drift=allowed_drift(allowance.allowed_unit, unit_of(allowance.dtype)),
         )
 
     def may_be_swamped(self, limit: Tensor) -> bool:
-        return 128 * int(self._outweighs(limit).sum()) > limit.numel()
+        return 128 * int(self._outweighs(limit).count_nonzero()) > limit.numel()
 
     def swamped(self, budget: Budget, linear: Tensor) -> Tensor:
         """`linear` is the deviation that faint noise foretells: none for a flip, and far more for a lost value."""
@@ -90,13 +104,13 @@ class Tally:
     def _outweighs(self, limit: Tensor) -> Tensor:
         """Where zero would pass, and not merely because the element is small among the others or among its terms."""
         coarse = max(1.0, 64 * self._allowance.unit)
-        sizes = self._sizes.clamp(min=max(self._size, self._terms) / 4)
+        sizes = self._sizes().clamp_(min=max(self._size, self._terms) / 4)
         return limit > sizes.mul_(coarse).clamp_(min=self._least())
 
     def _least(self) -> float:
         return 2 * self._allowance.step(self._dtype) if rounds(self._dtype) else 0.5
 
-    def _floor(self, limit: Tensor) -> Tensor:
+    def _with_floor(self, limit: Tensor) -> Tensor:
         """Another algebra cancels in other places: the typical limit at FP32's level, and in full at an exact zero."""
         if not limit.numel():
             return limit
@@ -105,4 +119,4 @@ class Tally:
         # A few flips, or a swamped part, must not widen every other element's budget.
         typical = root_mean_square(limit.clamp(max=max(64 * unit * self._size, 16 * middle)))
         fine = min(typical, max(typical * 64 * working / unit, 16 * working * self._size))
-        return torch.where(self._answer == 0, typical, fine)
+        return limit.add_(fine).add_(self._answer == 0, alpha=typical - fine)

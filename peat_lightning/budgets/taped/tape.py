@@ -13,7 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, absorbs, kind_of, loss_of, only_moves
 from peat_lightning.budgets.taped.decompositions import decomposition
-from peat_lightning.budgets.taped.memory import Place, fp64_by_default, leaves, mapped, real, rounds, wide
+from peat_lightning.budgets.taped.memory import Place, leaves, mapped, real, rounds, wide, working_in
+from peat_lightning.budgets.taped.pieces import on_changed, pieces_of
 from peat_lightning.messages import PeatError, one_line
 from peat_lightning.randomness import own_randomness
 from peat_lightning.torch_names import (
@@ -27,6 +28,8 @@ from peat_lightning.torch_names import (
 )
 
 UNWRITTEN = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
+#: A storage of more elements is copied only if the reference writes to it.
+LARGE_STORAGE = 2**16
 
 
 class Unreplayable(PeatError):
@@ -51,6 +54,7 @@ class Tape(DispatchMode):
         #: The storages that the reference's own ops returned, as against their insides.
         self.outermost: set[int] = set()
         self._storages: dict[int, tuple[int, StorageWeakRef]] = {}
+        self._borrowed: set[int] = set()
         self._depth = 0
         #: The storages that depend on a floating input, and the op that the reference itself is calling.
         self._from_data: set[int] = set()
@@ -108,13 +112,15 @@ class Tape(DispatchMode):
             for tensor in tensors:
                 self._place(tensor)
             return op(*args, **kwargs)
-        arguments = mapped(
-            lambda x: self._place(x) if torch.is_tensor(x) else wide(x), Tensor | torch.dtype, (args, kwargs)
-        )
+        arguments = mapped(self._place, Tensor, (args, kwargs))
         targets = leaves(Tensor, [args[i] if i < len(args) else kwargs.get(key) for i, key in written_parameters(op)])
         written = [next(i for i, tensor in enumerate(tensors) if tensor is target) for target in targets]
+        for storage in {self._place(target).storage for target in targets} & self._borrowed:
+            self.constants[storage] = self.constants[storage].clone()
+            self._borrowed.remove(storage)
         measured = self.dtype and name not in UNWRITTEN and not only_moves(op, tensors, kwargs)
-        operands = [_widened(tensor) for tensor in tensors] if measured else []
+        # A batch norm writes its running statistics, and its schema does not say so.
+        before = [t.clone() if measured and (targets or t.numel() <= LARGE_STORAGE) else t for t in tensors]
         result = op(*args, **kwargs)
         returns = leaves(Tensor, result)
         _require_dense(op, returns)
@@ -130,9 +136,13 @@ class Tape(DispatchMode):
             call.kept = [tensor.clone() for tensor in outputs]  # an index made from sizes alone, as T5's buckets are
         elif torch.Tag.dynamic_output_shape in op.tags and name != "index" and not name.startswith("linalg"):
             call.kept = [tensor.clone() for tensor in outputs]
-        elif measured and any(rounds(tensor.dtype) for tensor in outputs):
-            self._measure(call, tensors, operands, outputs)
-        self.calls.append(call)
+        measured = measured and call.kept is None and any(rounds(tensor.dtype) for tensor in outputs)
+        is_renaming = name == "_to_copy" and not measured
+        for piece, wheres in [(call, None)] if is_renaming else pieces_of(call):
+            if measured:
+                tiles = [t[where] for t, where in zip(before + outputs, wheres, strict=True)] if wheres else None
+                self._measure(piece, *((tiles[:-1], tiles[-1:]) if tiles else (before, outputs)))
+            self.calls.append(piece)
         return result
 
     def _literal(self, tensor: Tensor) -> Tensor:
@@ -146,14 +156,14 @@ class Tape(DispatchMode):
         self.calls.append(call)
         return result
 
-    def _measure(self, call: TapedCall, tensors: list[Tensor], operands: list[Tensor], outputs: list[Tensor]) -> None:
+    def _measure(self, call: TapedCall, tensors: list[Tensor], outputs: list[Tensor]) -> None:
         try:
-            with fp64_by_default():
-                exact = call.run(operands)
+            with working_in(torch.float64):
+                exact = on_changed(call, tensors, _widened, call.run)
         except Exception as error:
             raise not_in_fp64(call.op, one_line(error)[:200]) from error
         call.losses = [loss_of(call.op, output, value) for output, value in zip(outputs, exact, strict=True)]
-        if not call.inexact and absorbs(call.op, operands, exact[0]):
+        if not call.inexact and absorbs(call.op, tensors, exact[0]):
             call.losses = [Loss()]
         if kind_of(call.op) in (Kind.SUM, Kind.PRODUCT) and self.dtype and self.dtype.itemsize < 4:
             wider = [i for i, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.itemsize >= 4]
@@ -167,7 +177,9 @@ class Tape(DispatchMode):
             if not made and rounds(tensor.dtype):
                 self._from_data.add(number)
             if not made:
-                self.constants[number] = tensor.new_empty(0, dtype=real(tensor.dtype)).set_(storage).clone()
+                values = tensor.new_empty(0, dtype=real(tensor.dtype)).set_(storage)
+                self.constants[number] = values if len(values) > LARGE_STORAGE else values.clone()
+                self._borrowed.update([number] * (len(values) > LARGE_STORAGE))
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
         return Place(self._storages[address][0], storage.nbytes(), tensor.dtype, tensor.device, *layout)
 
@@ -190,7 +202,7 @@ def _widened(tensor: Tensor) -> Tensor:
     """An FP64 tensor is first rounded to FP32: a kernel need not follow a reference that calls `.double()`."""
     if real(tensor.dtype) == torch.float64:
         tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
-    return tensor.to(wide(tensor.dtype), copy=True)
+    return tensor.to(wide(tensor.dtype))
 
 
 def _unaliased(result: Any, inputs: list[Tensor]) -> Any:

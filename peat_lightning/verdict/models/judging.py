@@ -138,25 +138,22 @@ def _are_same(results: Results, expected: Results) -> bool:
 
 def _examine(part: Part, subject: Subject, results: Results, options: Options, found: Examination) -> None:
     try:
-        reference = reference_of(subject, subject.load(), options, found)
+        own = replace(options, margin=_WHOLE_MARGIN) if part.is_whole else options
+        reference = reference_of(subject, subject.load(), own, found)
     except PeatError as error:
         found.obstacle = str(error)
     if found.obstacle:
         return
-    for name in reference.answers:
+    for name in reference.forms:
         if name.startswith(GRADIENT):
             found.phases[name] = "weight_grad" if part.is_parameter_gradient(name) else "input_grad"
-        if name not in results and reference.answers[name].any():
+        if name not in results and not reference.is_zero(name):
             found.breaches.append((RECORDED, Breach("missing_gradient", found.phase_of(name), name, "it gives none")))
-    results = {name: result for name, result in results.items() if name in reference.answers}
-    found.blind = blind_results(reference)
+    results = {name: result for name, result in results.items() if name in reference.forms}
     if part.is_whole:
-        reference.draws_more = not is_too_deep(len(found.blind), len(results))
-        reference.budgets |= {
-            name: own._replace(limit=_WHOLE_MARGIN * own.limit) for name, own in reference.budgets.items()
-        }
-    found.judge(RECORDED, results, reference)
-    found.rows = list(profile_rows(subject, reference, results, found))
+        reference.draws_more = not is_too_deep(len(blind_results(reference)), len(results))
+    found.rows = list(profile_rows(subject, found.judge(RECORDED, results, reference), found))
+    found.blind = blind_results(reference)
 
 
 def _with_zeros(results: Results, reference: Reference) -> Results:

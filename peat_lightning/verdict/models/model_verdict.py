@@ -27,7 +27,7 @@ class ModelVerdict(Verdict):
         else:
             title = f"the whole model, and none of {changed} changed modules alone"
         if not faults and self.coverage.calls:
-            title += f": the worst element uses {self.coverage.budget_used:.0%} of its rounding budget"
+            title += f": {self.coverage.use}"
         elif not faults:
             title += ": every result is bit-identical, so see that the change took effect"
         title += f"; not judged: {', '.join(self._left_out)}" if self._left_out and not faults else ""

@@ -174,4 +174,5 @@ def _coverage(verdicts: list[Verdict], layers: int, options: Options) -> Coverag
         estimated=True,
         budget_used=max((coverage.budget_used for coverage in each), default=0.0),
         strict=options.strict or None,
+        is_upper_bound=any(coverage.is_upper_bound for coverage in each),
     )

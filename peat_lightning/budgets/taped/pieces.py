@@ -1,0 +1,103 @@
+"""A large call goes on the tape as many small ones, each on a tile of its tensors.
+
+So whatever is done for a call, from measuring its loss to adding its noise, takes the memory of a tile.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from peat_lightning.budgets.taped.calls import TapedCall
+from peat_lightning.budgets.taped.memory import Place, mapped
+from peat_lightning.budgets.tiles import Cut, Grid, Where, blocks, tile_size
+
+_ELEMENTWISE = ("_to_copy", "copy_", "clone", "zeros_like", "ones_like", "full_like")
+#: Each works along the dimensions in its second argument, and apart along the others.
+_ALONG_DIMS = ("sum", "amax", "amin", "cumsum", "gather", "scatter", "scatter_add")
+_MATRIX_PRODUCTS = ("mm", "bmm")
+
+
+def pieces_of(call: TapedCall) -> Iterator[tuple[TapedCall, list[Where] | None]]:
+    """Each with its tile of every input, and then of the output. A call that stays whole has None."""
+    places = call.inputs + call.outputs
+    tilings = list(_tilings(call, places)) if _may_split(call, places) else []
+    if len(tilings) < 2:
+        yield call, None
+        return
+    for wheres in tilings:
+        *inputs, output = map(_narrowed, places, wheres)
+        following = iter(inputs)
+        arguments = mapped(lambda _, following=following: next(following), Place, call.arguments)  # type: ignore[misc]
+        yield replace(call, arguments=arguments, inputs=inputs, outputs=[output], whole=call), wheres
+
+
+def on_changed(
+    call: TapedCall, operands: list[Tensor], change: Callable[[Tensor], Tensor], run: Callable[..., list[Tensor]]
+) -> list[Tensor]:
+    """`run` on the changed operands. Those of a long matrix product are changed a stretch of its sum at a time."""
+    largest, most = max((operand.numel() for operand in operands), default=0), 4 * tile_size(call.outputs[0].device)
+    if call.name not in _MATRIX_PRODUCTS or largest <= most:
+        return run([change(operand) for operand in operands])
+    length = max(operands[0].shape[-1] * most // largest, 1)
+    stretches = zip(operands[0].split(length, -1), operands[1].split(length, -2), strict=True)
+    parts = (run([change(left), change(right)])[0] for left, right in stretches)
+    total = next(parts)
+    for part in parts:
+        total += part
+    return [total]
+
+
+def _may_split(call: TapedCall, places: list[Place]) -> bool:
+    if len(call.outputs) != 1 or call.kept is not None or call.op.namespace != "aten":
+        return False
+    output = call.outputs[0]
+    overlaps = any(place.storage == output.storage and place != output for place in call.inputs)
+    is_large = max(place.size for place in places) > tile_size(output.device)
+    return is_large and not overlaps and 0 not in output.stride and not any(place.dtype.is_complex for place in places)
+
+
+def _tilings(call: TapedCall, places: list[Place]) -> Iterator[list[Where]]:
+    shape, most = call.outputs[0].shape, tile_size(call.outputs[0].device)
+    if torch.Tag.pointwise in call.op.tags or call.name in _ELEMENTWISE:
+        order = sorted(range(len(shape)), key=lambda dim: -call.outputs[0].stride[dim])
+        for block in blocks([shape[dim] for dim in order], most):
+            where = tuple(block[order.index(dim)] for dim in range(len(shape)))
+            yield [_broadcast(where, place.shape) for place in places]
+    elif call.name in (*_MATRIX_PRODUCTS, *_ALONG_DIMS):
+        shapes = {str(index): place.shape for index, place in enumerate(places)}
+        cuts = list(_product_cuts(shape) if call.name in _MATRIX_PRODUCTS else _cuts_across(call, places))
+        # A product's operands are long by their sum, which no cut shortens.
+        sized = {"2": shape} if call.name in _MATRIX_PRODUCTS else shapes
+        grid, whole = Grid(sized, cuts, most), Grid(shapes, cuts, max(place.size for place in places))
+        yield from ([whole.where(name, cell) for name in shapes] for cell in grid)
+
+
+def _product_cuts(shape: tuple[int, ...]) -> Iterator[Cut]:
+    *batch, rows, columns = range(len(shape))
+    yield from (Cut(shape[dim], dict.fromkeys("012", dim)) for dim in batch)
+    yield Cut(shape[rows], dict.fromkeys("02", rows))
+    yield Cut(shape[columns], dict.fromkeys("12", columns))
+
+
+def _cuts_across(call: TapedCall, places: list[Place]) -> Iterator[Cut]:
+    (first, *_, output), given = places, call.arguments[0][1:2]
+    along = given[0] if given and isinstance(given[0], list) else given
+    if not along or None in along or any(len(place.shape) != len(first.shape) for place in call.inputs):
+        return
+    across = [dim for dim in range(len(first.shape)) if dim not in [own % len(first.shape) for own in along]]
+    for position, dim in enumerate(across):
+        dims = [*[dim] * len(call.inputs), dim if len(output.shape) == len(first.shape) else position]
+        if all(place.shape[own] == first.shape[dim] for place, own in zip(places, dims, strict=True)):
+            yield Cut(first.shape[dim], {str(index): own for index, own in enumerate(dims)})
+
+
+def _broadcast(where: Where, shape: tuple[int, ...]) -> Where:
+    own = where[len(where) - len(shape) :]
+    return tuple(part if size > 1 else slice(0, size) for part, size in zip(own, shape, strict=True))
+
+
+def _narrowed(place: Place, where: Where) -> Place:
+    offset = place.offset + sum(part.start * stride for part, stride in zip(where, place.stride, strict=True))
+    return place._replace(shape=tuple(part.stop - part.start for part in where), offset=offset)

@@ -1,0 +1,101 @@
+"""The calls of a tape that its results depend on, and the memory that they need."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
+from peat_lightning.budgets.taped.memory import Memory, Place, is_fp8, view_of, wide, working
+from peat_lightning.budgets.taped.replay import Arithmetic
+from peat_lightning.budgets.taped.tape import LARGE_STORAGE, Tape
+
+
+class Program:
+    def __init__(self, tape: Tape, results: dict[str, Place]) -> None:
+        self.results, self.outermost = results, tape.outermost
+        needed = {place.storage for place in results.values()}
+        #: Each call, with the storages that are needed no more after it.
+        self.steps: list[tuple[TapedCall, set[int]]] = []
+        for call in reversed(tape.calls):
+            if isinstance(call.kept, float) or any(place.storage in needed for place in call.outputs):
+                touched = {place.storage for place in call.inputs + call.outputs}
+                self.steps.append((call, touched - needed))
+                needed |= touched
+        self.steps.reverse()
+        self.constants = {storage: values for storage, values in tape.constants.items() if storage in needed}
+        self._changed = {call.inputs[i].storage for call, _ in self.steps for i in call.written}
+        #: For an output's storage, that of an operand which it takes the place of.
+        self._heirs = dict(self._inheritances())
+
+    def places(self) -> Iterator[Place]:
+        return (place for call, _ in self.steps for place in call.inputs + call.outputs)
+
+    def sizes(self) -> list[int]:
+        """The largest tensor of each call."""
+        return [max(place.size for place in call.inputs + call.outputs) for call, _ in self.steps]
+
+    def peak_size(self) -> int:
+        """The most elements that one draw holds at a time."""
+        live: dict[int, int] = {}
+        held = peak = 0
+        for call, finished in self.steps:
+            for place in (place for place in call.outputs if place.storage not in live):
+                held -= live.pop(self._heirs.get(place.storage, -1), 0)
+                live[place.storage] = place.room // place.dtype.itemsize
+                held += live[place.storage]
+            peak = max(peak, held)
+            held -= sum(live.pop(storage, 0) for storage in finished)
+        return peak
+
+    def run(self, arithmetic: Arithmetic) -> dict[str, Tensor]:
+        """In the default dtype, which `undisturbed` sets."""
+        memory, waiting, heirs = Memory(), dict(self.constants), dict(self._heirs)
+
+        def read(place: Place) -> Tensor:
+            if (values := waiting.get(place.storage)) is None:
+                return memory.read(place)
+            is_changed = place.storage in self._changed
+            is_as_taped = not (is_changed or arithmetic.alters_constants) and values.dtype == place.dtype
+            if is_as_taped and values.numel() > LARGE_STORAGE and 0 not in place.stride:
+                return view_of(values[None], place).to(working(place.dtype))  # a model's weights are never all widened
+            rows = waiting.pop(place.storage).to(working(values.dtype), copy=is_changed)[None]
+            memory.load(place.storage, arithmetic.constant(rows, values.dtype), values.dtype)
+            return memory.read(place)
+
+        for index, (call, finished) in enumerate(self.steps):
+            operands = [read(place) for place in call.inputs]
+            skips = not arithmetic.sees_exact_casts and self._is_renaming(call)
+            values = operands if skips else arithmetic.call(index, call, operands)
+            for position, (place, value) in enumerate(zip(call.outputs, values, strict=True)):
+                if place.storage in heirs:
+                    memory.share(heirs.pop(place.storage), place)
+                (memory.write if position < len(call.written) else memory.create)(place, value)
+            for storage in finished:
+                memory.free(storage)
+        return {name: read(place) for name, place in self.results.items()}
+
+    def _is_renaming(self, call: TapedCall) -> bool:
+        """An exact cast between floats needs no copy, unless one side is written to."""
+        if call.name != "_to_copy" or call.inexact or call.whole is not None:
+            return False
+        source, target = call.inputs[0], call.outputs[0]
+        same = source.device == target.device and wide(source.dtype) == wide(target.dtype) and not source.negated
+        return same and not is_fp8(target.dtype) and not {source.storage, target.storage} & self._changed
+
+    def _inheritances(self) -> Iterator[tuple[int, int]]:
+        """A call in pieces may write each over the same piece of an operand that nothing else needs."""
+        shared = set(self.constants)
+        for call, finished in self.steps:
+            if self._is_renaming(call) and (call.inputs[0].storage in shared or call.inputs[0].storage not in finished):
+                shared |= {call.inputs[0].storage, call.outputs[0].storage}
+            if call.whole is None or call.written or kind_of(call.op) is Kind.PRODUCT:
+                continue
+            output = call.whole.outputs[0]
+            for storage in finished - shared - {output.storage}:
+                if all(_lies_alike(place, output) for place in call.whole.inputs if place.storage == storage):
+                    yield output.storage, storage
+
+
+def _lies_alike(first: Place, second: Place) -> bool:
+    ours, theirs = ((place.room // place.dtype.itemsize, wide(place.dtype), *place[3:]) for place in (first, second))
+    return ours == theirs and first.size == first.room // first.dtype.itemsize

@@ -1,0 +1,98 @@
+"""The reference of any function, by the replayed budget."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from peat_lightning.budgets.budget import Budget
+from peat_lightning.budgets.logarithms import floors
+from peat_lightning.budgets.replayed import Replayed
+from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.running import Pass, full_fp32, under_autocast
+from peat_lightning.verdict.memory import like
+from peat_lightning.verdict.options import Options
+from peat_lightning.verdict.reference import Reference
+from peat_lightning.verdict.rehearsal import rehearse
+
+
+class ReplayedReference(Reference):
+    is_replayed = True
+
+    def __init__(self, call: Call, options: Options) -> None:
+        super().__init__(call, options)
+        with under_autocast(call.input.device, None), full_fp32(call.input.device):
+            self.updated = list(rehearse(call, backward=bool(call.grad_outputs)).updated)
+            copies = call.map(lambda tensor: like(tensor, tensor))
+            self._replayed = Replayed(
+                lambda: self._run(copies),
+                dtype=self.dtype,
+                strict=options.strict,
+                allowed_unit=self.allowed_unit,
+                flush_denormals="flush_denormals" in options.allow,
+                backward_stable=options.backward_stable,
+            )
+        nominal, self.has_products = self._replayed.nominal, self._replayed.has_products
+        self.forms = {name: torch.empty_like(result, device="meta") for name, result in nominal.items()}
+        self.integers = {name: result for name, result in nominal.items() if result.dtype == torch.int64}
+        self._out_of_range = [name for name, result in nominal.items() if _overflows(result, self.answers[name])]
+        nominal.clear()
+        self._floors = floors(call, self.answers) if self.dtype != torch.float64 else {}
+        self._budgets: dict[str, Budget] = {}
+
+    @property
+    def answers(self) -> Results:
+        return self._replayed.answers
+
+    @property
+    def budgets(self) -> dict[str, Budget]:
+        if not self._budgets:
+            self._budgets = {name: self._widened(name, own) for name, own in self._replayed.budgets().items()}
+        return self._budgets
+
+    @property
+    def is_provisional(self) -> bool:
+        return self._replayed.is_provisional
+
+    def firm_up(self) -> None:
+        self._budgets = {}
+        self._replayed.firm_up()
+
+    def further_draws(self) -> Iterator[None]:
+        while self.is_provisional:
+            self.firm_up()
+        self.budgets  # noqa: B018 - they are made from the first draws alone
+        return self._replayed.further_draws()
+
+    def surer_budget(self, name: str) -> Budget:
+        first = self.budgets[name]
+        if first.draws is None:  # it is the sum of two results'
+            return first
+        limit = self._replayed.latest_limit(name).add_(self._floors.get(name, 0.0))
+        return first._replace(limit=limit.clamp_(min=first.limit))
+
+    def _widened(self, name: str, budget: Budget) -> Budget:
+        if floor := self._floors.get(name):
+            draws = budget.draws and budget.draws._replace(limit=budget.draws.limit + floor)
+            budget = budget._replace(limit=budget.limit + floor, summation=budget.summation + floor, draws=draws)
+        return budget if self.options.margin == 1 else budget._replace(limit=self.options.margin * budget.limit)
+
+    def _run(self, call: Call) -> Results:
+        operands = call.differentiable if call.grad_outputs else []
+        ran = Pass(call, operands, writable=[o.argument for o in operands if o.argument in self.updated])
+        results = ran.outputs | {name: ran.call[name] for name in self.updated}
+        for operand, gradient in zip(operands, ran.backward(call.grad_outputs).values(), strict=True):
+            results[operand.gradient] = torch.zeros_like(call[operand.argument]) if gradient is None else gradient
+        return results
+
+
+def _overflows(nominal: Tensor, exact: Tensor) -> bool:
+    """An infinity or a NaN that both runs give, as in a masked logit, is an answer like any other."""
+    if not nominal.is_floating_point() or not exact.numel():
+        return False
+    nominal = nominal.to(exact.device, nominal.dtype if nominal.itemsize > 1 else torch.float32)
+    if math.isfinite(float(exact.sum()) + float(nominal.sum())):
+        return False
+    finite = exact.isfinite()
+    return bool((finite != nominal.isfinite()).any()) or not (finite.any() or exact.isinf().all())
