@@ -28,8 +28,8 @@ from harness import (
     seeded,
 )
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window, assert_kernel, playback
+from peat_lightning.flags import full_fp32
 from peat_lightning.messages import PeatWarning
-from peat_lightning.ops.running import full_fp32
 from promises import assert_replays_to, check_promises
 
 

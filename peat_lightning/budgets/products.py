@@ -22,7 +22,8 @@ _GRADIENT_SIZE = 2.0**30
 
 def product_terms(call: Call, whole: Call, rounding: Rounding) -> dict[str, Terms]:
     answers = answer(call)
-    absolute, squares = _sizes_in_fp32(call, answers) or _sizes(call)
+    sized = _with_steps(call, whole, rounding) if rounding.scaled_step else call
+    absolute, squares = _sizes_in_fp32(sized, answers) or _sizes(sized)
     channel_dim = 1 - call["weight"].dim() if isinstance(call.op, Conv) else -1
     counts = _term_counts(whole)
 
@@ -37,6 +38,17 @@ def product_terms(call: Call, whole: Call, rounding: Rounding) -> dict[str, Term
         return Budget(limit, summation, root)
 
     return {name: Terms(t, [absolute[name], squares[name]], partial(budget, name)) for name, t in answers.items()}
+
+
+def _with_steps(call: Call, whole: Call, rounding: Rounding) -> Call:
+    """An operand may lose up to its format's smallest step. It counts as one so large that rounding takes as much."""
+
+    def enlarged(tile: Tensor, tensor: Tensor) -> Tensor:
+        step, sizes = 2 * rounding.scaled_step * float(tensor.abs().amax()), tile.abs()  # a scale may leave a bit spare
+        return sizes.clamp(max=step).div_(rounding.operand_unit).clamp_(min=sizes)
+
+    gradients = {name: enlarged(tile, whole.grad_outputs[name]) for name, tile in call.grad_outputs.items()}
+    return call.replace({n: enlarged(call[n], whole[n]) for n in ("input", "weight")}).but(grad_outputs=gradients)
 
 
 def _sizes(call: Call) -> tuple[Results, Results]:

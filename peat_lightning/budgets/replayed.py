@@ -45,8 +45,9 @@ class Replayed:
         allowed_unit: float = 0.0,
         flush_denormals: bool = False,
         backward_stable: bool = False,
+        scaled_step: float = 0.0,
     ) -> None:
-        self._allowance = Allowance(dtype, strict, allowed_unit, flush_denormals, backward_stable)
+        self._allowance = Allowance(dtype, strict, allowed_unit, flush_denormals, backward_stable, scaled_step)
         self.nominal, self._program = _taped(run, dtype)
         places = list(self._program.places())
         self._device = next((place.device for place in places if place.device.type != "cpu"), torch.device("cpu"))

@@ -22,6 +22,8 @@ class Rounding:
     transformed: bool = False
     #: Whether products run on hardware for narrow operands, whatever `unit` is.
     narrow_operands: bool = False
+    #: The smallest step of that narrower format, as a share of an operand's largest magnitude.
+    scaled_step: float = 0.0
     #: That of running statistics, if it is another.
     of_state: "Rounding | None" = None
 

@@ -190,6 +190,19 @@ def check(
     raise typer.Exit(run_check(request, timeout))
 
 
+@app.command()
+def selftest(
+    device: Annotated[str | None, Option(help="Default: the accelerator, if there is one.")] = None, json: Json = False
+) -> None:
+    """Judge this machine's own PyTorch kernels, and print a table for a bug report.
+
+    Exits 0 if none is wrong, 1 if one is imprecise or fails, and 3 if a planted bug was missed.
+    """
+    from peat_lightning.cli.selftest import run_selftest
+
+    raise typer.Exit(run_selftest(device, as_json=json))
+
+
 def _listed(groups: list[str] | None) -> list[str] | None:
     return [name.strip() for group in groups for name in group.split(",")] if groups else None
 

@@ -37,6 +37,8 @@ class Precision(NamedTuple):
     #: The unit roundoff, and the smallest step where no scale keeps the values clear of it.
     unit: float
     step: float = 0.0
+    #: Where a scale puts the largest magnitude at the format's maximum, the smallest step as a share of that.
+    scaled_step: float = 0.0
 
 
 PRECISIONS = {
@@ -44,6 +46,6 @@ PRECISIONS = {
     "fp16": Precision(partial(_through, torch.float16), 2.0**-11, step=2.0**-24),
     "bf16": Precision(partial(_through, torch.bfloat16), 2.0**-8),
     "tf32": Precision(_tf32, 2.0**-11),
-    "fp8_e4m3": Precision(partial(_fp8, torch.float8_e4m3fn), 2.0**-4),
-    "fp8_e5m2": Precision(partial(_fp8, torch.float8_e5m2), 2.0**-3),
+    "fp8_e4m3": Precision(partial(_fp8, torch.float8_e4m3fn), 2.0**-4, scaled_step=2.0**-9 / 448),
+    "fp8_e5m2": Precision(partial(_fp8, torch.float8_e5m2), 2.0**-3, scaled_step=2.0**-16 / 57344),
 }

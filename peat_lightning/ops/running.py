@@ -1,7 +1,7 @@
 """The one way to run a call forward and backward. Faults, playback, references and kernels under test share it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,19 +21,6 @@ def under_autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractC
     if dtype is None and current_autocast(device) is None:
         return nullcontext()
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
-
-
-@contextmanager
-def full_fp32(device: torch.device) -> Iterator[None]:
-    """FP32 means FP32 in here: TF32 and its kin are off, and are as they were afterwards."""
-    backends = torch.backends
-    cuda, cpu = (backends.cuda.matmul, backends.cudnn.conv), (backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
-    with ExitStack() as restore:
-        for switch in cuda if device.type == "cuda" else cpu:
-            if switch.fp32_precision not in ("ieee", "none"):
-                restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                switch.fp32_precision = "ieee"
-        yield
 
 
 class _Graft(torch.autograd.Function):

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 
 from peat_lightning.faults.strike import CUSTOM, PHASES, Strike
+from peat_lightning.flags import full_fp32
 from peat_lightning.ops.call import Results
-from peat_lightning.ops.running import full_fp32
 from peat_lightning.profiler.context import Row, call_context
 from peat_lightning.profiler.scores import NO_ERROR, Scores, score
 from peat_lightning.profiler.slices import Slicer

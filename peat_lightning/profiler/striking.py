@@ -8,8 +8,9 @@ from torch import Tensor
 from peat_lightning.budgets.answer import answer
 from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.faults.strike import Strike
+from peat_lightning.flags import full_fp32
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.running import full_fp32, run, under_autocast
+from peat_lightning.ops.running import run, under_autocast
 
 
 def run_phases(call: Call, phases: Collection[str], *, in_any_order: bool = False) -> Results:

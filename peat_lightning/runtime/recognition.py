@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from peat_lightning.flags import full_fp32
 from peat_lightning.messages import PeatError, listing, one_line
 from peat_lightning.ops.attention import Attention
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import Op
 from peat_lightning.ops.registry import OPS
-from peat_lightning.ops.running import full_fp32, run, under_autocast
+from peat_lightning.ops.running import run, under_autocast
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.randomness import own_randomness
 from peat_lightning.runtime.finders import (

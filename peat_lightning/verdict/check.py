@@ -20,12 +20,12 @@ from peat_lightning.recording.archive import Steps
 from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.selection import Names, spread
-from peat_lightning.verdict.diagnosis import Retrial
 from peat_lightning.verdict.examination import Examination
 from peat_lightning.verdict.judgement import Located, judge
 from peat_lightning.verdict.kernels import Kernel, ModuleKernel, as_kernel, name_of, require_fit
 from peat_lightning.verdict.options import Choices, Dtype, Options, parse_allow, parse_dtype, parse_vary
 from peat_lightning.verdict.reproducer import write_reproducer
+from peat_lightning.verdict.retrial import Retrial
 from peat_lightning.verdict.subjects import ReferenceOp, Subject, from_example, from_recording
 from peat_lightning.verdict.trial import run_kernel
 from peat_lightning.verdict.varying import call_again, examine, options_for

@@ -16,11 +16,11 @@ from peat_lightning.selection import Names
 from peat_lightning.verdict.blindness import blind_results
 from peat_lightning.verdict.check import checking_on
 from peat_lightning.verdict.crashes import Breach
-from peat_lightning.verdict.diagnosis import Retrial
 from peat_lightning.verdict.examination import RECORDED, Examination, profile_rows, reference_of
 from peat_lightning.verdict.judgement import judge
 from peat_lightning.verdict.options import Choices, Options, parse_allow
 from peat_lightning.verdict.reference import Reference
+from peat_lightning.verdict.retrial import Retrial
 from peat_lightning.verdict.subjects import Subject, as_trained
 from peat_lightning.verdict.verdict import Verdict
 

@@ -153,6 +153,8 @@ def errors(
     result: Tensor, name: str, reference: Reference, form: Callable[[Tensor, Tensor, Budget], Tensor] | None = None
 ) -> Tensor:
     """Each element's error, flat and in FP32. `form` makes something else of a tile's error, answer and budget."""
+    while form and reference.is_provisional:
+        reference.firm_up()
     values = as_real(result)
     whole = torch.empty(values.shape, dtype=torch.float32, device=values.device)
     for _, where, answer, budget in reference.tiles([name]):

@@ -142,11 +142,17 @@ class DerivedReference(Reference):
             yield tile._replace(budget=tile.budget._replace(limit=limit, summation=summation, drift=drift))
 
     def _rounding(self) -> Rounding:
-        call, options, formats = self.call, self.options, [torch.finfo(dtype) for dtype in self.call.dtypes]
-        transformed, step = "winograd" in options.allow, max(own.smallest_normal * own.eps for own in formats)
+        call, options = self.call, self.options
+        formats = [
+            torch.finfo(dtype) for dtype in call.dtypes if dtype.itemsize > 1
+        ]  # an FP8 operand is exact as given
+        transformed, step = (
+            "winograd" in options.allow,
+            max(own.smallest_normal * own.eps for own in formats or [torch.finfo(self.dtype)]),
+        )
         if self.allowed_unit:
             step = max(step, PRECISIONS[options.precision or ""].step)
-            return Rounding(self.allowed_unit, step, self.allowed_unit, transformed)
+            return Rounding(self.allowed_unit, step, self.allowed_unit, transformed, scaled_step=self.scaled_step)
         # Given wider parameters, a product's kernel narrows them first, as autocast does.
         is_mixed = len(formats) > 1 and not isinstance(call.op, Norm)
         plain = Rounding(self.unit, step, self.unit if is_mixed else 0.0, transformed)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from peat_lightning.budgets.replayed import Unreplayable
+from peat_lightning.flags import full_fp32
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import BuiltinOp
-from peat_lightning.ops.running import full_fp32, run
+from peat_lightning.ops.running import run
 from peat_lightning.profiler.context import Row, call_context
 from peat_lightning.profiler.scores import score
 from peat_lightning.profiler.work import replaying

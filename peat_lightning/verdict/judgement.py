@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from peat_lightning.faults.strike import PHASES
 from peat_lightning.verdict.crashes import Breach
-from peat_lightning.verdict.diagnosis import CANCELS, Diagnosis, Retrial, diagnose
+from peat_lightning.verdict.diagnosis import CANCELS, Diagnosis, diagnose
 from peat_lightning.verdict.examination import POISONED, RECORDED, REPEAT, Examination
 from peat_lightning.verdict.measure import Measurement
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.place import ErrorMap
+from peat_lightning.verdict.retrial import Retrial
 from peat_lightning.verdict.subjects import Subject
 from peat_lightning.verdict.verdict import NOTE, SEVERITIES, Coverage, Finding, Verdict
 
@@ -44,14 +45,17 @@ def judge(
     faults = [
         entry for entry in located if entry.finding.severity != NOTE and entry.finding.kind not in ("unjudged", "blind")
     ]
+    waivers = _waivers(findings, numerical.worst, options)
+    flags = numerical.worst[0][0].flags if numerical.worst else {}
     return Verdict(
         op,
         findings,
         _coverage(examined, options, findings),
         [row for _, found in examined for row in found.rows],
-        _waivers(findings, numerical.worst, options),
+        waivers,
         maps,
         reproduce(faults[0]) if reproduce and faults and faults[0].subject else None,
+        tuple(flag for flag, precision in flags.items() if precision in waivers),
     )
 
 
@@ -231,9 +235,9 @@ def _waivers(findings: Sequence[Finding], worst: Sequence[tuple[Retrial, str]], 
     if not kinds - {"mutation"} or kinds - {"mutation", "imprecise", "bias", "mismatch"} or not worst:
         return needed if kinds == {"mutation"} else ()
     trials = worst[:_MOST_WAIVER_TRIALS]
-    for waiver in trials[0][0].plausible_waivers():
-        if waiver not in options.allow and all(retrial.passes_with(waiver, name) for retrial, name in trials):
-            return (*needed, waiver)
+    for waivers in trials[0][0].plausible_waivers():
+        if not {*waivers} & {*options.allow} and all(retrial.passes_with(waivers, name) for retrial, name in trials):
+            return (*needed, *waivers)
     return ()
 
 

@@ -52,6 +52,8 @@ class Measurement:
     #: The slope of the error on the answer, in units of roundoff, if it is over its limit.
     slope: float | None = None
     excess: Excess | None = None
+    #: The unit roundoff of the call's dtype.
+    unit: float = 0.0
 
 
 def measure(result: Tensor, name: str, reference: Reference) -> Measurement:
@@ -85,7 +87,7 @@ def measured(comparison: Comparison) -> Measurement:
     (bias, slope), unit = _aggregates(comparison), comparison.reference.unit
     if comparison.worst <= 1 and not bias and not slope:
         return Measurement(comparison.worst)
-    return Measurement(comparison.worst, comparison.nonfinite, bias, slope and slope / unit, _excess(comparison))
+    return Measurement(comparison.worst, comparison.nonfinite, bias, slope and slope / unit, _excess(comparison), unit)
 
 
 def _offends(comparison: Comparison) -> bool:

@@ -1,6 +1,6 @@
 """The FP64 answer to a call, and each element's budget. PyTorch's kernel in the dtype is never the yardstick."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 import torch
@@ -19,9 +19,11 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def narrowest_dtype(call: Call) -> torch.dtype:
-    """FP8 is a format of operands and results, and never one to compute in."""
+def narrowest_dtype(call: Call, outputs: Iterable[Tensor] = ()) -> torch.dtype:
+    """FP8 is a format of operands and results, and never one to compute in. Its call has the dtype of its outputs."""
     dtypes = [dtype.to_real() for dtype in (call.autocast, *call.dtypes) if dtype]
+    if any(dtype.itemsize == 1 for dtype in dtypes):
+        dtypes += [output.dtype for output in outputs if output.is_floating_point()]
     computed_in = (dtype if dtype.itemsize > 1 else torch.float32 for dtype in dtypes)
     return max(computed_in, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
@@ -45,9 +47,11 @@ class Reference:
     #: The integer results as they are, since FP64 cannot hold one above 2^53.
     integers: Results = {}
 
-    def __init__(self, call: Call, options: Options) -> None:
+    def __init__(self, call: Call, options: Options, outputs: Iterable[Tensor] = ()) -> None:
         self.call, self.options = call, options
-        self.dtype = narrowest_dtype(call)
+        self.dtype = narrowest_dtype(call, outputs)
+        #: The smallest step of a scaled format that `allow` admits, as a share of a tensor's largest magnitude.
+        self.scaled_step = PRECISIONS[options.precision].scaled_step if options.precision else 0.0
         allowed = PRECISIONS[options.precision].unit if options.precision else 0.0
         self.unit = torch.finfo(self.dtype).eps / 2
         #: The unit roundoff of a format that `allow` admits for operands and partial sums, or 0.

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from peat_lightning.budgets.budget import Budget
 from peat_lightning.budgets.logarithms import floors
+from peat_lightning.budgets.plain_arithmetic import keeping_denormals
 from peat_lightning.budgets.replayed import Replayed
+from peat_lightning.flags import full_fp32
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.running import Pass, full_fp32, under_autocast
+from peat_lightning.ops.running import Pass, under_autocast
 from peat_lightning.verdict.memory import like
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference
@@ -21,15 +23,18 @@ class ReplayedReference(Reference):
     is_replayed = True
 
     def __init__(self, call: Call, options: Options) -> None:
-        super().__init__(call, options)
-        with under_autocast(call.input.device, None), full_fp32(call.input.device):
-            self.updated = list(rehearse(call, backward=bool(call.grad_outputs)).updated)
+        with under_autocast(call.input.device, None), full_fp32(call.input.device), keeping_denormals():
+            rehearsal = rehearse(call, backward=bool(call.grad_outputs))
+            super().__init__(call, options, rehearsal.outputs.values())
+            self.updated = list(rehearsal.updated)
+            del rehearsal
             copies = call.map(lambda tensor: like(tensor, tensor))
             self._replayed = Replayed(
                 lambda: self._run(copies),
                 dtype=self.dtype,
                 strict=options.strict,
                 allowed_unit=self.allowed_unit,
+                scaled_step=self.scaled_step,
                 flush_denormals="flush_denormals" in options.allow,
                 backward_stable=options.backward_stable,
             )

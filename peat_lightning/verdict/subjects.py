@@ -72,6 +72,8 @@ def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], options
     call = _bound(op, args, kwargs).as_asked()
     call = call.map(lambda tensor: _detached(tensor, options.device))
     call = call.but(autocast=None if options.dtype else current_autocast(options.device))
+    if isinstance(op, BuiltinOp) and call.input.itemsize == 1:
+        raise PeatError(f"op={op.name!r} has no place for the scales of a {call.input.dtype} input; pass reference=")
     if isinstance(op, BuiltinOp):
         call = _in_dtypes(call.but(autocast=None), options, op.cast_by(call.autocast, options.device.type))
     elif options.dtype or options.param_dtype:

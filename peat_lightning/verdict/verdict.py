@@ -93,6 +93,8 @@ class Verdict:
     _waivers: tuple[str, ...] = ()
     _error_maps: dict[str, ErrorMap] = field(default_factory=dict)
     _reproduce: Callable[[Path, str | None], Path] | None = None
+    #: Torch's flags that are on, and let its own kernels do what those waivers admit.
+    _flags: tuple[str, ...] = ()
 
     @property
     def status(self) -> str:
@@ -166,13 +168,20 @@ class Verdict:
 
     def _hints(self) -> Iterator[str]:
         faults = [finding for finding in self.findings if finding.severity != NOTE]
-        if self._waivers:
-            yield f"it would pass with allow={list(self._waivers) if len(self._waivers) > 1 else self._waivers[0]!r}"
+        yield from self._waiver_lines()
         families = {self.coverage.families.get(finding.variation) for finding in faults}
         if faults and None not in families:
             rest = [family for family in DEFAULT_FAMILIES if family not in families]
             yield f"if the kernel never promised such calls, make it raise on them, or pass vary={rest or False!r}"
         yield from self._signature()
+
+    def _waiver_lines(self) -> Iterator[str]:
+        if self._waivers:
+            yield f"it would pass with allow={list(self._waivers) if len(self._waivers) > 1 else self._waivers[0]!r}"
+        if self._flags:
+            yield f"PyTorch's own kernels may compute so while this is on: {', '.join(self._flags)}"
+        if "tf32" in self._waivers and self.coverage.device == "cuda":
+            yield 'Triton\'s tl.dot uses TF32 unless it is given input_precision="ieee"'
 
     def _signature(self) -> Iterator[str]:
         """The paper's Detector needs scores from a run's many steps."""

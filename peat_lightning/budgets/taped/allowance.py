@@ -21,6 +21,8 @@ class Allowance:
     flush_denormals: bool = False
     #: Whether a kernel need only be right for inputs within FP32's rounding of the given ones.
     backward_stable: bool = False
+    #: The smallest step of a product's operands, as a share of their largest magnitude.
+    scaled_step: float = 0.0
 
     @property
     def working_unit(self) -> float:

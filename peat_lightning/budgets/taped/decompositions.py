@@ -67,7 +67,8 @@ def _table() -> dict[OpOverload, Callable[..., Any]]:
         aten.index.Tensor: _index,
         aten.index_put.default: _index_put,
         aten._index_put_impl_.default: _index_put_in_place,
-        aten._grouped_mm.default: _grouped_mm,
+        aten._scaled_mm.default: _scaled_mm,
+        **({aten._grouped_mm.default: _grouped_mm} if hasattr(aten, "_grouped_mm") else {}),
         aten._softmax_backward_data.default: _softmax_backward,
     }
 
@@ -130,6 +131,28 @@ def _grouped_mm(
         else:
             product[:, span] = a[group] @ b[:, span]
     return product
+
+
+def _scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Any:
+    """FP8's product, with a scale for each tensor, row or block. Swizzled scales are a device's own business."""
+    pairs = [(x, scale.view(1, 1) if scale.numel() == 1 else scale) for x, scale in ((a, scale_a), (b, scale_b))]
+    fits = all(s.dim() == 2 and not (len(x) % len(s) or x.shape[1] % s.shape[1]) for x, s in pairs)
+    if not fits or scale_result is not None or scale_a.itemsize == 1:
+        return NotImplemented
+    left, right = (
+        x.float() * s.repeat_interleave(len(x) // len(s), 0).repeat_interleave(x.shape[1] // s.shape[1], 1)
+        for x, s in pairs
+    )
+    return (left @ right if bias is None else left @ right + bias).to(out_dtype or a.dtype)
 
 
 def _is_mask(index: Tensor | None) -> bool:

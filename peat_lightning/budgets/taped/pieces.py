@@ -65,7 +65,7 @@ def _tilings(call: TapedCall, places: list[Place]) -> Iterator[list[Where]]:
         for block in blocks([shape[dim] for dim in order], most):
             where = tuple(block[order.index(dim)] for dim in range(len(shape)))
             yield [_broadcast(where, place.shape) for place in places]
-    elif call.name in (*_MATRIX_PRODUCTS, *_ALONG_DIMS):
+    elif call.name in (*_MATRIX_PRODUCTS, *_ALONG_DIMS, "embedding_dense_backward"):
         shapes = {str(index): place.shape for index, place in enumerate(places)}
         cuts = list(_product_cuts(shape) if call.name in _MATRIX_PRODUCTS else _cuts_across(call, places))
         # A product's operands are long by their sum, which no cut shortens.
@@ -83,6 +83,9 @@ def _product_cuts(shape: tuple[int, ...]) -> Iterator[Cut]:
 
 def _cuts_across(call: TapedCall, places: list[Place]) -> Iterator[Cut]:
     (first, *_, output), given = places, call.arguments[0][1:2]
+    if call.name == "embedding_dense_backward":
+        yield Cut(output.shape[1], {"0": len(first.shape) - 1, "2": 1})
+        return
     along = given[0] if given and isinstance(given[0], list) else given
     if not along or None in along or any(len(place.shape) != len(first.shape) for place in call.inputs):
         return

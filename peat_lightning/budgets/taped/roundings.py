@@ -66,6 +66,9 @@ class Rounded:
             return operand
         if kind is Kind.PRODUCT and allowance.allowed_unit:
             operand = self._noise.scaled(operand, allowance.allowed_unit)
+        if kind is Kind.PRODUCT and allowance.scaled_step and operand.numel():
+            sizes = operand.abs().nan_to_num_(0.0, 0.0)
+            operand = self._noise.shifted(operand, sizes.clamp(max=allowance.scaled_step * sizes.amax()))
         if position in call.unheld and not allowance.strict:  # as flash attention holds its probabilities
             operand = self._noise.scaled(operand, unit_of(allowance.dtype))
             return self._underflowed(operand, allowance.dtype) if allowance.dtype == torch.float16 else operand

@@ -31,8 +31,7 @@ class ModelVerdict(Verdict):
         elif not faults:
             title += ": every result is bit-identical, so see that the change took effect"
         title += f"; not judged: {', '.join(self._left_out)}" if self._left_out and not faults else ""
-        waivers = [f"it would pass with allow={list(self._waivers)!r}"] if self._waivers else []
-        lines = [*self._entries(), *waivers, f"covered: {self._covered}"]
+        lines = [*self._entries(), *self._waiver_lines(), f"covered: {self._covered}"]
         return "\n".join([f"{self.status.upper()}  {title}", *(f"  {printable(line)}" for line in lines)])
 
     def _entries(self) -> Iterator[str]:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.ops.running import alias, full_fp32, under_autocast
+from peat_lightning.flags import full_fp32
+from peat_lightning.ops.running import alias, under_autocast
 from peat_lightning.ops.trees import Named, named_tensors
 from peat_lightning.torch_names import around_call, without_checkpointing
 from peat_lightning.verdict.memory import like, same_bits
@@ -31,6 +32,7 @@ class Part:
         assert visit.twin is not None
         self.visit, self.is_whole, self._sides = visit, is_whole, (reference, changed)
         self._twin = twin = visit.twin
+        self.changed_world = changed.world
         self._labels = {} if is_whole else _cuts(visit, twin)
         #: The changed model's calls that run as a part of this one.
         self.inside = [child for child in visit.walk(self._labels.__contains__) if child not in self._labels]

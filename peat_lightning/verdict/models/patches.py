@@ -1,60 +1,18 @@
 """What a change replaces outside the model, as Liger does functions and classes. The reference must run without it."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
+from peat_lightning.flags import Flag, read_flags, write_flags
+
 _ABSENT = object()
 _TORCH = ("torch", "torch.nn", "torch.nn.functional")
-
-
-class Flag(NamedTuple):
-    read: Callable[[], Any]
-    write: Callable[[Any], None]
-
-
-def _attribute(holder: Any, name: str) -> Flag:
-    return Flag(partial(getattr, holder, name), partial(setattr, holder, name))
-
-
-_BACKENDS: Any = torch.backends
-#: Those that choose among kernels. The older spellings come first, since they also set the newer.
-_FLAGS = (
-    Flag(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    *(_attribute(_BACKENDS.cudnn, name) for name in ("allow_tf32", "enabled", "benchmark", "deterministic")),
-    *(
-        _attribute(own, "fp32_precision")
-        for own in (_BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.mkldnn.matmul, _BACKENDS.mkldnn.conv)
-    ),
-    *(_attribute(_BACKENDS.cuda.matmul, f"allow_{dtype}_reduced_precision_reduction") for dtype in ("fp16", "bf16")),
-    _attribute(_BACKENDS.cuda.matmul, "allow_fp16_accumulation"),
-    *(
-        Flag(getattr(_BACKENDS.cuda, f"{name}_sdp_enabled"), getattr(_BACKENDS.cuda, f"enable_{name}_sdp"))
-        for name in ("flash", "mem_efficient", "cudnn", "math")
-    ),
-)
-
-
-def _read_flags() -> dict[Flag, Any]:
-    values = {}
-    for flag in _FLAGS:
-        with suppress(RuntimeError):  # an older spelling refuses once a newer has been set
-            values[flag] = flag.read()
-    return values
-
-
-def _write_flags(values: dict[Flag, Any]) -> None:
-    now = _read_flags()
-    for flag, value in values.items():
-        if now.get(flag) != value:
-            flag.write(value)
-            now = _read_flags()
 
 
 class Patches:
@@ -67,7 +25,7 @@ class Patches:
     @contextmanager
     def noted(self) -> Iterator[None]:
         """Whatever is replaced in here is put back at the end."""
-        before, flags = [(holder, dict(vars(holder))) for holder in self._holders()], _read_flags()
+        before, flags = [(holder, dict(vars(holder))) for holder in self._holders()], read_flags()
         try:
             yield
         finally:
@@ -76,19 +34,19 @@ class Patches:
                     if value is not (earlier := old.get(name, _ABSENT)) and self._is_patch(holder, earlier, value):
                         self._replaced.append((holder, name, earlier, value))
                         _set(holder, name, earlier)
-            self._flags = _read_flags()
-            _write_flags(flags)
+            self._flags = read_flags()
+            write_flags(flags)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        outside = _read_flags()
+        outside = read_flags()
         try:
             for holder, name, _, value in self._replaced:
                 _set(holder, name, value)
-            _write_flags(self._flags)
+            write_flags(self._flags)
             yield
         finally:
-            _write_flags(outside)
+            write_flags(outside)
             for holder, name, earlier, _ in self._replaced:
                 _set(holder, name, earlier)
 

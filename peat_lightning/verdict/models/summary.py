@@ -87,6 +87,7 @@ def summarise(outcome: Outcome, options: Options) -> ModelVerdict:
             for visit, verdict in outcome.modules.items()
             for title, error_map in verdict._error_maps.items()
         },
+        _flags=tuple(dict.fromkeys(flag for verdict in verdicts for flag in verdict._flags)),
         _classes=outcome.classes,
         _covered=_covered(outcome, options),
         _left_out=(*left_out, *list(dict.fromkeys(gaps))[:3]),
