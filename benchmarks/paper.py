@@ -4,11 +4,16 @@ import argparse
 
 import numpy as np
 import pandas as pd
+import torch
+import torch.nn.functional as F
 
 import workloads
-from peat_lightning import classify, correlations, error_ranges, playback
+from peat_lightning import Recording, classify, correlations, error_ranges, playback
+from peat_lightning.profiler.scores import score
 from tables import show
+from zoo.matrix_units import unit_product
 
+CORNER = 16
 ERRORS = ["fp16", "rv", "rz"]
 #: xmin, xmax, rmin and rmax for FP16, RV and RZ, from Tables II and III of arXiv 2609.13544.
 PAPER = {
@@ -95,10 +100,41 @@ def confusion(profiles):
     return pd.concat(tables).set_index("sites").reset_index()
 
 
+def as_product(sample):
+    """The operands of a corner of the layer's output, with its whole sum."""
+    x, weight = sample.args[:2]
+    if sample.op == "conv2d":
+        stride, padding, dilation = sample.args[3:6]
+        x = F.unfold(x, weight.shape[2:], dilation, padding, stride).mT
+    rows = x.flatten(0, -2)
+    return rows[:: len(rows) // CORNER or 1][:CORNER], weight.flatten(1)[:CORNER].T
+
+
+def simulated(model, recording):
+    """The FP16 rows again, with the products summed as each of the paper's devices sums them."""
+    rows = []
+    for sample in Recording(recording).samples(op=["linear", "conv2d"], steps=Recording(recording).steps[::3]):
+        a, b = as_product(sample)
+        floor = score(a @ b, a.double() @ b.double()).top10
+        for device in ("CPU", "V100", "MI250"):
+            halves = a.half().float(), b.half().float()
+            product = torch.mm(*halves) if device == "CPU" else unit_product(device, "fp16", *halves)
+            rows.append((sample.op, device, sample.layer, score(product.half(), a @ b).top10 / floor))
+    means = pd.DataFrame(rows, columns=["op", "device", "layer", "x"]).groupby(["op", "device", "layer"])["x"].mean()
+    spans = np.log10(means).groupby(["op", "device"]).agg(lambda x: f"{x.min():.2f}..{x.max():.2f}").unstack()
+    papers = ["{:.2f}..{:.2f}".format(*PAPER[model, op][0][:2]) for op in spans.index]
+    return spans.reset_index().assign(model=model, paper=papers)[["model", "op", "paper", "CPU", "V100", "MI250"]]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     workloads.add_flags(parser)
+    parser.add_argument("--simulated", action="store_true", help="only the FP16 rows on simulated matrix units")
     args = parser.parse_args()
+    if args.simulated:
+        table = pd.concat(simulated(model, workloads.recording(model, args)) for model in ("ResNet-18", "T5-small"))
+        show({"x of the FP16 error, on simulated matrix units": table}, as_json=args.json)
+        return
     profiles = {}
     for model in ("ResNet-18", "T5-small"):
         profiles[model] = playback(workloads.recording(model, args), device=args.device)

@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 
 import pandas as pd
 import torch
@@ -102,8 +101,8 @@ def main():
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     jobs = [(w, n, d) for w in options.works for d in options.dtype for n in options.rows or [WORKS[w][1]]]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        rows = [pool.submit(row_for, *job, options.device).result() for job in jobs]
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rows = [pool.apply(row_for, (*job, options.device)) for job in jobs]
     show({"The cost of a check": pd.DataFrame(rows)}, as_json=options.json)
 
 

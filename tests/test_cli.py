@@ -7,12 +7,15 @@ import sys
 
 import pandas as pd
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 from command import peat
 from harness import Spy, examples
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window, playback, write_report
+from peat_lightning.cli import selftest
+from peat_lightning.ops.registry import OPS
 from peat_lightning.profiler.profile import load_profile, save_profile
 
 
@@ -130,3 +133,23 @@ def test_a_bad_output_is_refused_before_the_work(golden, tmp_path):
     assert "cannot be written" in peat("playback", golden, "--out", tmp_path / "file" / "p.csv").err
     (tmp_path / "other.csv").write_text("a,b\n1,2\n")
     assert "not a profile" in peat("report", tmp_path / "other.csv", "-o", tmp_path / "r.html").err
+
+
+def test_selftest_blames_a_broken_kernel_and_catches_its_controls(monkeypatch):
+    monkeypatch.setattr(selftest, "_ARGUMENTS", {op: selftest._ARGUMENTS[op] for op in ("linear", "rms_norm")})
+    monkeypatch.setattr(selftest, "DTYPES", ["float32"])
+    healthy = peat("selftest", "--device", "cpu")
+    assert healthy.code == 0
+    assert re.search(r"torch 2\..*\| rms_norm +\| float32 +\| 2 of 2 +\| PASS", healthy.out, re.DOTALL)
+
+    linear = nn.functional.linear
+
+    def stuck_column(x, weight, bias):
+        output = linear(x, weight, bias)
+        return output if x.itemsize == 8 else output + (torch.arange(output.shape[1]) == 5) * 0.01
+
+    monkeypatch.setattr(OPS["linear"], "function", stuck_column)
+    broken = peat("selftest", "--device", "cpu", "--json")
+    rows = json.loads(broken.out)["kernels"]
+    assert (broken.code, [row["status"] for row in rows]) == (1, ["fail", "pass"])
+    assert "column 5" in rows[0]["detail"]

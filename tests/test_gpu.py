@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from peat_lightning import assert_kernel, check_kernel, check_model
 from test_any_function import BUILT_IN, example_of
 from test_check_model import BATCH, blamed, llama
+from test_real_sizes import ATTENTION, drawn
 from zoo import model_changes
 from zoo.public_bugs import KINDS, PUBLIC
 
@@ -17,6 +19,41 @@ pytestmark = pytest.mark.gpu
 def test_pytorchs_own_fp32_kernels_pass(op):
     allow = ["tf32", "winograd"] if op.startswith("conv") else []  # cuDNN's defaults
     assert_kernel(getattr(F, op), op=op, args=example_of(op, torch.float32), device="cuda", allow=allow)
+
+
+def test_cudnns_default_is_named_with_its_waiver():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this device has no TF32")
+    verdict = check_kernel(
+        F.conv2d, op="conv2d", args=drawn((32, 64, 16, 16), (64, 64, 3, 3)), device="cuda", vary=False
+    )
+    assert verdict.status == "pass" or ("'tf32'" in str(verdict) and "cudnn.allow_tf32" in str(verdict))
+
+
+@pytest.mark.parametrize(
+    "backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION], ids=str
+)
+def test_fused_attention_passes_at_a_real_size(backend):
+    args = drawn(*[(2, 9, 4096, 64)] * 3, dtype=torch.bfloat16)
+    with sdpa_kernel(backend):
+        assert_kernel(
+            F.scaled_dot_product_attention,
+            op=ATTENTION,
+            args=args,
+            kwargs={"is_causal": True},
+            device="cuda",
+            vary=False,
+        )
+
+
+def test_a_kernel_runs_with_its_tensors_device_current_and_any_default():
+    def kernel(x, weight, bias):
+        assert torch.cuda.current_device() == x.device.index
+        return F.linear(x, weight, bias)
+
+    args = drawn((64, 32), (16, 32))
+    with torch.device("cuda"):
+        assert_kernel(kernel, op="linear", args=args, device=f"cuda:{torch.cuda.device_count() - 1}")
 
 
 @pytest.mark.parametrize("name", PUBLIC | KINDS)

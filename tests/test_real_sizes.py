@@ -85,7 +85,7 @@ def test_a_derived_budget_is_the_same_in_tiles(name, settings):
     for result, expected in run(whole.call.to(torch.float64)).items():
         torch.testing.assert_close(answers[result], expected, rtol=1e-9, atol=1e-12)
     for result, budget in whole.budgets.items():
-        torch.testing.assert_close(budgets[result].limit, budget.limit, rtol=0.01, atol=0)
+        torch.testing.assert_close(budgets[result].limit, budget.limit, rtol=1e-3, atol=0)
         assert budgets[result].statistics == budget.statistics
 
 

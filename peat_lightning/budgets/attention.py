@@ -111,7 +111,12 @@ class BlockedAttention:
         for block in self._blocks():
             for name, product in self._products(block, rounding):
                 totals.add(name, product)
-        return {name: _Product(*(self._gather(name, t) for t in parts)) for name, parts in totals.whole().items()}
+        products = {}
+        for name, (squares, error_squares, underflow, *shares) in totals.whole().items():
+            for share in shares:  # with grouped heads, each query head's share may be rounded before they are added
+                error_squares.addcmul_(share, share, value=rounding.unit**2)
+            products[name] = _Product(*(self._gather(name, part) for part in (squares, error_squares, underflow)))
+        return products
 
     def budget(self, name: str, value: Tensor, product: _Product, rounding: Rounding, statistics: float) -> Budget:
         queries, keys, root = self.query.shape[-2], self.key.shape[-2], product.squares.sqrt()
@@ -122,8 +127,11 @@ class BlockedAttention:
         limit = rounding.result(value) + summation + _SPREAD * product.error_squares.sqrt() + product.underflow
         return Budget(limit, summation, root, statistics)
 
-    def _products(self, block: _Block, rounding: Rounding) -> Iterator[tuple[str, _Product]]:
-        """Most of the time goes into passes over the scores, so they are made in place."""
+    def _products(self, block: _Block, rounding: Rounding) -> Iterator[tuple[str, Sequence[Tensor]]]:
+        """Each product, and for dK and dV their values.
+
+        Most of the time goes into passes over the scores, so they are made in place.
+        """
         unit, probabilities, key, value = rounding.unit, block.probabilities, block.key, block.value
         scaled, gaps = block.query * self.scale, block.gaps
         exponent_error = self._dot_error(scaled, key, scaled @ key.mT, rounding)
@@ -144,7 +152,7 @@ class BlockedAttention:
             return
         gradient, errors = self.grad_output[..., block.rows, :], errors.addcmul_(probabilities, denominator)
         values = _product(squares, errors, lost, gradient, transposed=True)
-        yield "dV", self._by_head(values, probabilities.mT @ gradient, unit)
+        yield "dV", (*values, probabilities.mT @ gradient)
 
         # dS = P * (dP - D). A flash kernel takes D = sum(dO * O) from the output that it rounded.
         d_probabilities = gradient @ value.mT
@@ -165,16 +173,10 @@ class BlockedAttention:
         queries.error_squares.add_((offset_error * (probabilities @ key) * self.scale).square())
         yield "dQ", queries
         errors.addcmul_(probabilities, offset_error)
-        yield "dK", self._by_head(_product(squares, errors, lost, scaled, transposed=True), d_scores.mT @ scaled, unit)
+        yield "dK", (*_product(squares, errors, lost, scaled, transposed=True), d_scores.mT @ scaled)
         if self.mask_has_gradient:
             lost = torch.zeros_like(squares) if lost is None else lost
             yield "dMask", _Product(*map(self._over_mask, (squares, errors.square(), lost)))
-
-    @staticmethod
-    def _by_head(product: _Product, value: Tensor, unit: float) -> _Product:
-        """With grouped heads, each query head's share may be rounded before they are added."""
-        product.error_squares.add_((unit * value).square())
-        return product
 
     @staticmethod
     def _dot_error(left: Tensor, right: Tensor, product: Tensor, rounding: Rounding) -> Tensor:

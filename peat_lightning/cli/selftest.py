@@ -1,4 +1,4 @@
-"""`peat selftest`: this machine's own PyTorch kernels, for each built-in op and dtype, with planted bugs as controls."""
+"""`peat selftest`: this machine's own PyTorch kernels, by built-in op and dtype, with planted bugs as controls."""
 
 import platform
 from collections.abc import Callable, Iterator

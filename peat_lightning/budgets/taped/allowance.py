@@ -33,6 +33,11 @@ class Allowance:
     def unit(self) -> float:
         return max(unit_of(self.dtype), self.allowed_unit, self.working_unit)
 
+    @property
+    def has_narrow_sums(self) -> bool:
+        """Whether the waiver is that of the kernel's own dtype."""
+        return self.allowed_unit == unit_of(self.dtype)
+
     def held_in(self, dtype: torch.dtype) -> torch.dtype:
         return real(dtype) if real(dtype).itemsize == 2 and not self.strict else torch.float32
 

@@ -63,6 +63,8 @@ class Survey(Exact):
             if kind_of(call.op) is Kind.PRODUCT and self.allowance.unit > FP32_UNIT:
                 growth = growth + count / 32  # matrix units truncate the running sum every few terms
             spread = value.abs().mul_(0.7).add_(root, alpha=2).mul_(growth * self.allowance.working_unit)
+            if self.allowance.has_narrow_sums:  # some sixteen partial sums, each rounded and then added in the dtype
+                spread.add_(value.abs().mul_(0.5).add_(root, alpha=1.5), alpha=self.allowance.allowed_unit)
             spreads.append(spread.nan_to_num_(0.0, 0.0))
         return spreads
 
