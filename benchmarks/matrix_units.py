@@ -24,7 +24,7 @@ DATA = {
 
 def checks(device, operands, length, data):
     """By the derived budget and by the replayed one. FP8 has one scale for a row, and one for each 128 terms."""
-    x, weight = DATA[data](12, length), DATA[data](8, length)
+    x, weight = DATA[data](20, length), DATA[data](16, length)
     if operands != "fp8":
         args = [t.to(units.DTYPES[operands]).requires_grad_() for t in (x, weight)]
         check = partial(check_kernel, units.linear_on(device, operands), args=args, vary=False)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from peat_lightning.analyzer.correlation import correlations
     from peat_lightning.analyzer.ranges import error_ranges
+    from peat_lightning.campaigns.campaign import campaign
+    from peat_lightning.campaigns.random_faults import random_faults
     from peat_lightning.detector import classify
     from peat_lightning.faults.fault import Fault
     from peat_lightning.faults.swap import Swap
@@ -36,6 +38,7 @@ _HOMES = {
     "Window": "faults.window",
     "assert_kernel": "verdict.check",
     "attach": "trainers.loop",
+    "campaign": "campaigns.campaign",
     "check_kernel": "verdict.check",
     "check_model": "verdict.models.check_model",
     "check_recording": "verdict.check_recording",
@@ -44,6 +47,7 @@ _HOMES = {
     "correlations": "analyzer.correlation",
     "error_ranges": "analyzer.ranges",
     "playback": "profiler.playback",
+    "random_faults": "campaigns.random_faults",
     "register_op": "ops.registered",
     "write_report": "report.html",
 }
@@ -58,6 +62,7 @@ __all__ = [
     "Window",
     "assert_kernel",
     "attach",
+    "campaign",
     "check_kernel",
     "check_model",
     "check_recording",
@@ -66,6 +71,7 @@ __all__ = [
     "correlations",
     "error_ranges",
     "playback",
+    "random_faults",
     "register_op",
     "write_report",
 ]

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from peat_lightning.recipes import ner, options
 from transformers import Trainer
@@ -15,9 +16,9 @@ def first_block(args: argparse.Namespace) -> str:
     return "layers.0"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, more_callbacks: Sequence[Any] = ()) -> None:
     args = parse(argv)
-    callbacks = options.callbacks(args, first_block(args))
+    callbacks = [*options.callbacks(args, first_block(args)), *more_callbacks]
     trainer = Trainer(**ner.trainer_arguments(args, read_last_sub_token=True), callbacks=callbacks)
     trainer.train()
     ner.report(args.out, trainer)

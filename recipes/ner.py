@@ -1,6 +1,7 @@
 """What the T5 and Llama recipes share: entity data, its alignment with sub-tokens, the model, and the metrics."""
 
 import argparse
+import math
 import random
 from collections.abc import Sequence
 from functools import partial
@@ -145,7 +146,7 @@ def trainer_arguments(args: argparse.Namespace, *, read_last_sub_token: bool) ->
         per_device_train_batch_size=args.batch_size,
         per_device_eval_batch_size=args.batch_size,
         learning_rate=args.lr,
-        warmup_steps=0.1,
+        warmup_steps=math.ceil(args.epochs * math.ceil(len(training[: args.limit]) / args.batch_size) / 10),
         bf16=args.precision == "bf16-mixed",
         fp16=args.precision == "16-mixed",
         use_cpu=not torch.accelerator.is_available(),

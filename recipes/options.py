@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -118,6 +119,19 @@ def report(out: Path, metrics: dict[str, float]) -> None:
     print("\nValidation: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
     print(f"See the run:      tensorboard --logdir {shlex.quote(str(out))}")
     print(f"Play it back:     peat playback {shlex.quote(str(out / 'recording'))}")
+
+
+def claim(out: Path, note: str, settings: list[str]) -> None:
+    """A folder belongs to one set of flags, so that a resumed campaign never mixes two."""
+    has_runs = any(out.glob("seed*/*/metrics.json")) or any(out.glob("seed*/*/run.json"))
+    if (out / note).exists() and (earlier := json.loads((out / note).read_text())) != settings and has_runs:
+        raise ValueError(f"{out} holds runs with other settings ({' '.join(earlier)}); choose another --out")
+    if not (out / note).exists() and any(out.glob("seed*")):
+        raise ValueError(f"{out} holds seed folders that this recipe did not make; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    partial = out / f"{note}.{os.getpid()}"  # under torchrun, another process may be reading it
+    partial.write_text(json.dumps(settings))
+    partial.replace(out / note)
 
 
 def run(main: Callable[[], object]) -> None:

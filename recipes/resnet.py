@@ -81,9 +81,9 @@ def first_block(args: argparse.Namespace) -> str:
     return cnns.FIRST_BLOCKS[args.model]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, more_callbacks: Sequence[Any] = ()) -> None:
     args = parse(argv)
-    callbacks = options.callbacks(args, first_block(args))
+    callbacks = [*options.callbacks(args, first_block(args)), *more_callbacks]
     training, validation, classes = loaders(args)
     L.seed_everything(args.seed)
     trainer = L.Trainer(

@@ -6,6 +6,7 @@ Any other flag goes to the recipe. Run the same command again to go on after an 
 import argparse
 import json
 import math
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from importlib import import_module
@@ -16,10 +17,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 from peat_lightning.recipes import options, sweep_figures
 
-from peat_lightning import correlations
+from peat_lightning import Fault, PEATCallback, Window, campaign, correlations
 
 ERRORS, POSITIONS, PERCENTAGES = ("rv", "rz"), (1, 3, 5), (25, 50, 75)
-MIN_CLEAN_RUNS = 3
+GOLDEN, MIN_CLEAN_RUNS = "golden", 3
 #: How many standard deviations of the clean seeds a run may fall behind its golden one.
 TOLERATED_DEVIATIONS = 3
 _OWN_FLAGS = ("--seed", "--fault", "--num-pos", "--window", "--golden", "--layers", "--observe", "--overwrite")
@@ -32,7 +33,12 @@ class Trial(NamedTuple):
     percent: int = 0
 
     def folder(self, out: Path) -> Path:
-        return out / f"seed{self.seed}" / (f"{self.error}-{self.num_pos}-{self.percent}" if self.error else "golden")
+        return out / f"seed{self.seed}" / (f"{self.error}-{self.num_pos}-{self.percent}" if self.error else GOLDEN)
+
+    def fault(self, layers: str) -> Fault:
+        return Fault(
+            str(self.error), layers=layers, num_pos=self.num_pos, window=Window.fraction(0, self.percent / 100)
+        )
 
     def metrics(self, out: Path) -> dict[str, float]:
         return json.loads((self.folder(out) / "metrics.json").read_text())
@@ -45,16 +51,40 @@ def trials(seeds: Sequence[int]) -> Iterator[Trial]:
     yield from (Trial(*values) for values in product(seeds, ERRORS, POSITIONS, PERCENTAGES))
 
 
-def train(recipe: Any, flags: list[str], trial: Trial, out: Path) -> None:
-    folder = trial.folder(out)
-    if folder.exists():  # an interrupted run starts again
-        shutil.rmtree(folder)
-    flags = [*flags, "--out", str(folder), "--seed", str(trial.seed)]
-    flags += ["--observe", recipe.first_block(recipe.parse(flags))]
-    if trial.error:
-        flags += ["--fault", trial.error, "--num-pos", str(trial.num_pos)]
-        flags += ["--window", f"fraction:0:{trial.percent / 100}", "--golden", str(Trial(trial.seed).folder(out))]
-    recipe.main(flags)
+def train(recipe: Any, flags: list[str], folder: Path, callbacks: list[Any], seed: int) -> dict[str, float]:
+    """The recipe's own callbacks record the run, and measure its drift. The given ones strike it."""
+    flags = [
+        *flags,
+        "--out",
+        str(folder),
+        "--seed",
+        str(seed),
+        "--observe",
+        recipe.first_block(recipe.parse([*flags, "--overwrite"])),
+    ]
+    recipe.main(flags if folder.name == GOLDEN else [*flags, "--golden", str(folder.with_name(GOLDEN))], callbacks)
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def by_campaign(recipe: Any, flags: list[str], seeds: Sequence[int], out: Path) -> dict[Path, str]:
+    """The outcome of the run in each folder."""
+    block = recipe.first_block(recipe.parse([*flags, "--overwrite"]))
+    faults = {trial.folder(out).name: trial.fault(block) for trial in trials(seeds) if trial.error}
+    table = campaign(
+        lambda callbacks, seed: train(recipe, flags, callbacks[0].folder, callbacks, seed), faults, out, seeds=seeds
+    )
+    return {out / f"seed{row.seed}" / row.name: row.outcome for row in table.itertuples()}
+
+
+def without_campaign(recipe: Any, flags: list[str], seeds: Sequence[int], out: Path) -> dict[Path, str]:
+    """Finishes a sweep that has no campaign's records, and judges it by its final metrics alone."""
+    everything, block = list(trials(seeds)), recipe.first_block(recipe.parse([*flags, "--overwrite"]))
+    for trial in (trial for trial in everything if not (trial.folder(out) / "metrics.json").exists()):
+        shutil.rmtree(trial.folder(out), ignore_errors=True)
+        faults = [PEATCallback(trial.fault(block), seed=trial.seed)] if trial.error else []
+        train(recipe, flags, trial.folder(out), faults, trial.seed)
+    clean = pd.DataFrame([trial.metrics(out) for trial in everything if not trial.error])
+    return {t.folder(out): outcome(t.metrics(out), Trial(t.seed).metrics(out), clean) for t in everything}
 
 
 def outcome(run: dict[str, float], golden: dict[str, float], clean: pd.DataFrame) -> str:
@@ -67,17 +97,20 @@ def outcome(run: dict[str, float], golden: dict[str, float], clean: pd.DataFrame
     return "degraded" if behind else "masked"
 
 
-def summarise(everything: Sequence[Trial], out: Path) -> None:
+def summarise(everything: Sequence[Trial], out: Path, outcomes: dict[Path, str]) -> None:
     clean = pd.DataFrame([trial.metrics(out) for trial in everything if not trial.error])
     rows, curves, spearman = [], [], []
     for trial in (trial for trial in everything if trial.error):
+        if outcomes[trial.folder(out)] == "crashed":
+            rows.append({**trial._asdict(), "outcome": "crashed"})
+            continue
         run, golden = trial.metrics(out), Trial(trial.seed).metrics(out)
         forward = pd.read_csv(next(trial.folder(out).rglob("peat_profile.csv"))).query("output == 'O'")
         profile = forward.query("error == 'drift'")
         drift = profile.groupby("step")["top10"].agg(lambda layers: layers.max(skipna=False))
         changes = {f"{name} - golden": run[name] - golden[name] for name in run}
         drifts = {"peak drift": drift.max(skipna=False), "last drift": drift.iloc[-1]}
-        rows.append({**trial._asdict(), **drifts, **run, **changes, "outcome": outcome(run, golden, clean)})
+        rows.append({**trial._asdict(), **drifts, **run, **changes, "outcome": outcomes[trial.folder(out)]})
         curves.append(forward.assign(series=forward["error"], **trial._asdict()))
         spearman.append(correlations(profile).assign(**trial._asdict()))
     table = pd.DataFrame(rows)
@@ -91,17 +124,6 @@ def summarise(everything: Sequence[Trial], out: Path) -> None:
     print(f"Saved in {out}: sweep.csv, figure10.png, figure16.png")
 
 
-def claim(out: Path, settings: list[str]) -> None:
-    """A folder belongs to one recipe with one set of flags, so that a resumed sweep never mixes two."""
-    note = out / "sweep.json"
-    if note.exists() and (earlier := json.loads(note.read_text())) != settings and any(out.glob("*/*/metrics.json")):
-        raise ValueError(f"{out} holds a sweep with other settings ({' '.join(earlier)}); choose another --out")
-    if not note.exists() and any(out.glob("seed*")):
-        raise ValueError(f"{out} holds seed folders that no sweep made; choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
-    note.write_text(json.dumps(settings))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("recipe", choices=["resnet", "t5", "llama"])
@@ -111,14 +133,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if taken := [flag for flag in flags if flag.partition("=")[0] in _OWN_FLAGS]:
         parser.error(f"the sweep sets {taken[0]} itself; drop it")
     recipe = import_module(f"peat_lightning.recipes.{args.recipe}")
-    claim(args.out, [args.recipe, *flags])
-    everything = list(trials(list(dict.fromkeys(args.seeds))))
-    for number, trial in enumerate(everything, start=1):
-        finished = (trial.folder(args.out) / "metrics.json").exists()
-        print(f"[{number}/{len(everything)}] {trial.folder(args.out)}{' is finished' if finished else ''}", flush=True)
-        if not finished:
-            train(recipe, flags, trial, args.out)
-    summarise(everything, args.out)
+    options.claim(args.out, "sweep.json", [args.recipe, *flags])
+    is_older = any(args.out.glob("seed*")) and not (args.out / "campaign.json").exists()
+    seeds = list(dict.fromkeys(args.seeds))
+    outcomes = (without_campaign if is_older else by_campaign)(recipe, flags, seeds, args.out)
+    if os.environ.get("RANK", "0") == "0":
+        summarise(list(trials(seeds)), args.out, outcomes)
 
 
 if __name__ == "__main__":

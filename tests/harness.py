@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import count, islice
 from pathlib import Path
 
 import lightning.pytorch
+import pytest
 import pytorch_lightning
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from peat_lightning import attach
 
+NEEDS_TORCH_2_9 = pytest.mark.skipif(torch.__version__ < "2.9", reason="needs torch 2.9")
+HAS_TRANSFORMERS_5 = int(version("transformers").split(".")[0]) >= 5
 TRAINERS = ["lightning", "pytorch_lightning", "transformers", "loop"]
 BATCH = 4
 STEPS_PER_EPOCH = 4

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 from transformers.modeling_outputs import CausalLMOutput
 
-from harness import same_bits, seeded
+from harness import NEEDS_TORCH_2_9, same_bits, seeded
 from peat_lightning import assert_kernel, check_kernel, write_report
 from peat_lightning.messages import PeatError
 from zoo import parts
@@ -401,6 +401,7 @@ def test_the_diagnosis_and_the_report(tmp_path):
     assert "Map of the error" in write_report(tail, tmp_path / "r.html").read_text()
 
 
+@NEEDS_TORCH_2_9  # an older one decomposes SiLU's backward pass in the dtype
 def test_terms_that_are_rounded_before_they_cancel_are_imprecise_and_not_wrong():
     assert quick(lambda x: x * x.sigmoid(), F.silu, drawn((64, 96), dtype=BF16)).status == "imprecise"
 

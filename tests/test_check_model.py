@@ -113,10 +113,11 @@ def test_a_flag_that_the_change_sets_holds_only_for_the_changed_model():
         def forward(self, x):
             return super().forward(x if torch.get_float32_matmul_precision() == "highest" else x.half().float())
 
-    before = torch.backends.cuda.matmul.fp32_precision
+    before = read_flags()
     verdict = check_model(Obedient(8, 8), lambda _: torch.set_float32_matmul_precision("high"), args=IMAGES)
-    assert (verdict.status, "allow=['tf32']" in str(verdict)) == ("imprecise", True), str(verdict)
-    assert (torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision) == ("highest", before)
+    assert (verdict.status, "allow='tf32'" in str(verdict)) == ("imprecise", True), str(verdict)
+    assert "while this is on: torch." in str(verdict)
+    assert (torch.get_float32_matmul_precision(), read_flags()) == ("highest", before)
 
 
 def test_no_copy_of_the_model_outlives_the_check():
@@ -173,6 +174,8 @@ REAL = {
 
 @pytest.mark.parametrize("name", REAL)
 def test_real_models(name):
+    if "MoE" in name and not HAS_TRANSFORMERS_5:
+        pytest.skip("needs transformers 5")
     build, module = REAL[name]
     kept = torch.arange(24) >= torch.tensor([[0], [9]])
     labels = IDS.where(kept.roll(1, 1) & kept, -100)
@@ -194,6 +197,7 @@ def test_real_models(name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.skipif(not HAS_TRANSFORMERS_5, reason="needs transformers 5")
 def test_grouped_experts_against_a_loop(dtype, order):
     first, second = ("eager", "grouped_mm")[::order]
     verdict = check_model(
@@ -388,6 +392,8 @@ def test_a_changed_model_that_raises_is_no_pass():
 WITH_LIGER = """
 from zoo.interpreter import stand_in
 stand_in()
+from harness import HAS_TRANSFORMERS_5
+from peat_lightning.flags import read_flags
 from test_check_model import BATCH, check_model, llama, zoo
 print(check_model(llama(hidden_size=64), zoo.liger, kwargs=BATCH))
 """

@@ -16,7 +16,7 @@ from harness import Spy, examples
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window, playback, write_report
 from peat_lightning.cli import selftest
 from peat_lightning.ops.registry import OPS
-from peat_lightning.profiler.profile import load_profile, save_profile
+from peat_lightning.profiler.profile_files import load_profile, save_profile
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from command import peat
-from peat_lightning.profiler.profile import load_profile
+from peat_lightning.profiler.profile_files import load_profile
 
 SCRIPT = Path(__file__).with_name("two_processes.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

@@ -14,7 +14,7 @@ from peat_lightning.recipes.kernels.flash_attention import TiledAttention
 from torch import nn
 
 import tiny
-from harness import Spy, examples, same_bits, seeded, top10
+from harness import HAS_TRANSFORMERS_5, Spy, examples, same_bits, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Swap, assert_kernel, playback, register_op
 from peat_lightning.budgets import attention as attention_blocks
 from peat_lightning.budgets.answer import answer
@@ -99,6 +99,9 @@ class Encoder(nn.Module):
 
 @pytest.mark.parametrize(("kind", "layer"), [("t5", "layer.0.SelfAttention"), ("llama", "self_attn")])
 def test_hugging_faces_attention_on_padded_batches(either, tmp_path, kind, layer):
+    if kind == "t5" and not HAS_TRANSFORMERS_5:
+        pytest.skip("needs transformers 5")
+
     def fit(*callbacks):
         return either.fit(*callbacks, net=seeded(lambda: Encoder(kind)), data=examples((7,)), steps=2).state
 

@@ -6,12 +6,13 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from peat_lightning.recipes import check_model, cnns, llama, ner, quickstart, resnet, sweep, t5
+from peat_lightning.recipes import campaign, check_model, cnns, llama, ner, quickstart, resnet, sweep, t5
 from safetensors.torch import save_file
 
 import tiny
-from harness import scalars
+from harness import HAS_TRANSFORMERS_5, scalars
 from peat_lightning import Recording, error_ranges, playback
+from peat_lightning.campaigns.outcomes import OUTCOMES
 from peat_lightning.runtime.layers import ModelLayers
 
 pytest.importorskip("datasets")
@@ -142,12 +143,26 @@ def test_a_sweep_resumes_and_reports(tmp_path, capsys):
     first = pd.read_csv(tmp_path / "out/sweep.csv")
     assert len(first) == 18
     assert (first["last drift"] > 0).all()
-    (tmp_path / "out/seed0/rz-3-50/metrics.json").unlink()
+    assert set(first["outcome"]) <= set(OUTCOMES) - {"masked", "not_fired", "crashed"}
+    (tmp_path / "out/seed0/rz-3-50/run.json").unlink()
     shutil.rmtree(tmp_path / "out/seed0/rz-5-75")
     capsys.readouterr()
     sweep.main(flags)
-    assert capsys.readouterr().out.count("is finished") == 19
+    assert capsys.readouterr().out.count("Validation:") == 2
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out/sweep.csv"), first)
+
+    # A sweep from before there were campaigns keeps its finished runs too.
+    for path in (
+        tmp_path / "out/campaign.json",
+        tmp_path / "out/seed0/rv-1-25/metrics.json",
+        *tmp_path.rglob("run.json"),
+    ):
+        path.unlink()
+    sweep.main(flags)
+    assert capsys.readouterr().out.count("Validation:") == 1
+    pd.testing.assert_frame_equal(
+        *(t.drop(columns="outcome") for t in (pd.read_csv(tmp_path / "out/sweep.csv"), first))
+    )
     assert {"figure10.png", "figure16.png"} <= {path.name for path in (tmp_path / "out").iterdir()}
     with pytest.raises(ValueError, match="other settings"):
         sweep.main([*flags, "--lr", "1"])
@@ -206,8 +221,30 @@ def test_t5_small_on_the_german_file(data, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_a_model_is_checked_by_name(tmp_path, capsys, kind):
+    if kind == "t5" and not HAS_TRANSFORMERS_5:
+        pytest.skip("needs transformers 5")
     tiny.write_model(tmp_path / "model", kind)
     with pytest.raises(SystemExit, match=r"^0$"):
         check_model.main([str(tmp_path / "model"), "sdpa", "--tokens", "12", "--report", str(tmp_path / "r.html")])
     assert capsys.readouterr().out.startswith("PASS")
     assert "Budget used along the model" in (tmp_path / "r.html").read_text()
+
+
+def test_the_campaign_recipe_runs_and_reports(tmp_path, capsys):
+    campaign.main(
+        [
+            "--data",
+            str(tiny.write_images(tmp_path / "data")),
+            "--faults",
+            "6",
+            "--steps",
+            "4",
+            "--workers",
+            "1",
+            "--out",
+            str(tmp_path),
+        ]
+    )
+    table = pd.read_csv(tmp_path / "campaign.csv")
+    assert (len(table), "not_fired" in set(table["outcome"])) == (6, False)
+    assert (tmp_path / "rates.png").exists()

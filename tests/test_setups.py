@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from harness import (
     BATCH,
+    NEEDS_TORCH_2_9,
     NET_LAYERS,
     Harness,
     LightningModel,
@@ -352,6 +353,7 @@ def test_on_a_gpu(tmp_path, kind, precision, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
+@NEEDS_TORCH_2_9
 def test_tf32_is_switched_off_for_golden_results_and_restored(device):
     switch = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul
     before, switch.fp32_precision = switch.fp32_precision, "tf32"

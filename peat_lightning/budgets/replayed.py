@@ -107,7 +107,7 @@ class Replayed:
             }
 
     def _first_budgets(self) -> dict[str, Budget]:
-        budgets = {name: tally.budget() for name, tally in self._tallies.items()}
+        budgets = {name: tally.budget(self._survey.shrinkage) for name, tally in self._tallies.items()}
         for name in [name for name, budget in budgets.items() if self._tallies[name].may_be_swamped(budget.limit)]:
             swamped = self._tallies[name].swamped(budgets[name], self._linear_deviation(name))
             budgets[name] = budgets[name]._replace(swamped=swamped)

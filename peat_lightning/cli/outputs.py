@@ -33,7 +33,7 @@ class Outputs:
     def check(self) -> None:
         """Before the work, so that none of it is lost."""
         if self.profile:
-            from peat_lightning.profiler.profile import check_suffix
+            from peat_lightning.profiler.profile_files import check_suffix
 
             check_suffix(self.profile)
         if self.report and self.report.suffix.lower() not in (".html", ".htm"):
@@ -45,7 +45,7 @@ class Outputs:
                     raise PeatError(f"{str(folder)!r} cannot be written to; choose another place with --out")
 
     def save(self, profile: "pd.DataFrame | None", results: Any) -> None:
-        from peat_lightning.profiler.profile import save_profile
+        from peat_lightning.profiler.profile_files import save_profile
         from peat_lightning.report.html import write_report
 
         if self.profile and profile is not None:

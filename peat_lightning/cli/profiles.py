@@ -7,10 +7,10 @@ import pandas as pd
 
 from peat_lightning.cli.outputs import Outputs
 from peat_lightning.cli.terminal import print_json, print_table, shared_work
-from peat_lightning.messages import require_choice
+from peat_lightning.messages import PeatError, require_choice
 from peat_lightning.profiler.compare import compare
 from peat_lightning.profiler.playback import playback
-from peat_lightning.profiler.profile import load_profile
+from peat_lightning.profiler.profile_files import load_profile
 from peat_lightning.progress import is_leader
 from peat_lightning.report import tables
 
@@ -63,6 +63,8 @@ def run_report(sources: list[Path], outputs: Outputs) -> None:
 
 def _profile_of(source: Path) -> pd.DataFrame:
     if not source.is_dir():
-        return load_profile(source)
+        if (profile := load_profile(source)).empty:
+            raise PeatError(f"{str(source)!r} has a header and no rows; give a profile with scores in it")
+        return profile
     with shared_work("Playing back") as work:
         return playback(source, **work)

@@ -33,6 +33,13 @@ def unravel(position: int, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(index))
 
 
+def ravel(index: Sequence[int], shape: Sequence[int]) -> int:
+    position = 0
+    for within, size in zip(index, shape, strict=True):
+        position = position * size + within % size
+    return position
+
+
 def put(tensor: Tensor, indices: Sequence[tuple[int, ...]], values: Tensor) -> None:
     if len(indices) == 1:
         tensor[indices[0]] = values[0]
@@ -67,6 +74,12 @@ def _bitflip(tensor: Tensor, positions: list[int], random: Random, bit: int | No
     masks = [-(1 << chosen) if chosen == width - 1 else 1 << chosen for chosen in bits]
     flipped = take(tensor, positions).view(integer) ^ on_device(masks, tensor, integer)
     return flipped.view(tensor.dtype)
+
+
+def flipped_bit(old: Tensor, new: Tensor) -> list[int]:
+    """For each element, the bit in which the two differ."""
+    integer, width = _INTEGERS[old.element_size()], 8 * old.element_size()
+    return [(mask % 2**width).bit_length() - 1 for mask in (old.view(integer) ^ new.view(integer)).tolist()]
 
 
 CORRUPTIONS: dict[str, Callable[[Tensor, list[int], Random, int | None], Tensor]] = {

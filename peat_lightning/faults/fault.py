@@ -1,18 +1,21 @@
 """`Fault`: what goes wrong, where and when."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
+from peat_lightning.faults.corruption import CORRUPTIONS
 from peat_lightning.faults.precision import PRECISIONS
-from peat_lightning.faults.strike import CUSTOM, ERRORS, PHASES, CustomError
+from peat_lightning.faults.strike import CUSTOM, ERRORS, PHASES, RESULT, CustomError
 from peat_lightning.faults.window import Window
 from peat_lightning.messages import PeatError, listing, require_choice, require_integer
 from peat_lightning.selection import Names, as_names
 
 _PAPER_OPERANDS = {
-    "fwd": ("weight", "activation"),
-    "input_grad": ("weight", "grad_output"),
-    "weight_grad": ("activation", "grad_output"),
+    "fwd": ("weight", "activation", RESULT),
+    "input_grad": ("weight", "grad_output", RESULT),
+    "weight_grad": ("activation", "grad_output", RESULT),
 }
 
 
@@ -27,11 +30,13 @@ class Fault:
         op: Op names, or `"all"`. The default is convolutions, linear layers and norms.
         phase: `fwd` (the default), `input_grad` or `weight_grad`. A precision error covers all three by default.
         operand: `activation`, `weight` or `grad_output`. The default is `weight`, and `activation` for `weight_grad`.
+            `output` is the phase's own result: O, dA or dW.
         num_pos: How many elements are struck in each call.
         window: When the fault is active. The default is the whole run.
         every: Strike on every n-th optimizer step of the window.
         bit: For `bitflip`, the bit to flip, where 0 is the least significant. The default is a random one.
         ranks: The processes that are struck. The default is all.
+        index: The element to strike, as a tuple, or a list of them. The default is `num_pos` random ones.
     """
 
     error: str | CustomError
@@ -45,6 +50,7 @@ class Fault:
     every: int = 1
     bit: int | None = None
     ranks: int | Sequence[int] | None = None
+    index: Sequence[int] | Sequence[Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.error):
@@ -55,6 +61,7 @@ class Fault:
         check_scope(self.layers, self.op, self.window, self.ranks)
         require_integer("every", self.every, 1)
         self._check_bit()
+        self._check_index()
         self._check_site()
 
     def __repr__(self) -> str:
@@ -62,6 +69,29 @@ class Fault:
         settings = {key: value for key, value in vars(self).items() if key != "error" and value != defaults.get(key)}
         error = self.error if isinstance(self.error, str) else getattr(self.error, "__name__", CUSTOM)
         return f"Fault({', '.join([repr(error), *(f'{key}={value!r}' for key, value in settings.items())])})"
+
+    @property
+    def indices(self) -> tuple[tuple[int, ...], ...] | None:
+        index: Any = self.index
+        return None if index is None else index if index and isinstance(index[0], tuple) else (index,)
+
+    def _check_index(self) -> None:
+        if self.index is None:
+            return
+        if self.error not in CORRUPTIONS:
+            raise PeatError(f"index={self.index!r} means nothing to an error that takes a whole tensor; drop it")
+        try:
+            is_many = isinstance(next(iter(self.index), None), Sequence)
+            given: Any = self.index if is_many else [self.index]
+            indices = tuple(dict.fromkeys(tuple(map(operator.index, index)) for index in given))
+        except TypeError:
+            raise PeatError(
+                f"index={self.index!r} is not valid; give a tuple of whole numbers, such as (0, 3)"
+            ) from None
+        if self.num_pos not in (1, len(indices)):
+            raise PeatError(f"num_pos={self.num_pos} is not the number of elements in index={self.index!r}; drop it")
+        object.__setattr__(self, "index", indices if is_many else indices[0])
+        object.__setattr__(self, "num_pos", len(indices))
 
     def _check_bit(self) -> None:
         if self.bit is not None:

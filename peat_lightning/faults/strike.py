@@ -1,14 +1,14 @@
 """One error, at one site of one call. Everything random about it follows from its seed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 import torch
 import xxhash
 from torch import Tensor
 
-from peat_lightning.faults.corruption import CORRUPTIONS, put, unravel
+from peat_lightning.faults.corruption import CORRUPTIONS, put, ravel, take, unravel
 from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.messages import PeatError
 from peat_lightning.randomness import own_randomness
@@ -16,6 +16,10 @@ from peat_lightning.randomness import own_randomness
 PHASES = ("fwd", "input_grad", "weight_grad")
 ERRORS = (*PRECISIONS, *CORRUPTIONS)
 CUSTOM = "custom"
+#: The operand that stands for a phase's own result.
+RESULT = "output"
+#: Of the elements that a user's function changes in one call, so many are listed.
+_MOST_WITNESSED = 16
 
 CustomError = Callable[[Tensor, torch.Generator], Tensor]
 
@@ -31,6 +35,12 @@ class Strike:
     #: The label of the runtime fault that it belongs to.
     fault: str | None = None
     function: CustomError | None = None
+    #: The elements to strike, in place of random ones.
+    indices: tuple[tuple[int, ...], ...] | None = None
+    #: Told of the tensor's shape, the struck positions, and their old and new values.
+    witness: Callable[["Strike", torch.Size, list[int], Tensor, Tensor], None] | None = field(
+        default=None, compare=False
+    )
 
     @property
     def is_precision(self) -> bool:
@@ -40,20 +50,39 @@ class Strike:
         """The struck elements' positions in row-major order, and their new values."""
         random = Random(self.seed)
         positions = random.sample(range(tensor.numel()), min(self.num_pos, tensor.numel()))
-        return positions, CORRUPTIONS[self.error](tensor.detach(), positions, random, self.bit)
+        if self.indices:  # they are drawn all the same, so that the values are those of the random strike
+            positions = [ravel(index, tensor.shape) for index in self.indices]
+        values = CORRUPTIONS[self.error](tensor.detach(), positions, random, self.bit)
+        if self.witness:
+            self.witness(self, tensor.shape, positions, take(tensor.detach(), positions), values)
+        return positions, values
+
+    def missing_index(self, tensor: Tensor) -> tuple[int, ...] | None:
+        """One of the chosen elements that the tensor lacks."""
+        for index in self.indices or ():
+            if len(index) != tensor.dim() or any(not -n <= i < n for i, n in zip(index, tensor.shape, strict=True)):
+                return index
+        return None
 
     def corrupt(self, tensor: Tensor) -> Tensor:
         """A struck copy. The tensor itself is never written."""
         struck = tensor.detach().clone()
         if self.function is not None:
-            return self._apply_custom(self.function, struck)
+            struck = self._apply_custom(self.function, struck)
+            self._witness_changes(tensor.detach(), struck)
+            return struck
         if struck.numel():
             positions, values = self.draw(tensor)
             put(struck, [unravel(position, struck.shape) for position in positions], values)
         return struck
 
-    def check(self, tensor: Tensor, layer: str) -> None:
-        """Raise unless the tensor has the elements and the bit to be struck."""
+    def check(self, tensor: Tensor, layer: str, *, may_grow: bool = False) -> None:
+        """Raise unless the tensor has the elements and the bit to be struck. One that `may_grow` may get an index."""
+        if (index := self.missing_index(tensor)) is not None and not (may_grow and len(index) == tensor.dim()):
+            raise PeatError(
+                f"index={index} is not in the {self.operand} of {layer!r}, whose shape is {tuple(tensor.shape)}; "
+                "give one number for each dimension, from 0"
+            )
         if self.error in CORRUPTIONS and self.num_pos > tensor.numel():
             raise PeatError(
                 f"num_pos={self.num_pos} is more than the {tensor.numel()} elements of the {self.operand} "
@@ -64,6 +93,11 @@ class Strike:
                 f"bit={self.bit} does not exist in the {self.operand} of {layer!r}, which is {tensor.dtype}; "
                 f"choose a bit from 0 to {width - 1}"
             )
+
+    def _witness_changes(self, old: Tensor, new: Tensor) -> None:
+        if self.witness and old.numel():
+            changed = ((old != new) & ~(old.isnan() & new.isnan())).flatten().nonzero()[:_MOST_WITNESSED, 0].tolist()
+            self.witness(self, old.shape, changed, take(old, changed), take(new, changed))
 
     def _apply_custom(self, function: CustomError, tensor: Tensor) -> Tensor:
         # A function that ignores its generator must not shift the run's dropout masks.

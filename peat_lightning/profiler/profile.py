@@ -1,15 +1,12 @@
-"""The profile: a tidy table with one row for each error in each output of each sample, and its files."""
+"""The profile: a tidy table with one row for each error in each output of each sample."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from peat_lightning.messages import PeatError, listing, one_line
+from peat_lightning.messages import PeatError, listing
 from peat_lightning.profiler.context import Row
 
 SCORES = ("max", "mean", "top10", "variance")
@@ -26,9 +23,7 @@ COLUMNS: Mapping[str, Any] = {
     **dict.fromkeys(("weight_shape", "input_shape", "device"), object),
 }
 _TEXT = [name for name, dtype in COLUMNS.items() if dtype is object]
-
-# A spreadsheet runs a cell that starts so as a formula. The apostrophe is escaped too, so that reading undoes it.
-_FORMULA_START = re.compile(r"^(?=[=+\-@\t\r\n'])")
+_MOST_LOSSES = 500
 
 
 def to_frame(rows: Iterable[Row]) -> pd.DataFrame:
@@ -41,10 +36,10 @@ def pack(rows: Iterable[Row]) -> list[tuple]:
 
 
 def unpack(batches: Iterable[list[tuple]]) -> pd.DataFrame:
-    return _typed(pd.DataFrame([row for batch in batches for row in batch], columns=list(COLUMNS)))
+    return typed(pd.DataFrame([row for batch in batches for row in batch], columns=list(COLUMNS)))
 
 
-def _typed(frame: pd.DataFrame) -> pd.DataFrame:
+def typed(frame: pd.DataFrame) -> pd.DataFrame:
     """The same dtypes whether the rows come from memory, CSV or Parquet."""
     frame = frame.astype({name: dtype for name, dtype in COLUMNS.items() if name in frame})
     text = [name for name in _TEXT if name in frame]
@@ -59,41 +54,7 @@ def require_columns(profile: pd.DataFrame, names: Iterable[str]) -> None:
         raise PeatError(f"this is not a profile: it lacks the columns {listing(missing)}; pass what playback returns")
 
 
-def write_csv(table: pd.DataFrame, path: Path, *, append: bool = False) -> None:
-    safe = table.map(lambda cell: _FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell)
-    text = safe.to_csv(index=False, header=not append, lineterminator="\r\n")
-    with path.open("ab" if append else "wb") as file:
-        file.write(text.encode())  # in one piece, so that a reader or a kill sees whole rows
-
-
-def check_suffix(path: Path) -> None:
-    if path.suffix.lower() not in (".csv", ".parquet"):
-        raise PeatError(f"{str(path)!r} is neither CSV nor Parquet; end the name in .csv or .parquet")
-
-
-def save_profile(profile: pd.DataFrame, path: Path) -> None:
-    check_suffix(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix.lower() == ".csv":
-        write_csv(profile, path)
-    else:
-        profile.to_parquet(path, index=False)
-
-
-def load_profile(path: str | PathLike[str]) -> pd.DataFrame:
-    path = Path(path)
-    check_suffix(path)
-    try:
-        profile = _read_csv(path) if path.suffix.lower() == ".csv" else pd.read_parquet(path)
-        require_columns(profile, ("layer", "op", "step", "error", "phase", "top10"))
-        return _typed(profile)
-    except (OSError, ValueError, TypeError) as error:
-        raise PeatError(f"{str(path)!r} cannot be read as a profile: {one_line(error)}") from None
-
-
-def _read_csv(path: Path) -> pd.DataFrame:
-    # Only an empty cell is missing: a layer may be named "NA" or "0".
-    profile = pd.read_csv(path, dtype=dict.fromkeys(_TEXT, str), keep_default_na=False, na_values=[""])
-    for name in set(_TEXT) & set(profile):
-        profile[name] = profile[name].str.removeprefix("'")
+def with_loss(profile: pd.DataFrame, losses: Sequence[Sequence[float]]) -> pd.DataFrame:
+    """A run's steps and losses go along with its profile, for the report. pandas copies them often, so they are few."""
+    profile.attrs = {"loss": [list(pair) for pair in losses[:: len(losses) // _MOST_LOSSES + 1]]} if losses else {}
     return profile

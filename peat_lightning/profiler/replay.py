@@ -12,7 +12,15 @@ from peat_lightning.ops.call import Results
 from peat_lightning.profiler.context import Row, call_context
 from peat_lightning.profiler.scores import NO_ERROR, Scores, score
 from peat_lightning.profiler.slices import Slicer
-from peat_lightning.profiler.striking import corrupted, of_phases, run_in_precision, run_phases, run_struck
+from peat_lightning.profiler.striking import (
+    corrupted,
+    is_on_result,
+    of_phases,
+    run_in_precision,
+    run_phases,
+    run_struck,
+    with_struck_results,
+)
 from peat_lightning.recording.stored_call import StoredCall
 
 DRIFT = "drift"
@@ -96,7 +104,10 @@ class Replay:
         # Struck before the cast, so that a flipped bit is one of the recorded dtype's.
         call = corrupted(self.call, strikes).to(torch.float32)
         with full_fp32(self.device):
-            return run_struck(call, [strike for strike in strikes if strike.is_precision], phases)
+            results = run_struck(call, [strike for strike in strikes if strike.is_precision], phases)
+        if any(is_on_result(strike, call) for strike in strikes):
+            return with_struck_results(call, results, strikes, like=run_phases(self.call, phases))
+        return results
 
     def _produces(self, phase: str) -> bool:
         return phase == "fwd" or bool(self.call.grad_outputs and self.call.produced_by([phase]))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from peat_lightning.budgets.answer import answer
 from peat_lightning.faults.precision import PRECISIONS
-from peat_lightning.faults.strike import Strike
+from peat_lightning.faults.strike import RESULT, Strike
 from peat_lightning.flags import full_fp32
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.running import run, under_autocast
@@ -59,7 +59,35 @@ def run_in_precision(call: Call, errors: Sequence[str], phases: Collection[str])
 
 
 def run_struck(call: Call, strikes: Sequence[Strike], phases: Collection[str]) -> Results:
-    """Corruptions apply in their order, then any precision errors."""
+    """Corruptions of operands apply in their order, then any precision errors, and then corruptions of results."""
     call = corrupted(call, strikes)
     precisions = list(dict.fromkeys(strike.error for strike in strikes if strike.is_precision))
-    return run_in_precision(call, precisions, phases) if precisions else run_phases(call, phases)
+    results = run_in_precision(call, precisions, phases) if precisions else run_phases(call, phases)
+    return with_struck_results(call, results, strikes)
+
+
+def is_on_result(strike: Strike, call: Call) -> bool:
+    """A function may have an argument of that name."""
+    return strike.operand == RESULT and call.get(RESULT) is None
+
+
+def struck_result(call: Call, phase: str, results: Collection[str]) -> str | None:
+    """Of several results, it is the first output, or the first gradient that training asked for."""
+    asked = sorted(call.produced_by([phase]), key=lambda operand: operand.argument not in call.requires_grad)
+    names = (
+        [operand.gradient for operand in asked] if phase != "fwd" else [n for n in results if call.phase_of(n) == phase]
+    )
+    return next((name for name in names if name in results), None)
+
+
+def with_struck_results(
+    call: Call, results: Results, strikes: Sequence[Strike], like: Results | None = None
+) -> Results:
+    """An element is struck in the dtype that it has in `like`. All others keep their digits."""
+    results = dict(results)
+    for strike in strikes:
+        if is_on_result(strike, call) and (name := struck_result(call, strike.phase, results)):
+            narrow = results[name].to((like or results)[name].dtype)
+            struck = strike.corrupt(narrow)
+            results[name] = struck if narrow is results[name] else results[name].where(struck == narrow, struck)
+    return results

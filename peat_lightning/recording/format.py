@@ -77,6 +77,8 @@ class StrikeEntry(Struct, frozen=True):
     seed: Count
     #: What a user's function made of the operand. Code is never stored.
     struck: TensorEntry | None = None
+    #: The elements that were chosen with `index=`.
+    indices: tuple[tuple[int, ...], ...] | None = None
 
     def __post_init__(self) -> None:
         if self.error not in (*ERRORS, CUSTOM) or (self.error == CUSTOM) != (self.struck is not None):

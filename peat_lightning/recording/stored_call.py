@@ -92,7 +92,7 @@ class StoredCall:
 
     def strikes(self) -> list[Strike]:
         return [
-            Strike(s.error, s.phase, s.operand, s.num_pos, s.bit, s.seed, s.fault, self._stored_result(s))
+            Strike(s.error, s.phase, s.operand, s.num_pos, s.bit, s.seed, s.fault, self._stored_result(s), s.indices)
             for s in self.entry.strikes
         ]
 

@@ -15,6 +15,7 @@ from peat_lightning.profiler.profile import METRICS, SCORES
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.selection import spread
 
+FIRST_SCREEN = ("loss", "fault_window", "injected_error", "drift")
 MAX_STRUCK_CURVES = 16
 MAX_OTHER_CURVES = 6
 
@@ -44,6 +45,18 @@ class Dashboard:
         scalars = {**self._summaries(rows), **self._curves(rows), **self._correlations(self.remember(rows))}
         return {f"{self.prefix}_{tag}": float(value) for tag, value in scalars.items()}
 
+    def first_screen(self, chart: str) -> str:
+        """TensorBoard opens the groups that sort first, and a digit sorts before any trainer's tags."""
+        return f"0_{self.prefix}/{FIRST_SCREEN.index(chart) + 1}_{chart}"
+
+    def overview(self, rows: Sequence[Row]) -> dict[str, float]:
+        """The worst layer's largest injected error, and the worst layer's drift in the forward pass."""
+        series = {
+            "injected_error": [row["max"] for row in rows if row["fault"]],
+            "drift": [row["top10"] for row in rows if row["error"] == DRIFT and row["phase"] == "fwd"],
+        }
+        return {self.first_screen(chart): float(np.max(values)) for chart, values in series.items() if values}
+
     def layout(
         self, *, has_faults: bool, has_swaps: bool, has_golden: bool, ops: Iterable[str]
     ) -> dict[str, dict[str, list]]:
@@ -53,7 +66,7 @@ class Dashboard:
             return ["Multiline", [f"^{re.escape(self.prefix)}{pattern}$"]]
 
         def user_chart(word: str) -> list:
-            return ["Multiline", [f"^(?!peat).*{word}"]]
+            return ["Multiline", [f"^(?!(0_)?peat).*{word}"]]
 
         first = {}
         if has_faults:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -26,6 +27,15 @@ class Picture:
     title: str
     caption: str
     figure: Figure
+
+    @property
+    def shows_a_course(self) -> bool:
+        """False if every series in it is a lone dot, which a table tells better."""
+        for axis in self.figure.axes:
+            lines = (line.get_xydata() for line in axis.lines if line.get_transform() is axis.transData)
+            if (axis.containers and not axis.lines) or any(np.isfinite(points).all(1).sum() > 1 for points in lines):
+                return True
+        return False
 
     @cached_property
     def png(self) -> bytes:

@@ -1,6 +1,6 @@
 """The paper's figures 9 to 17, for whichever of them a profile has the rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,21 @@ _SITE_COLOURS = ("#d55e00", "#e69f00", "#0072b2", "#56b4e9", "#009e73", "#999933
 
 def profile_figures(profile: pd.DataFrame) -> Iterator[Picture]:
     drawers = (_by_epoch, _runtime, _ranges, _sites, _operand_ranges, _spearman_histograms, _spearman_of_faults)
-    return (picture for draw in drawers if len(profile) and (picture := draw(profile)))
+    return (picture for draw in drawers if len(profile) and (picture := draw(profile)) and picture.shows_a_course)
+
+
+def loss_figure(losses: Sequence[Sequence[float]], profile: pd.DataFrame) -> Picture:
+    figure, axes = grid(1, 1, 3.2)
+    curve = pd.Series(dict(losses), dtype=float)  # type: ignore[arg-type]
+    axes[0, 0].plot(curve, color=_SITE_COLOURS[2], label="training loss")
+    active = profile.groupby("step")["fault_active"].any()
+    for step in active.index[active]:
+        axes[0, 0].axvline(step, color="#999999", linestyle=":", zorder=0, label="observed in a fault's window")
+    if (curve.dropna() > 0).all():
+        log_scale(axes[0, 0], curve)
+    axes[0, 0].set(xlabel="step", ylabel="loss")
+    legend(figure)
+    return Picture("loss", "Loss", "As the trainer reported it.", figure)
 
 
 def _forward(profile: pd.DataFrame) -> pd.DataFrame:
@@ -99,7 +113,7 @@ def _draw_ranges(axis: Any, statistics: pd.DataFrame, most_labels: int) -> None:
         own = statistics[(statistics["error"] == error) & np.isfinite(statistics["mean"])]
         x = own["layer"].map(layers.index).astype(float) + 0.6 * (offset + 0.5) / len(errors) - 0.3
         std = own["std"].fillna(0)
-        bars = [np.minimum(std, 0.9 * own["mean"]), std]
+        bars = np.array([np.minimum(std, 0.9 * own["mean"]), std])
         size = marker_size(len(layers))
         axis.errorbar(x, own["mean"], bars, label=label(error), linestyle="", markersize=size, elinewidth=0.6, **style)
     log_scale(axis, statistics["mean"])
@@ -171,7 +185,7 @@ def _operand_ranges(profile: pd.DataFrame) -> Picture:
     figure, axes = grid(1, 1, 4.2)
     for name, colour in zip(("activation", "weight", "grad_output"), _SITE_COLOURS[::2], strict=False):
         ranges = profile.groupby("layer", sort=False)[f"{name}_max"].agg(["min", "median", "max"])
-        bars = [ranges["median"] - ranges["min"], ranges["max"] - ranges["median"]]
+        bars = np.array([ranges["median"] - ranges["min"], ranges["max"] - ranges["median"]])
         size = marker_size(len(layers))
         axes[0, 0].errorbar(
             range(len(layers)), ranges["median"], bars, fmt="o", color=colour, ms=size, lw=0.7, label=name

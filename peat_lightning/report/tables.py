@@ -15,7 +15,7 @@ def cell(value: object) -> str:
         if math.isnan(value):
             return "-"
         return f"{value:.2f}" if value == 0 or 0.1 <= abs(value) < 1000 else f"{value:.2e}"
-    return "-" if value is None else printable(str(value))
+    return "-" if value is None or value is pd.NA else printable(str(value))
 
 
 def ranges_table(profile: pd.DataFrame, by: str = "op") -> pd.DataFrame:
@@ -37,6 +37,14 @@ def drift_table(profile: pd.DataFrame) -> pd.DataFrame:
     forward = rows[rows["phase"] == "fwd"]
     layers = forward.loc[forward.groupby("step")["top10"].idxmax()].query("top10 > 0")[["step", "layer"]]
     return worst.merge(layers.rename(columns={"layer": "worst layer"}), how="left", on="step")
+
+
+def injected_table(profile: pd.DataFrame) -> pd.DataFrame:
+    """For each runtime fault and result, the observed steps that it struck, and its largest error."""
+    rows = profile[profile["fault"].notna() & profile["fault_active"]]
+    summaries = {"first step": ("step", "min"), "last step": ("step", "max"), "layers": ("layer", "nunique")}
+    largest = {"largest error": ("max", lambda errors: errors.max(skipna=False))}
+    return rows.groupby(["fault", "output"], sort=False).agg(**summaries, **largest).reset_index()
 
 
 def usual_site(table: pd.DataFrame) -> pd.DataFrame:

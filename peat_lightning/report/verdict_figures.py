@@ -19,7 +19,8 @@ def verdict_figures(verdict: Verdict) -> Iterator[Picture]:
     if verdict._error_maps:
         yield _error_maps(verdict)
     if len(verdict.profile):
-        yield _budget_by_module(verdict) if isinstance(verdict, ModelVerdict) else _budget_by_layer(verdict)
+        picture = _budget_by_module(verdict) if isinstance(verdict, ModelVerdict) else _budget_by_layer(verdict)
+        yield from [picture] * (verdict.profile["layer"].nunique() > 1)
 
 
 def _error_maps(verdict: Verdict) -> Picture:

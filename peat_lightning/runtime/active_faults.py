@@ -5,21 +5,26 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from peat_lightning.faults.fault import Fault, as_ranks
 from peat_lightning.faults.precision import PRECISIONS
-from peat_lightning.faults.strike import CUSTOM, PHASES, Strike, derive_seed
+from peat_lightning.faults.strike import CUSTOM, PHASES, RESULT, Strike, derive_seed
 from peat_lightning.faults.swap import Swap
 from peat_lightning.messages import PeatError, listing, log, warn
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp, Op
 from peat_lightning.ops.registry import DEFAULT_OPS, choose_ops
+from peat_lightning.profiler.striking import is_on_result, struck_result
 from peat_lightning.runtime.fault_operands import check_operand_name, resolve_operand
 from peat_lightning.runtime.function_calls import FunctionCalls
 from peat_lightning.runtime.handling import Plan
 from peat_lightning.runtime.layers import ModelLayers, Target
+from peat_lightning.runtime.recognition import Layer
 from peat_lightning.runtime.run import Position, Run
+from peat_lightning.runtime.strike_log import StrikeLog, Where
 from peat_lightning.runtime.timing import Timing
+from peat_lightning.torch_names import in_backward_pass
 
 _NEVER_FIRES = {
     "fwd": "the layer was not called, or has no such operand",
@@ -73,21 +78,23 @@ class ActiveFault(Intervention):
         """`seeds` are the callback's, and the fault's number among those of its kind."""
         super().__init__(fault, label, model, run, fault.every)
         self.fault, (self._seed, self._draw) = fault, seeds
+        #: Where its strikes are listed, and what is added to the trainer's steps there.
+        self.listed_in: tuple[StrikeLog, int] | None = None
         ops = dict.fromkeys(target.op for target in self.targets)
         #: A built-in op's operands are known beforehand. Any other's show only in a call.
         self._fixed: dict[Op, list[Strike]] = {op: self._templates(op, None) for op in ops if isinstance(op, BuiltinOp)}
         for target in self.targets:
             check_operand_name(target, fault.operand)
             for strike in self._fixed.get(target.op, ()):
-                if strike.operand == "weight" and target.weight is not None:
-                    strike.check(target.weight, target.name)
+                if _is_like_a_weight(strike) and isinstance(target, Layer) and target.weight is not None:
+                    strike.check(target.weight.T if target.is_transposed else target.weight, target.name)
 
     def idle_reason(self) -> str:
         return _NEVER_FIRES[self.fault.phase or "fwd"]
 
     def plans(self, position: Position, *, is_first_batch: bool) -> list[Plan]:
         # Activations' sizes are known only from a call, so the first one is checked, whenever the window is.
-        sized = self.fault.num_pos > 1 or bool(self.fault.bit)
+        sized = self.fault.num_pos > 1 or bool(self.fault.bit) or self.fault.index is not None
         strikes, plans = partial(self._strikes, position) if self.is_here else None, []
         for target in self.targets if strikes or is_first_batch else ():
             check = self._check if is_first_batch and (sized or target.op not in self._fixed) else None
@@ -105,15 +112,23 @@ class ActiveFault(Intervention):
         except PeatError:  # this call lacks the operand. In the first batch, `_check` says so
             return []
         where = {"step": position.step, "micro_batch": position.micro_batch, "rank": self._run.rank, "draw": self._draw}
-        return [
-            replace(s, seed=derive_seed(self._seed, layer=layer, site=(s.error, s.phase, s.operand), **where))
-            for s in templates
-        ]
+        seeds = (derive_seed(self._seed, layer=layer, site=(s.error, s.phase, s.operand), **where) for s in templates)
+        witness = None
+        if self.listed_in and not self.listed_in[0].is_full:
+            strikes, first_step = self.listed_in
+            witness = partial(
+                _list, strikes, Where(first_step + position.step, position.micro_batch, self._run.rank, layer)
+            )
+        return [replace(strike, seed=seed, witness=witness) for strike, seed in zip(templates, seeds, strict=True)]
 
     def _check(self, layer: str, call: Call) -> None:
         for strike in self._fixed.get(call.op) or self._templates(call.op, call):
-            if (tensor := call.get(strike.operand)) is not None and tensor.numel():
-                strike.check(tensor, layer)
+            tensor = call.get(strike.operand)
+            if is_on_result(strike, call):
+                shaped = {o.gradient: call[o.argument] for o in call.operands} | dict(call.grad_outputs)
+                tensor = shaped.get(struck_result(call, strike.phase, shaped) or "")
+            if tensor is not None and tensor.numel():
+                strike.check(tensor, layer, may_grow=not (self.timing.is_due or _is_like_a_weight(strike)))
 
     def _templates(self, op: Op, call: Call | None) -> list[Strike]:
         fault = self.fault
@@ -122,7 +137,27 @@ class ActiveFault(Intervention):
         phase = fault.phase or "fwd"
         operand = resolve_operand(op, call, phase, fault.operand)
         error, function = (fault.error, None) if isinstance(fault.error, str) else (CUSTOM, fault.error)
-        return [Strike(error, phase, operand, fault.num_pos, fault.bit, fault=self.label, function=function)]
+        return [
+            Strike(
+                error,
+                phase,
+                operand,
+                fault.num_pos,
+                fault.bit,
+                fault=self.label,
+                function=function,
+                indices=fault.indices,
+            )
+        ]
+
+
+def _is_like_a_weight(strike: Strike) -> bool:
+    return strike.operand == "weight" or (strike.operand, strike.phase) == (RESULT, "weight_grad")
+
+
+def _list(strikes: StrikeLog, where: Where, strike: Strike, *elements: Any) -> None:
+    if strike.phase != "fwd" or not in_backward_pass():  # checkpointing makes a forward strike again
+        strikes.note(where, strike, *elements)
 
 
 def labels(specs: Sequence[Fault | Swap]) -> list[tuple[str, int]]:

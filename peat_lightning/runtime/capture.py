@@ -145,7 +145,7 @@ class SampleCapture:
         struck = self._custom_results.get(strike.seed)
         if self._step.is_open and (struck or strike.error != CUSTOM):
             fields = (strike.error, strike.phase, strike.operand, strike.num_pos, strike.bit, strike.seed, struck)
-            entry = StrikeEntry(strike.fault or strike.error, *fields)  # type: ignore[arg-type]
+            entry = StrikeEntry(strike.fault or strike.error, *fields, strike.indices)  # type: ignore[arg-type]
             if entry not in self._entry.strikes:
                 self._entry.strikes.append(entry)
                 self._entry.strikes.sort(key=lambda kept: PHASES.index(kept.phase))

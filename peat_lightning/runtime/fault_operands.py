@@ -2,6 +2,7 @@
 
 import re
 
+from peat_lightning.faults.strike import RESULT
 from peat_lightning.messages import PeatError, listing
 from peat_lightning.ops.call import GRAD_OUTPUT, Call, is_grad_output
 from peat_lightning.ops.function import FunctionOp
@@ -10,7 +11,7 @@ from peat_lightning.ops.registered import ModuleWithReference
 from peat_lightning.runtime.layers import Target
 from peat_lightning.runtime.recognition import Layer
 
-_FOR_ANY_OP = ("activation", "weight", GRAD_OUTPUT)
+_FOR_ANY_OP = ("activation", "weight", GRAD_OUTPUT, RESULT)
 
 
 def resolve_operand(op: Op, call: Call | None, phase: str, operand: str | None) -> str:
@@ -21,6 +22,7 @@ def resolve_operand(op: Op, call: Call | None, phase: str, operand: str | None) 
         assert call is not None
         sites, operands = op.sites(call), call.operands
     valid = [name for site_phase, name in sites if site_phase == phase]
+    valid += [RESULT] * bool(valid and RESULT not in valid)
     inputs, weights = ([o.name for o in operands if o.phase == kind] for kind in ("input_grad", "weight_grad"))
     if operand is None:
         # A gradient always depends on dO, and in a linear function on no input.

@@ -148,4 +148,4 @@ def _reporting(strike: Strike, captures: Sequence[SampleCapture]) -> Strike:
             capture.keep_custom_result(strike, struck)
         return struck
 
-    return replace(strike, function=function)
+    return replace(strike, function=function, witness=None)

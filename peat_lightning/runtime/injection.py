@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.faults.strike import Strike
+from peat_lightning.faults.strike import RESULT, Strike
+from peat_lightning.messages import warn
 from peat_lightning.ops.call import Call, Operand, Results, is_grad_output
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import graft
 from peat_lightning.ops.trees import named_tensors, with_tensors
 from peat_lightning.profiler.slices import Slicer
-from peat_lightning.profiler.striking import run_phases, run_struck
+from peat_lightning.profiler.striking import is_on_result, run_phases, run_struck, struck_result, with_struck_results
 from peat_lightning.runtime.gradients import watch_outputs
 from peat_lightning.runtime.quiet import quietly
 
@@ -45,7 +46,7 @@ class Injection:
         self._pending_taps = self._taps = 0
 
     def run(self, native: Callable[[Call], Any], first_node: int, call: Call) -> Any:
-        present = {None, *(operand.name for operand in call.operands)}
+        present = {None, RESULT, *(operand.name for operand in call.operands)}
         self._strikes = [s for s in self._strikes if s.operand in present or is_grad_output(s.operand)]
         # Only a built-in op is known to leave its inputs as they were.
         before = call if isinstance(call.op, BuiltinOp) or not self._in("fwd") else call.replace(_snapshot(call))
@@ -101,13 +102,16 @@ class Injection:
         return [struck.get(operand.gradient) for operand in targets]
 
     def _struck(self, call: Call, phase: str, clean: Results) -> Results:
-        strikes = self._in(phase)
-        slicer = Slicer.for_strike(call, strikes[0]) if len(strikes) == 1 else None
+        strikes = [strike for strike in self._in(phase) if _finds_its_elements(strike, call, clean)]
+        on_results = [strike for strike in strikes if is_on_result(strike, call)]
+        others, struck = [strike for strike in strikes if strike not in on_results], clean
+        slicer = Slicer.for_strike(call, others[0]) if len(others) == 1 else None
         with torch.no_grad(), quietly():
-            struck = self._patched(slicer, strikes[0], clean) if slicer else self._whole(call, phase, clean)
+            if others:
+                struck = self._patched(slicer, others[0], clean) if slicer else self._whole(call, others, clean)
+            struck = with_struck_results(call, struck, on_results) if on_results else struck
         for strike in strikes:
-            if strike.operand is None or slicer or call.get(strike.operand) is not None:
-                self._on_fire(strike)
+            self._on_fire(strike)
         return {
             name: kept if struck[name] is kept else graft(struck[name], gradient_to=kept)
             for name, kept in clean.items()
@@ -121,14 +125,27 @@ class Injection:
             result.data[patch.where] = patch.over(result)
         return {slicer.output: result}
 
-    def _whole(self, call: Call, phase: str, clean: Results) -> Results:
-        strikes = self._in(phase)
+    def _whole(self, call: Call, strikes: Sequence[Strike], clean: Results) -> Results:
+        phase = strikes[0].phase
         struck = run_struck(call, strikes, [phase])
         if self._hand_written and not any(strike.is_precision for strike in strikes):
             # The module rounds in its own way, which must survive wherever the strike does not reach.
             unstruck = run_phases(call, [phase])
             struck = {name: clean[name].where(struck[name] == unstruck[name], struck[name]) for name in clean}
         return {name: _like(clean[name], struck[name]) for name in clean}
+
+
+def _finds_its_elements(strike: Strike, call: Call, clean: Results) -> bool:
+    if strike.operand is None:
+        return True
+    tensor = call.get(strike.operand)
+    if tensor is None and strike.operand == RESULT:
+        tensor = clean.get(struck_result(call, strike.phase, clean) or "")
+    if tensor is not None and (index := strike.missing_index(tensor)) is not None:
+        shape = tuple(tensor.shape)
+        warn(f"{strike.fault} leaves out a call whose {strike.operand} has no index {index}: its shape is {shape}")
+        return False
+    return tensor is not None
 
 
 def _snapshot(call: Call) -> dict[str, Tensor]:

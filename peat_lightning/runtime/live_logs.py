@@ -1,19 +1,26 @@
 """What a `PEATCallback` shows of its run, and when. A failure in here never costs the run."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 
 import pandas as pd
 
 from peat_lightning.profiler.context import Row
 from peat_lightning.profiler.profile import to_frame
+from peat_lightning.profiler.profile_files import LOSS_COLUMNS, beside, read_table
 from peat_lightning.report.dashboard import Dashboard
-from peat_lightning.runtime.active_faults import Intervention
+from peat_lightning.runtime.active_faults import ActiveFault, Intervention
 from peat_lightning.runtime.active_swaps import STATUS_CODES, ActiveSwap
+from peat_lightning.runtime.history import History
 from peat_lightning.runtime.layers import Target
 from peat_lightning.runtime.logs import Logs
 from peat_lightning.runtime.recognition import Layer
+from peat_lightning.runtime.run import Run
+from peat_lightning.runtime.strike_log import load_strikes, strikes_frame
+from peat_lightning.runtime.warning_signs import warning_signs
 from peat_lightning.verdict.verdict import Verdict
 
 _FAILED = "PEAT's logs could not be written; the callback's .profile still has every score"
@@ -27,19 +34,24 @@ class LiveLogs:
         guard: Callable[[str], AbstractContextManager[None]],
         faults: Sequence[Intervention],
         observed: Sequence[Target],
+        history: History,
     ) -> None:
+        self._history = history
         self.files, self._prefix, self._faults, self._observed = files, prefix, faults, observed
         self._guard, self._guarded = guard, partial(guard, _FAILED)
         self._dashboard = Dashboard(prefix)
         self._is_open = False
         self._shown: tuple[bool, int] | None = None
 
-    def open(self, chunks: list[pd.DataFrame], step: int, *, resumed: bool, has_golden: bool) -> None:
-        """`chunks` is the profile, which is cut back to `step`, or read from before an interruption."""
+    def open(self, step: int, *, resumed: bool, has_golden: bool) -> None:
+        """The history is cut back to `step`, or read from before an interruption."""
+        history, chunks = self._history, self._history.chunks
         self._is_open, chunks[:] = True, [chunk[chunk["step"] < step] for chunk in chunks]
         if resumed and not chunks:
             with self._guard("the profile from before the interruption could not be read"):
                 chunks.append(self.files.earlier_rows(before_step=step))
+                self._read_tables_beside(self.files.earlier_profile(), step)
+        history.losses[:] = [pair for pair in history.losses if pair[0] < step]
         with self._guarded():
             ops = dict.fromkeys(target.op.name for target in self._observed)
             has_swaps = any(isinstance(fault, ActiveSwap) for fault in self._faults)
@@ -53,17 +65,30 @@ class LiveLogs:
                 self._dashboard.remember(rows)
             self.files.save_rows(chunks or [to_frame([])])
 
-    def observed_step(
-        self, chunks: list[pd.DataFrame], rows: list[Row], verdicts: Mapping[str, Verdict], active: bool, axis: int
-    ) -> None:
+    def _read_tables_beside(self, profile: Path | None, step: int) -> None:
+        if profile and (strikes := beside(profile, "strikes")).is_file():
+            self._history.strikes.rewind(step, load_strikes(strikes))
+        if profile and (losses := beside(profile, "loss")).is_file():
+            self._history.losses[:] = read_table(losses, LOSS_COLUMNS).itertuples(index=False, name=None)
+
+    def _save_tables_beside(self) -> None:
         with self._guarded():
-            self.files.save_rows(chunks)
+            if self._history.losses:
+                self.files.save_beside("loss", self._history.losses, partial(pd.DataFrame, columns=list(LOSS_COLUMNS)))
+            if any(isinstance(fault, ActiveFault) for fault in self._faults):
+                self.files.save_beside("strikes", self._history.strikes.read(), strikes_frame)
+
+    def observed_step(self, rows: list[Row], verdicts: Mapping[str, Verdict], active: bool, axis: int) -> None:
+        with self._guarded():
+            self.files.save_rows(self._history.chunks)
+        self._save_tables_beside()
         with self._guarded():
             for label, verdict in verdicts.items():
                 tag, used = f"{self._prefix}_verdict/{label}", verdict.coverage.budget_used
                 self.files.scalars({f"{tag}/status": STATUS_CODES[verdict.status], f"{tag}/budget_used": used}, axis)
                 self.files.text(tag, str(verdict), axis)
             self._choose_curves(rows)
+            self.files.mirror(self._dashboard.overview(rows), axis)
             self.files.scalars(self._dashboard.scalars(rows), axis)
         self._log_window(active, axis)
 
@@ -83,9 +108,25 @@ class LiveLogs:
             with self._guarded():
                 self.files.mirror(metrics, axis)
 
+    def loss(self, step: int, loss: float, axis: int) -> None:
+        if self._is_open:
+            self._history.losses.append((step, loss))
+            self._to_first_screen("loss", loss, axis)
+
+    def warning_signs(self, run: Run, axis: int) -> None:
+        with self._guard("the optimizer's history could not be read"):
+            signs = warning_signs(run.model, run.optimizers())._asdict()
+            self.scalars({f"{self._prefix}_signs/{name}": v for name, v in signs.items() if not math.isnan(v)}, axis)
+
+    def _to_first_screen(self, chart: str, value: float, axis: int) -> None:
+        with self._guarded():
+            self.files.mirror({self._dashboard.first_screen(chart): value}, axis)
+
     def close(self, active: bool, axis: int | None) -> None:
         if axis is not None:
             self._log_window(active, axis)
+        if self._is_open:
+            self._save_tables_beside()
         with self._guarded():
             self.files.close()
 
@@ -99,4 +140,5 @@ class LiveLogs:
     def _log_window(self, active: bool, axis: int) -> None:
         if self._faults and self._shown != (active, axis):
             self._shown = (active, axis)
+            self._to_first_screen("fault_window", float(active), axis)
             self.scalars({f"{self._prefix}/fault_active": float(active)}, axis)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -23,12 +22,14 @@ from peat_lightning.runtime.active_faults import ActiveFault, Intervention, labe
 from peat_lightning.runtime.active_swaps import ActiveSwap
 from peat_lightning.runtime.golden import GoldenRun
 from peat_lightning.runtime.handling import Plan
+from peat_lightning.runtime.history import History
 from peat_lightning.runtime.layers import ModelLayers
 from peat_lightning.runtime.live_logs import LiveLogs
 from peat_lightning.runtime.logs import Logs, choose_folder
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.schedule import Every
 from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.warning_signs import SOON
 from peat_lightning.selection import Names
 from peat_lightning.verdict.verdict import Verdict
 
@@ -67,13 +68,16 @@ class LiveSession(Session):
         every: Every,
         ranks: tuple[int, ...],
         settings: LiveSettings,
-        chunks: list[pd.DataFrame],
-        verdicts: dict[str, dict[int, Verdict]],
+        history: History,
     ) -> None:
         super().__init__(run, origin, every, ranks)
-        self.sink, self._settings, self._chunks, self._verdicts = Spool(), settings, chunks, verdicts
+        self.sink, self._settings, self._history = Spool(), settings, history
         model = ModelLayers(run.model)
         self._faults = _activate(settings, model, run)
+        for fault in self._faults:
+            if isinstance(fault, ActiveFault):
+                fault.listed_in = history.strikes, origin.step
+        self._signs_until = -1
         struck = model.merge(fault.targets for fault in self._faults)
         chosen = model.choose(settings.layers, settings.op) if settings.layers or settings.op or not struck else []
         self.observed = model.merge([chosen, struck])
@@ -89,7 +93,7 @@ class LiveSession(Session):
                 self._golden = GoldenRun(open_archive(settings.golden), self.observed, run.rank)
                 self.keeps_results = self._golden.has_results
             files = Logs(run, self.log_folder, settings.prefix, own_run=settings.log_dir is not None)
-            self.logs = LiveLogs(files, settings.prefix, self.guard, self._faults, self.observed)
+            self.logs = LiveLogs(files, settings.prefix, self.guard, self._faults, self.observed, history)
 
     def _choose_log_folder(self) -> Path:
         def folder() -> Path:
@@ -106,14 +110,32 @@ class LiveSession(Session):
     def fault_active(self) -> bool:
         return any(fault.timing.is_open for fault in self._faults if fault.is_harmful)
 
+    @property
+    def has_fired(self) -> bool:
+        return any(fault.fired for fault in self._faults if fault.is_harmful)
+
+    def end_step(self) -> None:
+        """The warning signs are read at observed steps, and in the few after a fault's first strike."""
+        position = self.position
+        if position and any(fault.timing.is_first for fault in self._faults):
+            self._signs_until = position.step + SOON
+        if position and self.logs and self._faults and (self._capture or position.step < self._signs_until):
+            self.logs.warning_signs(self.run, position.axis)
+        super().end_step()
+
+    def show_loss(self, loss: float, axis: int) -> None:
+        if self.logs and self.position:
+            self.logs.loss(self.origin.step + self.position.step, loss, axis)
+
     def expects(self, position: Position) -> bool:
         return super().expects(position) or any(fault.timing.will_be_due(position) for fault in self._faults)
 
     def plans(self, position: Position) -> list[Plan]:
         is_first_batch, self._has_begun = not self._has_begun, True
+        if is_first_batch:
+            self._history.strikes.rewind(step := self.origin.step + position.step, None)
         if is_first_batch and self.logs:
-            step = self.origin.step + position.step
-            self.logs.open(self._chunks, step, resumed=self.run.resumed, has_golden=self._golden is not None)
+            self.logs.open(step, resumed=self.run.resumed, has_golden=self._golden is not None)
         for fault in self._faults:
             fault.timing.advance(position)
         if self.logs:
@@ -131,11 +153,11 @@ class LiveSession(Session):
         calls = [StoredCall(step, entry, self.sink) for entry in step.samples]
         rows, verdicts = self._scores(step, calls), self._judge_swaps(calls)
         for label, verdict in verdicts.items():
-            self._verdicts.setdefault(label, {})[step.step] = verdict
+            self._history.verdicts.setdefault(label, {})[step.step] = verdict
             rows += verdict.profile.assign(fault=label).to_dict("records")
-        self._chunks.append(to_frame(rows))
+        self._history.chunks.append(to_frame(rows))
         if self.logs and self.position:
-            self.logs.observed_step(self._chunks, rows, verdicts, self.fault_active, self.position.axis)
+            self.logs.observed_step(rows, verdicts, self.fault_active, self.position.axis)
 
     def _scores(self, step: StepEntry, calls: Sequence[StoredCall]) -> list[Row]:
         counterparts = self._golden.counterparts(step, scheduled=self._scheduled) if self._golden else {}

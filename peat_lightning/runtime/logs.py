@@ -1,6 +1,7 @@
 """Where a `PEATCallback`'s scalars and profile go."""
 
 import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ import pandas as pd
 from torch.utils.tensorboard import SummaryWriter
 
 from peat_lightning.messages import PeatError, log
-from peat_lightning.profiler.profile import load_profile, to_frame, write_csv
+from peat_lightning.profiler.profile import to_frame, with_loss
+from peat_lightning.profiler.profile_files import beside, load_profile, write_csv
 from peat_lightning.runtime.run import Run
 
 
@@ -30,19 +32,23 @@ class Logs:
         #: Whether loss and accuracy reach this run only if they are copied into it.
         self.is_own_run = self._writer is None
         self._has_header = False
+        #: For each table beside the profile, how many of its rows are saved.
+        self._saved: dict[str, int] = {}
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise PeatError(f"the log folder {str(folder)!r} cannot be made ({error}); pass another log_dir") from None
 
+    def earlier_profile(self) -> Path | None:
+        return self.profile_path if self.profile_path.is_file() else self._run.earlier_profile(self.profile_path.name)
+
     def earlier_rows(self, before_step: int) -> pd.DataFrame:
         """The profile from before an interruption, up to the checkpoint."""
-        here = self.profile_path
-        path = here if here.is_file() else self._run.earlier_profile(here.name)
+        here, path = self.profile_path, self.earlier_profile()
         if path is None:
             log.info(f"no earlier {here.name} was found, so the profile starts at step {before_step}")
             return to_frame([])
-        profile = load_profile(path)
+        profile = with_loss(load_profile(path), [])
         return profile[profile["step"] < before_step]
 
     def open(self, layout: dict[str, Any]) -> None:
@@ -76,6 +82,13 @@ class Logs:
             write_csv(pd.concat(chunks), partial)
             partial.replace(self.profile_path)
         self._has_header = True
+
+    def save_beside(self, kind: str, rows: Sequence[Any], frame: Callable[[Sequence[Any]], pd.DataFrame]) -> None:
+        """Appends the new rows of a table that only grows. After a failure, or at the start, it is written whole."""
+        saved = self._saved.pop(kind, None)
+        if saved != len(rows):
+            write_csv(frame(rows[saved:]), beside(self.profile_path, kind), append=saved is not None)
+        self._saved[kind] = len(rows)
 
     def close(self) -> None:
         if self.is_own_run and self._writer is not None:

@@ -51,6 +51,9 @@ class Run(ABC):
         """The GradScaler, or None."""
 
     @abstractmethod
+    def optimizers(self) -> Sequence[Any]: ...
+
+    @abstractmethod
     def tensorboard(self) -> Any:
         """The SummaryWriter that the trainer logs its loss to, or None."""
 

@@ -81,6 +81,10 @@ class Session(ABC):
     def fault_active(self) -> bool:
         return False
 
+    @property
+    def has_fired(self) -> bool:
+        return False
+
     def plans(self, position: Position) -> list[Plan]:
         """Strikes and swaps for this micro-batch."""
         return []
@@ -97,6 +101,9 @@ class Session(ABC):
 
     def see_loss(self, loss: Tensor) -> None:  # noqa: B027
         """A micro-batch's loss, from a trainer that would hide a NaN."""
+
+    def show_loss(self, loss: float, axis: int) -> None:  # noqa: B027
+        """The training loss, whenever the trainer logs."""
 
     def mirror(self, metrics: dict[str, float], axis: int) -> None:  # noqa: B027
         """The trainer's own metrics."""

@@ -47,6 +47,8 @@ class HuggingFaceEvents(SessionOwner):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> None:
         if self._session:
             self._session.mirror(_tensorboard_names(logs or {}), state.global_step)
+        if self._session and logs and "loss" in logs:
+            self._session.show_loss(float(logs["loss"]), state.global_step)
 
 
 def calling_trainer(state: Any) -> Any:
@@ -107,6 +109,9 @@ class HuggingFaceRun(Run):
 
     def scaler(self) -> Any:
         return getattr(self._trainer.accelerator, "scaler", None)
+
+    def optimizers(self) -> list[Any]:
+        return [self._trainer.optimizer]
 
     def tensorboard(self) -> Any:
         return next((writer for callback in self.callbacks if (writer := getattr(callback, "tb_writer", None))), None)

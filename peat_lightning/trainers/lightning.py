@@ -1,7 +1,7 @@
 """The adapter for `lightning.pytorch.Trainer` and `pytorch_lightning.Trainer`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,10 @@ class LightningEvents(SessionOwner, Callback):
                 session.end_step()
             if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
                 self._mirror_lightning()
+                if isinstance(loss := outputs.get("loss") if isinstance(outputs, Mapping) else outputs, Tensor):
+                    session.show_loss(
+                        float(loss.detach().mean()) * trainer.accumulate_grad_batches, session.position.axis
+                    )
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._mirror_lightning()  # the last epoch's metrics are complete only now
@@ -131,6 +135,9 @@ class LightningRun(Run):
 
     def scaler(self) -> Any:
         return getattr(self._trainer.precision_plugin, "scaler", None)
+
+    def optimizers(self) -> Sequence[Any]:
+        return self._trainer.optimizers
 
     def tensorboard(self) -> Any:
         return next((logger.experiment for logger in self._trainer.loggers if _is_tensorboard(logger)), None)

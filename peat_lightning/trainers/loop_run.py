@@ -39,7 +39,7 @@ class LoopRun(Run):
         self.model, self.callbacks, self.compiled = _unwrapped(model), callbacks, is_compiled(model)
         self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.first_step, self.resumed = first_step, first_step > 0
-        self.has_optimizer = optimizer is not None
+        self.has_optimizer, self._optimizer = optimizer is not None, inner_optimizer(optimizer)
         if optimizer is None:
             total_steps, self.default_every = total_steps or first_step + 1, 1
         if total_steps is not None and first_step >= total_steps:
@@ -60,6 +60,9 @@ class LoopRun(Run):
 
     def scaler(self) -> Any:
         return self._scaler
+
+    def optimizers(self) -> list[Any]:
+        return [self._optimizer] * self.has_optimizer
 
     def tensorboard(self) -> Any:
         if self._writer is None and self.rank == 0:

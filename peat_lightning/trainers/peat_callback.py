@@ -12,10 +12,13 @@ from peat_lightning.faults.fault import Fault
 from peat_lightning.faults.swap import Swap
 from peat_lightning.messages import PeatError, require_integer
 from peat_lightning.ops.registry import choose_ops
-from peat_lightning.profiler.profile import load_profile, to_frame
+from peat_lightning.profiler.profile import to_frame, with_loss
+from peat_lightning.profiler.profile_files import beside, load_profile
+from peat_lightning.runtime.history import History
 from peat_lightning.runtime.live_session import LiveSession, LiveSettings
 from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.strike_log import load_strikes, strikes_frame
 from peat_lightning.trainers.callback import TrainerCallback
 from peat_lightning.trainers.recorder import PlaybackRecorder
 from peat_lightning.verdict.verdict import Verdict
@@ -57,25 +60,36 @@ class PEATCallback(TrainerCallback):
         self._golden = None if golden is None else Path(golden).expanduser().absolute()
         self._seed = require_integer("seed", seed, 0)
         self._log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
-        self._chunks: list[pd.DataFrame] = []
-        self._verdicts: dict[str, dict[int, Verdict]] = {}
+        self._history = History()
         self._mailbox: TemporaryDirectory[str] | None = None
         self._parent_mailbox: str | None = None
 
     @property
     def profile(self) -> pd.DataFrame:
         """The scores so far: one row for each error in each output of each observed call."""
-        notes = sorted(Path(self._mailbox.name).iterdir()) if self._mailbox and not self._chunks else []
-        paths = [path for note in notes if (path := Path(note.read_text("utf-8"))).is_file()]
-        return pd.concat([to_frame([]), *self._chunks, *map(load_profile, paths)], ignore_index=True)
+        saved = [load_profile(path) for path in self._spawned_profiles()]
+        losses = self._history.losses or next((profile.attrs.get("loss", []) for profile in saved), [])
+        return with_loss(pd.concat([to_frame([]), *self._history.chunks, *saved], ignore_index=True), losses)
+
+    @property
+    def strikes(self) -> pd.DataFrame:
+        """The elements struck so far in this process: where, when, their `index` and `bit`, `old` and `new` value."""
+        saved = [path for profile in self._spawned_profiles() if (path := beside(profile, "strikes")).is_file()]
+        rows = [row for path in saved for row in load_strikes(path).itertuples(index=False, name=None)]
+        return strikes_frame([*self._history.strikes.read(), *rows])
+
+    def _spawned_profiles(self) -> list[Path]:
+        notes = sorted(Path(self._mailbox.name).iterdir()) if self._mailbox and not self._history.chunks else []
+        return [path for note in notes if (path := Path(note.read_text("utf-8"))).is_file()]
 
     @property
     def verdicts(self) -> dict[str, dict[int, Verdict]]:
         """For each `Swap`, under a label such as `swap-linear`, its verdict at each observed step in this process."""
-        return {label: dict(by_step) for label, by_step in self._verdicts.items()}
+        return {label: dict(by_step) for label, by_step in self._history.verdicts.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         # Under ddp_spawn a pickled copy does the training. It leaves word here of where its profile is.
+        self._history.strikes.read()
         self._mailbox = self._mailbox or TemporaryDirectory(prefix="peat-")
         return {**super().__getstate__(), "_mailbox": None, "_parent_mailbox": self._mailbox.name}
 
@@ -95,7 +109,7 @@ class PEATCallback(TrainerCallback):
             log_dir=self._log_dir,
             prefix=f"peat{len(earlier) + 1}" if earlier else "peat",
         )
-        session = LiveSession(run, origin, self._every, self._ranks, settings, self._chunks, self._verdicts)
+        session = LiveSession(run, origin, self._every, self._ranks, settings, self._history)
         if session.logs and self._parent_mailbox and Path(self._parent_mailbox).is_dir():
             Path(self._parent_mailbox, f"{run.rank:06d}").write_text(str(session.logs.files.profile_path), "utf-8")
         return session

@@ -30,6 +30,8 @@ class Survey(Exact):
         self.decided_on: dict[int, list[Tensor]] = {}
         #: By storage, for those of few elements: the size of the terms that were summed to make it.
         self.terms: dict[int, float] = {}
+        #: The share by which a matrix unit may shrink the longest product, if its terms have one sign.
+        self.shrinkage = 0.0
 
     def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
         values, kind, roots = super().call(index, call, operands), kind_of(call.op), None
@@ -62,6 +64,7 @@ class Survey(Exact):
             growth = count.sqrt()
             if kind_of(call.op) is Kind.PRODUCT and self.allowance.unit > FP32_UNIT:
                 growth = growth + count / 32  # matrix units truncate the running sum every few terms
+                self.shrinkage = max(self.shrinkage, float(count.max()) / 4 * FP32_UNIT)
             spread = value.abs().mul_(0.7).add_(root, alpha=2).mul_(growth * self.allowance.working_unit)
             if self.allowance.has_narrow_sums:  # some sixteen partial sums, each rounded and then added in the dtype
                 spread.add_(value.abs().mul_(0.5).add_(root, alpha=1.5), alpha=self.allowance.allowed_unit)

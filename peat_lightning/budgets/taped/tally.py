@@ -68,17 +68,22 @@ class Tally:
         limit.add_(self._sizes(), alpha=max(unit_of(self._dtype), self._allowance.working_unit))
         return self._with_floor(limit).add_(self._allowance.step(self._dtype))
 
-    def budget(self) -> Budget:
+    def budget(self, shrinkage: float) -> Budget:
+        """`shrinkage` is the share of the answer that long sums may lose to one side, which no draw shows."""
         limit, allowance = self.limit(), self._allowance
         coarse = torch.bfloat16 if limit.dtype == torch.float32 else limit.dtype  # a large call's need few digits
+        drift = allowed_drift(allowance.allowed_unit, unit_of(allowance.dtype))
         missing = self._answer.new_zeros(max(FIRST_DRAWS - self._count, 0), len(self._picks))
         draws = Draws(self._picks, limit.take(self._picks).double(), torch.cat([*self._witnessed, missing]))
         return Budget(
             limit,
-            summation=(limit * (allowance.working_unit / allowance.unit)).to(coarse),
+            summation=self._sizes()
+            .mul_(shrinkage)
+            .add_(limit, alpha=allowance.working_unit / allowance.unit)
+            .to(coarse),
             scale=self.deviation().div_(2 * allowance.unit).clamp_(min=self._sizes()).to(coarse),
             draws=draws,
-            drift=allowed_drift(allowance.allowed_unit, unit_of(allowance.dtype)),
+            drift=drift and drift + shrinkage,
         )
 
     def may_be_swamped(self, limit: Tensor) -> bool:
@@ -119,4 +124,4 @@ class Tally:
         # A few flips, or a swamped part, must not widen every other element's budget.
         typical = root_mean_square(limit.clamp(max=max(64 * unit * self._size, 16 * middle)))
         fine = min(typical, max(typical * 64 * working / unit, 16 * working * self._size))
-        return limit.add_(fine).add_(self._answer == 0, alpha=typical - fine)
+        return limit.add_(fine).add_(self._answer == 0, alpha=typical - fine if typical > fine else 0)
