@@ -1,5 +1,6 @@
 """Trains one network in any of the real trainers or in a plain loop, and notes what autograd computed."""
 
+import os
 from collections import defaultdict
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -290,6 +291,7 @@ class Harness:
             trainer.accelerator.scaler, trainer.accelerator.native_amp = cpu_scaler(), True
             model.forward = torch.autocast("cpu", torch.float16)(model.forward)
         trainer.remove_callback(transformers.PrinterCallback)
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it for the next run
         trainer.train(resume_from_checkpoint=resume)
         return trainer
 

@@ -52,5 +52,6 @@ def check_promises(fit, build, folder, *, struck, scored_step=0, tolerance=1e-4,
 def assert_replays_to(samples, parameters_gradient, tolerance=1e-4):
     """The samples of one weight, whose dW add up to what autograd gave it."""
     total = sum(replay_gradients(sample)[2].double() for sample in samples)
-    assert (total - parameters_gradient).norm() <= tolerance * parameters_gradient.double().norm()
+    error, size = float((total - parameters_gradient).norm()), float(parameters_gradient.double().norm())
+    assert error <= tolerance * size, (error, size)
     assert parameters_gradient.any()

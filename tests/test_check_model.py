@@ -15,8 +15,9 @@ import transformers
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from harness import footprint, same_bits, seeded
+from harness import HAS_TRANSFORMERS_5, footprint, same_bits, seeded
 from peat_lightning import check_model, write_report
+from peat_lightning.flags import read_flags
 from peat_lightning.messages import PeatError
 from peat_lightning.verdict.models import judging
 from zoo import model_changes as zoo
@@ -392,8 +393,6 @@ def test_a_changed_model_that_raises_is_no_pass():
 WITH_LIGER = """
 from zoo.interpreter import stand_in
 stand_in()
-from harness import HAS_TRANSFORMERS_5
-from peat_lightning.flags import read_flags
 from test_check_model import BATCH, check_model, llama, zoo
 print(check_model(llama(hidden_size=64), zoo.liger, kwargs=BATCH))
 """

@@ -77,8 +77,8 @@ class _Case:
 
     def narrow_products(self) -> Diagnosis | None:
         """Matrix units truncate, which shrinks sums of one sign by a clean factor, as a wrong formula would."""
-        shrinks = (self.measured.slope or 0) < 0 and not self.excess.place.confined
-        if self.total > _HALF_BITS and shrinks and self.excess.scale > 0.99 and self._passes_in_tf32():
+        shrinks = self.excess.scale_explains or (self.measured.slope and not self.excess.place.confined)
+        if self.total > _HALF_BITS and shrinks and 0.99 < self.excess.scale < 1 and self._passes_in_tf32():
             return self.imprecise("its products fall short, as on a matrix unit that truncates")
         return None
 
