@@ -1,4 +1,4 @@
-"""A clean and a faulty run of a small residual net on scikit-learn's digits. Needs no network and no GPU."""
+"""One flipped bit ruins a training run, and a kernel's bug gets past `assert_close`. Needs no network and no GPU."""
 
 import argparse
 import logging
@@ -16,10 +16,14 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window
+from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window, check_kernel
 
 EPOCHS = 12
-FAULT = Fault("rv", layers="layer1", num_pos=5, window=Window.epochs(3, 8))
+#: The top bit of the exponent makes one activation about 1e37. The next BatchNorm scales it away, so that training goes
+#: on as if nothing had happened. But that norm's running variance stays infinite, and evaluation divides by it.
+FAULT = Fault(
+    "bitflip", layers="layer1.conv1", operand="activation", index=(0, 0, 0, 0), bit=30, window=Window.steps(115, 116)
+)
 
 
 class Block(nn.Module):
@@ -56,8 +60,8 @@ class Digits(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)
 
 
-def train(out: Path, name: str, callbacks: list[L.Callback]) -> dict[str, float]:
-    L.seed_everything(0, verbose=False)  # drift means something only if both runs see the same batches
+def train(out: Path, name: str, callbacks: list[L.Callback], seed: int = 0) -> dict[str, float]:
+    L.seed_everything(seed, verbose=False)  # drift means something only if both runs see the same batches
     digits = load_digits()
     data = TensorDataset(torch.tensor(digits.images[:, None] / 16).float(), torch.tensor(digits.target))
     training, validation = random_split(data, [0.8, 0.2])
@@ -76,15 +80,37 @@ def train(out: Path, name: str, callbacks: list[L.Callback]) -> dict[str, float]
 
 
 def summarise(peat: PEATCallback, clean: dict[str, float], faulty: dict[str, float]) -> None:
-    forward = peat.profile.query("output == 'O'")
-    worst = forward.pivot_table(index="epoch", columns="error", values="top10", aggfunc="max")
-    table = worst[["fp64", "fp16", "rv", "drift"]].set_axis(["FP32 rounding", "FP16", "the fault", "drift"], axis=1)
-    print(f"\n{FAULT}\n\nError in the struck layers' outputs (mean of the top 10%, worst layer):\n")
-    print(table.to_string(float_format="{:.1e}".format, na_rep="-"))
-    print(f"\nThe fault's error was {worst['rv'].median() / worst['fp16'].median():,.0f} times that of FP16.")
-    print(f"At the end the outputs still differ from the clean run's by {worst['drift'].iloc[-1]:.2f}.")
-    print(f"Validation accuracy: {clean['val_accuracy']:.1%} clean, {faulty['val_accuracy']:.1%} faulty.")
-    print(f"Validation loss:     {clean['val_loss']:.3f} clean, {faulty['val_loss']:.3f} faulty.")
+    for strike in peat.strikes.itertuples():
+        print(f"At step {strike.step}, bit {strike.bit} of one {strike.operand} flipped in {strike.layer}: ", end="")
+        print(f"{strike.old:.3g} became {strike.new:.3g}.")
+    print(f"  Training loss:       {clean['train_loss']:.3f} clean, {faulty['train_loss']:.3f} faulty")
+    print(f"  Validation accuracy: {clean['val_accuracy']:.1%} clean, {faulty['val_accuracy']:.1%} faulty")
+
+
+def one_pass_layer_norm(x: Tensor, shape: tuple[int], weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """As many fused kernels have it, and as PyTorch's own once did."""
+    mean = x.mean(-1, keepdim=True)
+    variance = x.square().mean(-1, keepdim=True) - mean.square()
+    return (x - mean) * (variance + eps).rsqrt() * weight + bias
+
+
+def mended_layer_norm(x: Tensor, shape: tuple[int], weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    centred = x - x.mean(-1, keepdim=True)
+    return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
+
+
+def catch_a_kernel_bug() -> None:
+    torch.manual_seed(0)
+    x, weight, bias = leaves = [torch.randn(shape, requires_grad=True) for shape in ((16, 768), 768, 768)]
+    args, incoming = (x, (768,), weight, bias, 1e-5), torch.randn(16, 768)
+    outputs = one_pass_layer_norm(*args), F.layer_norm(*args)
+    torch.testing.assert_close(*((output, torch.autograd.grad(output, leaves, incoming)) for output in outputs))
+    print("A LayerNorm takes its variance in one pass. torch.testing.assert_close passes its output and its gradients.")
+    for name, kernel in (
+        ("The same tensors", one_pass_layer_norm),
+        ("With the mean taken out first", mended_layer_norm),
+    ):
+        print(f"\n{name}, in check_kernel:\n\n{check_kernel(kernel, op='layer_norm', args=args)}")
 
 
 def main() -> None:
@@ -94,14 +120,19 @@ def main() -> None:
     out = parser.parse_args().out or next(folder for folder in fresh if not folder.exists())
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
+    logging.getLogger("peat_lightning").setLevel(logging.WARNING)
 
+    print("1. A fault in training. A small residual net learns scikit-learn's digits, twice.\n", flush=True)
     clean = train(out, "clean", [PlaybackRecorder(out / "recording"), PEATCallback(layers="layer1")])
     peat = PEATCallback(FAULT, golden=out / "recording")
     faulty = train(out, "faulty", [peat])
-
     summarise(peat, clean, faulty)
+
+    print("\n2. A bug in a kernel.\n")
+    catch_a_kernel_bug()
+
     tensorboard = Path(sys.executable).with_name("tensorboard")
-    print(f"\nSee both runs, and open the Custom Scalars tab:\n\n    {tensorboard} --logdir {shlex.quote(str(out))}")
+    print(f"\nSee the two training runs:\n\n    {tensorboard} --logdir {shlex.quote(str(out))}")
 
 
 if __name__ == "__main__":

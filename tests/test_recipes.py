@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -184,12 +185,15 @@ def test_outcomes_are_judged_against_the_clean_spread(loss, accuracy, expected):
     assert sweep.outcome({"loss": loss, "accuracy": accuracy}, {"loss": 1.0, "accuracy": 0.8}, clean) == expected
 
 
-def test_the_quickstart_says_what_the_fault_did(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(quickstart, "EPOCHS", 10)
+def test_the_demo_shows_a_hurt_run_and_then_a_caught_bug(tmp_path, monkeypatch, capsys, caplog):
+    caplog.set_level("INFO", "peat_lightning")  # so that it is put back
+    monkeypatch.setattr(quickstart, "EPOCHS", 7)
     monkeypatch.setattr("sys.argv", ["quickstart", "--out", str(tmp_path)])
     quickstart.main()
     printed = capsys.readouterr().out
-    assert "times that of FP16" in printed
+    clean, faulty = map(float, re.search(r"accuracy: (.*)% clean, (.*)% faulty", printed).groups())
+    assert clean > faulty + 15
+    assert re.search(r"assert_close passes.*\nIMPRECISE .*E\[x\^2\] - E\[x\]\^2.*\nPASS ", printed, re.DOTALL)
     assert printed.rstrip().endswith(f"tensorboard --logdir {tmp_path}")
 
 
