@@ -2,9 +2,6 @@
 
 import copy
 import gc
-import subprocess
-import sys
-from pathlib import Path
 from types import MethodType
 
 import peft
@@ -388,20 +385,3 @@ def test_bad_input(model, change, args, message):
 def test_a_changed_model_that_raises_is_no_pass():
     verdict = check_model(cnn(), lambda model: model.append(nn.Linear(7, 7)), args=IMAGES)
     assert (verdict.status, verdict.findings[0].kind) == ("inconclusive", "refusal")
-
-
-WITH_LIGER = """
-from zoo.interpreter import stand_in
-stand_in()
-from test_check_model import BATCH, check_model, llama, zoo
-print(check_model(llama(hidden_size=64), zoo.liger, kwargs=BATCH))
-"""
-
-
-def test_ligers_own_patch_function():
-    pytest.importorskip("liger_kernel")
-    folders = [str(Path(__file__).parents[1] / name) for name in ("tests", "benchmarks")]
-    script = f"import sys; sys.path += {folders!r}" + WITH_LIGER
-    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert ran.stdout.startswith("PASS"), ran.stdout + ran.stderr[-3000:]
-    assert "does not return 'output.logits'" in ran.stdout

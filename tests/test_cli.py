@@ -153,3 +153,46 @@ def test_selftest_blames_a_broken_kernel_and_catches_its_controls(monkeypatch):
     rows = json.loads(broken.out)["kernels"]
     assert (broken.code, [row["status"] for row in rows]) == (1, ["fail", "pass"])
     assert "column 5" in rows[0]["detail"]
+
+
+def lines_of(text, change):
+    return "".join(change(line) + "\r\n" for line in text.splitlines())
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text + "\r\n" + "," * text.partition("\r")[0].count(",") + "\r\n",
+        lambda text: "\ufeff" + text.replace("False", "FALSE").replace("\r\n", "\n"),
+        lambda text: lines_of(text, lambda line: line + ",,"),
+        lambda text: text.replace("num_pos", "Num Pos").replace("layer,", "LAYER,"),
+    ],
+    ids=["blank rows", "a BOM and capitals", "empty columns", "headers in words"],
+)
+def test_a_profile_that_a_spreadsheet_saved_is_the_same(profile, tmp_path, resave):
+    save_profile(profile, path := tmp_path / "p.csv")
+    path.write_bytes(resave(path.read_bytes().decode()).encode())
+    pd.testing.assert_frame_equal(load_profile(path), profile, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("resave", "cause"),
+    [
+        (
+            lambda text: text.replace("False", "FALSCH").encode(),
+            "'fault_active' holds 'FALSCH' in place of TRUE or FALSE",
+        ),
+        (lambda text: text.replace(",", ";").encode(), "separated by ';'; save it with commas"),
+        (lambda text: text.partition("\n")[0].encode(), "has a header and no rows"),
+        (lambda text: f"Results, March\r\n{text}".encode(), "its first line, 'Results, March', is not the header"),
+        (lambda text: text.replace("conv2d,0,", "conv2d,,", 1).encode(), "'epoch' holds '' in place of a whole number"),
+        (lambda text: text.encode("utf-16"), "not UTF-8"),
+        (lambda text: b"", "it is empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_one_that_cannot_be_read_is_refused_by_its_cause(profile, tmp_path, resave, cause):
+    save_profile(profile, path := tmp_path / "p.csv")
+    path.write_bytes(resave(path.read_bytes().decode()))
+    ran = peat("report", path, "--out", tmp_path / "r.html")
+    assert (ran.code, cause in ran.err, (tmp_path / "r.html").exists()) == (2, True, False), ran.err

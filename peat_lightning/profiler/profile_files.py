@@ -66,14 +66,25 @@ def read_table(path: Path, columns: Mapping[str, Any]) -> pd.DataFrame:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise PeatError('it is not UTF-8 text; save it as "CSV UTF-8"') from None
+    if not text.strip():
+        raise PeatError("it is empty; give the file that a run or a playback wrote")
+    first = text.lstrip().partition("\n")[0]
+    if not columns.keys() & set(map(_column_name, first.split(","))):
+        separator = re.search(r"[;\t|]", first)
+        if separator and columns.keys() & set(map(_column_name, first.split(separator[0]))):
+            raise PeatError(f"its cells are separated by {separator[0]!r}; save it with commas, and decimal points")
+        raise PeatError(f"its first line, {first.strip()[:60]!r}, is not the header; delete what lies above that")
     table = pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False, na_values=[""], skipinitialspace=True)
-    table = table.rename(columns=str.strip).dropna(how="all")
+    table = table.rename(columns=lambda name: known if (known := _column_name(name)) in columns else name)
+    table = table.dropna(how="all")
     table = table.drop(columns=[name for name in table if name.startswith("Unnamed: ") and table[name].isna().all()])
-    if not columns.keys() & set(table) and (found := re.search(r"[;\t|]", "".join(table.columns))):
-        raise PeatError(f"its cells are separated by {found[0]!r}; save it with commas, and decimal points")
     if not isinstance(table.index, pd.RangeIndex) and table.index.dtype.kind != "i":
         raise PeatError("its rows have more cells than its header; save it with decimal points, and no further column")
     return table.assign(**{name: _converted(table[name], columns.get(name)) for name in table}).reset_index(drop=True)
+
+
+def _column_name(header: str) -> str:
+    return re.sub(r"[ -]", "_", header.strip(' "\r').lower())
 
 
 def _converted(cells: pd.Series, dtype: Any) -> pd.Series:
@@ -81,7 +92,7 @@ def _converted(cells: pd.Series, dtype: Any) -> pd.Series:
         return cells.str.removeprefix("'").astype(object)
     stripped = cells.str.strip()
     values = stripped.str.lower().map(_TRUTHS) if dtype == "bool" else pd.to_numeric(stripped, errors="coerce")
-    wrong = values.isna() & (stripped.fillna("").ne("") | (dtype in ("int64", "bool")))
+    wrong = values.isna() & (~stripped.fillna("").str.lower().isin(["", "nan"]) | (dtype in ("int64", "bool")))
     wrong |= values % 1 > 0 if dtype in ("int64", "Int64") else False
     if wrong.any() and dtype is None:  # a column of the user's own
         return cells

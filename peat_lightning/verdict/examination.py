@@ -151,16 +151,15 @@ class Examiner:
         where = (f", with {variation}" if variation != RECORDED else "") + (
             f", at step {self.subject.step} of {self.subject.layer!r}" if self.subject.stored else ""
         )
-        trial = run_kernel(self.kernel, call, reference, where=where, procedure=procedure, poison=poison)
+        trial = run_kernel(
+            self.kernel, call, reference, where=where, procedure=procedure, poison=poison, known=self.first.results
+        )
         for name in self._last.overwritten():
             message = f"the {name} of an earlier call changed when it ran again, so the two share a buffer"
             trial.breaches.append(Breach("shared_buffer", self.found.phase_of(name), name, message))
         # What is the caller's own memory, or was changed by its own backward pass, is judged as a mutation.
         for name in trial.overwritten():
             del trial.returned[name]
-        for name, first in self.first.results.items():  # a large call's results are then held only once
-            if name in trial.results and same_bits(trial.results[name], first):
-                trial.results[name] = first
         self._last.returned.clear()
         self._last = trial
         self.found.variations[variation] = family

@@ -28,9 +28,22 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
         return True
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
+    if (
+        (words := _as_words(first)) is not None
+        and (others := _as_words(second)) is not None
+        and torch.equal(words, others)
+    ):
+        return True
     if first.element_size() == 1:
         return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _as_words(tensor: Tensor) -> Tensor | None:
+    """A large tensor is compared eight bytes at a time, if it lies so."""
+    fits = tensor.nbytes % 8 == 0 == tensor.storage_offset() * tensor.itemsize % 8 and not tensor.is_complex()
+    is_plain = tensor.is_contiguous() and not tensor.is_neg() and fits
+    return tensor.detach().view(-1).view(torch.int64) if tensor.numel() > 2**16 and is_plain else None
 
 
 class Guarded:

@@ -41,8 +41,9 @@ class Trial:
 class Attempt:
     """The kernel on guarded copies of one call's tensors. A sequence of calls is made of these."""
 
-    def __init__(self, kernel: Kernel, call: Call, reference: Reference, *, aliased: bool) -> None:
-        """If `aliased`, no tensor is a leaf, so the kernel may write over any."""
+    def __init__(self, kernel: Kernel, call: Call, reference: Reference, *, aliased: bool, known: Results) -> None:
+        """If `aliased`, no tensor is a leaf, so the kernel may write over any. A result that is `known` needs no copy."""
+        self._known = known
         self.kernel, self.call, self.reference, self.trial = kernel, call, reference, Trial()
         self.phase, self._aliased = "fwd", aliased
         self.memory = {name: Guarded(tensor) for name, tensor in call.tensors.items()}
@@ -91,7 +92,9 @@ class Attempt:
         self.trial.breaches.append(Breach(kind, phase or self.phase, output, message))
 
     def _keep(self, name: str, result: Tensor) -> None:
-        self.trial.results[name], self.trial.returned[name] = result.detach().clone(), result.detach()
+        result, known = result.detach(), self._known.get(name)
+        self.trial.results[name] = known if known is not None and same_bits(result, known) else result.clone()
+        self.trial.returned[name] = result
 
     def _accept_outputs(self, outputs: Results, returned: Any) -> bool:
         expected, before = self.reference.outputs, len(self.trial.breaches)
@@ -168,12 +171,13 @@ def run_kernel(
     poison: bool = True,
     where: str = "",
     aliased: bool = False,
+    known: Results | None = None,
 ) -> Trial:
     """`where` names the variation and the layer, for a kernel that does not come back."""
     attempts: list[Attempt] = []
 
     def begin(own: Call) -> Attempt:
-        attempts.append(Attempt(kernel, own, reference, aliased=aliased))
+        attempts.append(Attempt(kernel, own, reference, aliased=aliased, known=known or {}))
         return attempts[-1]
 
     judged, subject = begin(call), call.describe() + where
