@@ -1,4 +1,8 @@
-"""How fast playback and scoring are beside the literal Algorithm 1, and how they grow with the steps."""
+"""How fast playback and scoring are beside the literal Algorithm 1, and how they grow with the steps.
+
+With one trial, the dense passes that the literal algorithm makes too take over half of the time. The scores run on one
+core, and mostly gather the candidates for the top tenth and sum in FP64. Peak memory is read from Linux's `/proc`.
+"""
 
 import argparse
 import json

@@ -25,5 +25,5 @@ def require_room(needed: int, device: torch.device) -> None:
     if needed > _NEGLIGIBLE and needed > (free := free_bytes(device)):
         raise TooLarge(
             f"judging this call takes about {format_bytes(needed)}, and {device} has {format_bytes(free)} free; "
-            f"a call of {100 * free / needed:.2g}% of its size would fit, so give fewer rows, or another device="
+            f"a call of {100 * free / needed:.2g}% of its size would fit, so give fewer rows, or another device"
         )

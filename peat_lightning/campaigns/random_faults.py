@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from random import Random
+from typing import Any
 
 from torch import nn
 
@@ -43,20 +44,14 @@ def random_faults(
     sites = [(target, phase) for target in targets for phase in phases if _has_phase(target, phase)]
     if not sites:
         raise PeatError(f"no chosen layer has phases={list(phases)}; unfreeze a weight, or choose other layers")
-    random, pools = Random(require_integer("seed", seed, 0)), (_pool("steps", steps), _pool("bits", bits))
-    drawn = ([random.choice(pool) for pool in (sites, *pools)] for _ in range(require_integer("count", count, 1)))
-    return [
-        Fault(
-            "bitflip",
-            layers=layer.name,
-            op=op and layer.op.name,
-            phase=phase,
-            operand=RESULT,
-            bit=bit,
-            window=Window.steps(step, step + 1),
-        )
-        for (layer, phase), step, bit in drawn  # type: ignore[misc]
-    ]
+    random, step_pool, bit_pool = Random(require_integer("seed", seed, 0)), _pool("steps", steps), _pool("bits", bits)
+
+    def draw() -> Fault:
+        (layer, phase), step, bit = random.choice(sites), random.choice(step_pool), random.choice(bit_pool)
+        where: dict[str, Any] = {"layers": layer.name, "op": op and layer.op.name, "phase": phase, "operand": RESULT}
+        return Fault("bitflip", bit=bit, window=Window.steps(step, step + 1), **where)
+
+    return [draw() for _ in range(require_integer("count", count, 1))]
 
 
 def _has_phase(layer: Layer, phase: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from peat_lightning.budgets.replayed import Unreplayable
+from peat_lightning.budgets.room import TooLarge
 from peat_lightning.flags import full_fp32
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import BuiltinOp
@@ -22,7 +23,7 @@ from peat_lightning.verdict.measure import Measurement, measured, settled
 from peat_lightning.verdict.memory import same_bits
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference, as_real
-from peat_lightning.verdict.references import reference_for
+from peat_lightning.verdict.references import reference_for, require_room_for
 from peat_lightning.verdict.subjects import Subject
 from peat_lightning.verdict.trial import Procedure, Trial, once, run_kernel
 
@@ -209,10 +210,12 @@ def reference_of(subject: Subject, call: Call, options: Options, found: Examinat
     """Notes in `found` what kind of reference it is, and any obstacle."""
     try:
         with replaying(subject.stored or "the reference"):
+            if subject.stored:  # example arguments were asked about before their first run
+                require_room_for(call)
             reference = reference_for(call, options)
             found.obstacle = None if reference.is_streamed else reference.obstacle  # `judge` then finds it
-    except Unreplayable as error:
-        raise Unreplayable(f"{error} (in {subject.layer!r})" if subject.stored else str(error)) from None
+    except (Unreplayable, TooLarge) as error:
+        raise type(error)(f"{error} (in {subject.layer!r})" if subject.stored else str(error)) from None
     found.is_recorded, found.is_replayed = subject.stored is not None, reference.is_replayed
     found.updates = bool(reference.updated) and not isinstance(call.op, BuiltinOp)
     return reference

@@ -42,7 +42,7 @@ class Attempt:
     """The kernel on guarded copies of one call's tensors. A sequence of calls is made of these."""
 
     def __init__(self, kernel: Kernel, call: Call, reference: Reference, *, aliased: bool, known: Results) -> None:
-        """If `aliased`, no tensor is a leaf, so the kernel may write over any. A result that is `known` needs no copy."""
+        """If `aliased`, no tensor is a leaf, so the kernel may write over any. A `known` result needs no copy."""
         self._known = known
         self.kernel, self.call, self.reference, self.trial = kernel, call, reference, Trial()
         self.phase, self._aliased = "fwd", aliased
