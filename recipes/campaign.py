@@ -55,15 +55,15 @@ def images_of(split: Any, most: int) -> Images:
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous(), torch.tensor(rows[label])
 
 
-def draw_faults(count: int, steps: int) -> list[Fault]:
+def draw_faults(count: int, steps: int, bits: Sequence[int]) -> list[Fault]:
     """Nothing before the first layer needs its dA, so a flip there would never fire."""
-    drawn = random_faults(small_cnn(10), 2 * count + 20, steps=steps)
+    drawn = random_faults(small_cnn(10), 2 * count + 20, steps=steps, bits=bits)
     return [fault for fault in drawn if (fault.layers, fault.phase) != ("conv1", "input_grad")][:count]
 
 
 def work(args: argparse.Namespace, training: Images, test: Images) -> pd.DataFrame:
     torch.set_num_threads(1)  # so that the results do not depend on the number of workers
-    faults, run = draw_faults(args.faults, args.steps), partial(train, training, test, args.steps)
+    faults, run = draw_faults(args.faults, args.steps, args.bits), partial(train, training, test, args.steps)
     return campaign(run, faults, args.out, seeds=1, clean_runs=CLEAN_RUNS)
 
 
@@ -72,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--data", default="uoft-cs/cifar10", help="a hub id or a local folder (default: %(default)s)")
     add("--faults", type=options.positive, default=300, help="default: %(default)s")
+    add("--bits", type=int, nargs="+", default=range(32), help="those to draw from (default: all)")
     add("--steps", type=options.positive, default=300, help="of each run (default: %(default)s)")
     add("--workers", type=options.positive, default=min(os.cpu_count() or 1, 8), help="default: %(default)s")
     add("--out", type=Path, default=Path("runs/campaign"), help="default: %(default)s")
