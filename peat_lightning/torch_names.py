@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import patch
 
 import torch
@@ -162,29 +162,14 @@ def as_written() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def without_vendor_libraries() -> Iterator[None]:
+def without_libraries(*names: Literal["cudnn", "mkldnn", "nnpack"]) -> Iterator[None]:
     """The public switches refuse once torch's test utilities are imported, or reset other flags too."""
-    mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    torch._C._set_cudnn_enabled(False)
-    try:
+    with ExitStack() as restore:
+        for name in names:
+            switch = getattr(torch._C, f"_set_{name}_enabled")
+            restore.callback(switch, getattr(torch._C, f"_get_{name}_enabled")())
+            switch(False)
         yield
-    finally:
-        torch._C._set_mkldnn_enabled(mkldnn)
-        torch._C._set_cudnn_enabled(cudnn)
-
-
-@contextmanager
-def without_transformed_convolutions() -> Iterator[None]:
-    """cuDNN, MIOpen and NNPACK may pick Winograd's algorithm or the FFT."""
-    nnpack, cudnn = torch._C._get_nnpack_enabled(), torch._C._get_cudnn_enabled()
-    torch._C._set_nnpack_enabled(False)
-    torch._C._set_cudnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_nnpack_enabled(nnpack)
-        torch._C._set_cudnn_enabled(cudnn)
 
 
 @contextmanager

@@ -195,3 +195,14 @@ def test_a_reference_that_makes_too_much_is_refused_before_its_replay(monkeypatc
     monkeypatch.setattr(room, "free_bytes", lambda device: 2**20)
     with pytest.raises(PeatError, match="1 MiB free"):
         check_kernel(torch.sum, reference=lambda x: (x[:, None] * x).exp().sum(), args=drawn((600,)))
+
+
+@pytest.mark.parametrize("width", [100, 400])
+def test_a_kernel_that_changes_a_global_of_the_reference_does_not_widen_its_budget(width):
+    table = torch.randn(width, width)
+
+    def kernel(x):
+        return x @ table.mul_(1.0001)
+
+    args = (torch.randn(8, width),)
+    assert check_kernel(kernel, reference=lambda x: x @ table, args=args, vary=False, backward=False).status == "fail"

@@ -177,3 +177,18 @@ def test_a_runs_report_shows_its_loss_and_no_lone_dot(lightning, tmp_path):
         assert 'alt="Loss"' in page
         assert "<h3>Injected errors</h3>" in page
         assert not [figure for figure in ("10", "13", "14") if f"(figure {figure})" in page]
+
+
+def test_a_reused_log_folder_keeps_no_table_of_the_earlier_run(lightning, tmp_path):
+    lightning.fit(PEATCallback(Fault("rz", layers="head"), log_dir=tmp_path))
+    assert (tmp_path / "peat_strikes.csv").is_file()
+    lightning.fit(PEATCallback(log_dir=tmp_path))
+    assert not (tmp_path / "peat_strikes.csv").exists()
+
+
+def test_a_damaged_loss_table_is_named(lightning, tmp_path):
+    lightning.fit(PEATCallback(log_dir=tmp_path))
+    (tmp_path / "peat_loss.csv").write_text("step,loss\n0,high\n")
+    answer = peat("report", tmp_path / "peat_profile.csv")
+    assert answer.code == 2
+    assert "peat_loss.csv' cannot be read as the run's loss: column 'loss' holds 'high'" in answer.err

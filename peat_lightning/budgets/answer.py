@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from peat_lightning.budgets.attention import BlockedAttention
+from peat_lightning.budgets.blocked_attention import BlockedAttention
 from peat_lightning.budgets.replayed import exact_results
 from peat_lightning.ops.attention import Attention
 from peat_lightning.ops.call import Call, Operand, Results

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from peat_lightning.flags import full_fp32
-from peat_lightning.torch_names import without_autocast, without_transformed_convolutions
+from peat_lightning.torch_names import without_autocast, without_libraries
 
 _DENORMAL = 1e-40
 
@@ -14,7 +14,7 @@ _DENORMAL = 1e-40
 @contextmanager
 def plain_arithmetic(device: torch.device) -> Iterator[None]:
     """No autocast, no TF32, no flushed denormals, and no convolution by a transform, which loses small elements."""
-    with without_autocast(), full_fp32(device), without_transformed_convolutions(), keeping_denormals():
+    with without_autocast(), full_fp32(device), without_libraries("cudnn", "nnpack"), keeping_denormals():
         yield
 
 

@@ -1,6 +1,6 @@
 """The budget of any PyTorch function: its FP64 answer, and how far replays with rounding noise stray from it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -67,6 +67,9 @@ class Replayed:
     @property
     def has_products(self) -> bool:
         return any(kind_of(call.op) is Kind.PRODUCT for call, _ in self._program.steps)
+
+    def copy_constants(self, *, but: Iterable[Tensor]) -> None:
+        self._program.copy_constants(but=but)
 
     def budgets(self) -> dict[str, Budget]:
         """Those of the first draws. Until all of these are made, each limit is a lower bound of what it will be."""

@@ -32,6 +32,8 @@ class Op(ABC):
     function: Callable[..., Any]
     #: The name of what it returns, with which the name of each output starts.
     output = OUTPUT
+    #: Whether a kernel may reach the tensors that `function` reads beside its arguments.
+    shares_globals = True
 
     @abstractmethod
     def bind(self, /, *args: Any, **kwargs: Any) -> Call: ...

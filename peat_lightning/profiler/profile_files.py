@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -50,14 +51,22 @@ def save_profile(profile: pd.DataFrame, path: Path) -> None:
 def load_profile(path: str | PathLike[str]) -> pd.DataFrame:
     path = Path(path)
     check_suffix(path)
-    try:
+    with _reading(path, "a profile"):
         profile = read_table(path, COLUMNS) if path.suffix.lower() == ".csv" else pd.read_parquet(path)
         require_columns(profile, _NEEDED)
-        losses = beside(path, "loss")
-        has_loss = losses != path and losses.is_file()
-        return with_loss(typed(profile), read_table(losses, LOSS_COLUMNS).to_numpy().tolist() if has_loss else [])
-    except (OSError, ValueError, TypeError) as error:
-        raise PeatError(f"{str(path)!r} cannot be read as a profile: {one_line(error)}") from None
+        profile = typed(profile)
+    if (losses := beside(path, "loss")) == path or not losses.is_file():
+        return with_loss(profile, [])
+    with _reading(losses, "the run's loss"):
+        return with_loss(profile, read_table(losses, LOSS_COLUMNS)[list(LOSS_COLUMNS)].to_numpy().tolist())
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise PeatError(f"{str(path)!r} cannot be read as {what}: {one_line(error)}") from None
 
 
 def read_table(path: Path, columns: Mapping[str, Any]) -> pd.DataFrame:

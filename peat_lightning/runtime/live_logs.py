@@ -60,6 +60,9 @@ class LiveLogs:
                     has_faults=bool(self._faults), has_swaps=has_swaps, has_golden=has_golden, ops=ops
                 )
             )
+            if not (resumed or chunks):  # an earlier run's tables would be taken for this profile's
+                for kind in ("loss", "strikes"):
+                    beside(self.files.profile_path, kind).unlink(missing_ok=True)
             for chunk in chunks:
                 self._choose_curves(rows := chunk.to_dict("records"))
                 self._dashboard.remember(rows)

@@ -38,6 +38,8 @@ class ReplayedReference(Reference):
                 flush_denormals="flush_denormals" in options.allow,
                 backward_stable=options.backward_stable,
             )
+        if call.op.shares_globals:
+            self._replayed.copy_constants(but=[*copies.tensors.values(), *copies.grad_outputs.values()])
         nominal, self.has_products = self._replayed.nominal, self._replayed.has_products
         self.forms = {name: torch.empty_like(result, device="meta") for name, result in nominal.items()}
         self.integers = {name: result for name, result in nominal.items() if result.dtype == torch.int64}

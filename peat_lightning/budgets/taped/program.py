@@ -1,6 +1,6 @@
 """The calls of a tape that its results depend on, and the memory that they need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
@@ -8,6 +8,7 @@ from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Place, is_fp8, view_of, wide, working
 from peat_lightning.budgets.taped.replay import Arithmetic
 from peat_lightning.budgets.taped.tape import LARGE_STORAGE, Tape
+from peat_lightning.torch_names import storage_address
 
 
 class Program:
@@ -26,6 +27,13 @@ class Program:
         self._changed = {call.inputs[i].storage for call, _ in self.steps for i in call.written}
         #: For an output's storage, that of an operand which it takes the place of.
         self._heirs = dict(self._inheritances())
+
+    def copy_constants(self, *, but: Iterable[Tensor]) -> None:
+        """The tape only borrows large ones. If a kernel changed one, later draws would take that for rounding."""
+        safe = {storage_address(tensor) for tensor in but}
+        for storage, values in self.constants.items():
+            if len(values) > LARGE_STORAGE and storage_address(values) not in safe:
+                self.constants[storage] = values.clone()
 
     def places(self) -> Iterator[Place]:
         return (place for call, _ in self.steps for place in call.inputs + call.outputs)

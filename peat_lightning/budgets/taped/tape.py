@@ -23,7 +23,7 @@ from peat_lightning.torch_names import (
     as_written,
     name_of,
     storage_address,
-    without_vendor_libraries,
+    without_libraries,
     written_parameters,
 )
 
@@ -225,7 +225,7 @@ def _plain_ops() -> Iterator[None]:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        stack.enter_context(without_vendor_libraries())
+        stack.enter_context(without_libraries("cudnn", "mkldnn"))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         yield

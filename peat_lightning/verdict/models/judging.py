@@ -39,6 +39,8 @@ def is_too_deep(blind: int, results: int) -> bool:
 class _PartOp(FunctionOp):
     """Its gradients are among its outputs."""
 
+    shares_globals = False  # the changed model is a copy
+
     def __init__(self, part: Part) -> None:
         super().__init__(type(part.visit.module).__name__, lambda **tensors: part.compute(tensors, changed=False))
 
