@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from harness import TRAINERS, EveryOp, Harness, examples, seeded
 from peat_lightning import PlaybackRecorder, playback
+from peat_lightning.flags import read_flags
 from peat_lightning.ops.registry import OPS
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -20,6 +22,19 @@ for name in ("lightning.pytorch", "pytorch_lightning"):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    def switches():
+        return read_flags(), torch.are_deterministic_algorithms_enabled(), torch.is_grad_enabled()
+
+    before = switches()
+    yield
+    # The trainers collect garbage in each run, which would walk all that was ever imported.
+    gc.collect()
+    gc.freeze()
+    assert switches() == before
 
 
 @pytest.fixture(params=TRAINERS)

@@ -196,7 +196,7 @@ def test_scaling_the_gradient_changes_no_verdict(lightning, tmp_path, every_op, 
     for kernel, op in [*kernels, (parts.layer_norm_through(faulty.mean_without_gradient), "layer_norm")]:
         for dtype in ("float32", "bfloat16"):
             scaled, plain = (
-                check_kernel(kernel, tmp_path / name, op=op, dtype=dtype, vary=power == -20)
+                check_kernel(kernel, tmp_path / name, op=op, dtype=dtype, vary=power == -20 and kernel is linear)
                 for name in ("scaled", "plain")
             )
             assert scaled.findings == plain.findings

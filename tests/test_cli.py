@@ -132,7 +132,7 @@ def test_a_bad_output_is_refused_before_the_work(golden, tmp_path):
     (tmp_path / "file").touch()
     assert "cannot be written" in peat("playback", golden, "--out", tmp_path / "file" / "p.csv").err
     (tmp_path / "other.csv").write_text("a,b\n1,2\n")
-    assert "not a profile" in peat("report", tmp_path / "other.csv", "-o", tmp_path / "r.html").err
+    assert "cannot be read as a profile" in peat("report", tmp_path / "other.csv", "-o", tmp_path / "r.html").err
 
 
 def test_selftest_blames_a_broken_kernel_and_catches_its_controls(monkeypatch):

@@ -23,7 +23,7 @@ from peat_lightning.flags import narrowing_flags, read_flags, write_flags
 from peat_lightning.messages import PeatError
 from test_real_sizes import ATTENTION, drawn, reference_of, tiles_of
 from zoo import matrix_units as units
-from zoo.parts import in_fp32, linear_through, split_k
+from zoo.parts import Product, in_fp32, linear_through, split_k, truncated
 
 BF16 = torch.bfloat16
 TRUTHS = pytest.mark.parametrize(
@@ -228,3 +228,15 @@ def test_an_fp8_waiver_admits_what_a_scale_flushes(truth):
     assert_kernel(
         linear_through(lambda a, b: rounded(a) @ rounded(b)), args=args, allow="fp8_e4m3", vary=False, **truth
     )
+
+
+def test_a_waiver_that_would_pass_is_named_though_it_takes_more_draws():
+    """Triton's `tl.dot` truncates to TF32, and among many elements the first draws underrate some."""
+
+    def kernel(x, weight):
+        return Product.apply(x, weight, lambda a, b: truncated(a, 10) @ truncated(b, 10))
+
+    torch.manual_seed(0)
+    args = [torch.rand(rows, 512, requires_grad=True) for rows in (1024, 512)]
+    verdict = check_kernel(kernel, reference=lambda x, weight: x @ weight.T, args=args, vary=False)
+    assert (verdict.status, "it would pass with allow='tf32'" in str(verdict)) == ("imprecise", True), verdict

@@ -68,7 +68,8 @@ def test_other_loggers_get_the_scalars(lightning, tmp_path):
 
 def test_log_dir_gets_a_run_with_the_loss(either, tmp_path):
     either.fit(PEATCallback(log_dir=tmp_path / "mine"), tensorboard=True)
-    assert {tag.split("/")[0].split("_")[0] for tag in scalars(tmp_path / "mine")} == {"peat", "train"}
+    owners = {tag.removeprefix("0_").split("/")[0].split("_")[0] for tag in scalars(tmp_path / "mine")}
+    assert owners == {"peat", "train"}
 
 
 def test_the_page_stays_small_with_311_layers(lightning):
@@ -139,6 +140,7 @@ def test_a_nan_shows_in_the_scores_and_the_logs(either):
 def test_two_peat_callbacks_keep_their_logs_apart(lightning):
     first, second = PEATCallback(Fault("rz", layers="head")), PEATCallback(Fault("rz", layers="head"))
     fitted = lightning.fit(first, second, tensorboard=True, steps=1)
-    assert sorted(path.name for path in fitted.folder.rglob("*.csv")) == ["peat2_profile.csv", "peat_profile.csv"]
+    tables = {f"{owner}_{table}.csv" for owner in ("peat", "peat2") for table in ("profile", "loss", "strikes")}
+    assert {path.name for path in fitted.folder.rglob("*.csv")} == tables
     both = lightning.fit(PEATCallback([Fault("rz", layers="head")] * 2), steps=1)
     assert torch.equal(fitted.net.head.weight, both.net.head.weight)

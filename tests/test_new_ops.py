@@ -16,7 +16,7 @@ from torch import nn
 import tiny
 from harness import HAS_TRANSFORMERS_5, Spy, examples, same_bits, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Swap, assert_kernel, playback, register_op
-from peat_lightning.budgets import attention as attention_blocks
+from peat_lightning.budgets import blocked_attention
 from peat_lightning.budgets.answer import answer
 from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.ops.registry import OPS
@@ -152,8 +152,8 @@ def test_the_blocked_reference_agrees_with_torch(mask, key_heads, scale, block):
     call = OPS[ATTENTION].bind(*tensors, is_causal=mask == "causal", scale=scale, enable_gqa=key_heads < 4)
     call = call.but(grad_outputs={"O": draw(2, 4, 5, 6)})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention_blocks, "_LEAST_ROWS", 1)
-        patch.setattr(attention_blocks, "tile_size", lambda device: 2 * block)
+        patch.setattr(blocked_attention, "_LEAST_ROWS", 1)
+        patch.setattr(blocked_attention, "tile_size", lambda device: 2 * block)
         blocked = answer(call.map(torch.Tensor.detach))
     torch.testing.assert_close(blocked, run(call))
 

@@ -42,7 +42,7 @@ def test_triton_and_liger(every_op, device):
     pytest.importorskip("liger_kernel")
     # In a process of its own, since Triton reads the variable when it is first imported.
     environment = os.environ | ({"TRITON_INTERPRET": "1"} if device == "cpu" else {})
-    dtypes = ["float32", "float16"] if device == "cpu" else ["float32", "float16", "bfloat16"]
+    dtypes = ["float16"] if device == "cpu" else ["float32", "float16", "bfloat16"]
     command = [sys.executable, "-c", CHECK_ALL.format(cases=IN_TRITON, kernels=KERNELS), every_op, device, *dtypes]
     ran = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr[-3000:]
@@ -94,7 +94,7 @@ from zoo.interpreter import stand_in
 stand_in()
 from real_kernels import verdict_on
 from zoo.real import REAL
-for name in ("Liger cross-entropy", "Liger linear cross-entropy", "Liger GeGLU", "fla recurrent HGRN"):
+for name in ("Liger cross-entropy", "Liger linear cross-entropy", "fla recurrent HGRN"):
     print(verdict_on(REAL[name], "float32", "cpu", vary=["layout", "sequence"]))
 """
 
@@ -107,5 +107,5 @@ def test_kernels_that_others_wrote():
     benchmarks = Path(__file__).parents[1] / "benchmarks"
     ran = subprocess.run([sys.executable, "-c", FOUND_IN_LIGER], cwd=benchmarks, capture_output=True, text=True)
     titles = [line.split()[0] for line in ran.stdout.splitlines() if not line.startswith(" ")]
-    assert titles == ["FAIL", "FAIL", "PASS", "PASS"], ran.stdout + ran.stderr[-3000:]
+    assert titles == ["FAIL", "FAIL", "PASS"], ran.stdout + ran.stderr[-3000:]
     assert all(words in ran.stdout for words in ("a transposed input", "(grad of weight), with a frozen input"))

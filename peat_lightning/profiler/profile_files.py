@@ -82,7 +82,10 @@ def read_table(path: Path, columns: Mapping[str, Any]) -> pd.DataFrame:
         separator = re.search(r"[;\t|]", first)
         if separator and columns.keys() & set(map(_column_name, first.split(separator[0]))):
             raise PeatError(f"its cells are separated by {separator[0]!r}; save it with commas, and decimal points")
-        raise PeatError(f"its first line, {first.strip()[:60]!r}, is not the header; delete what lies above that")
+        raise PeatError(
+            f"its first line, {first.strip()[:60]!r}, is not the header; delete what lies above the header, or if "
+            "there is none, give the file that a run or a playback wrote"
+        )
     table = pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False, na_values=[""], skipinitialspace=True)
     table = table.rename(columns=lambda name: known if (known := _column_name(name)) in columns else name)
     table = table.dropna(how="all")

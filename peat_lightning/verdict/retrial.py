@@ -78,5 +78,4 @@ class Retrial:
         again = self.on(self.call, name, options, key=options)
         if again is None or (options.precision != self.options.precision and not again[1].has_products):
             return False
-        again[1].draws_more = False
         return measure(again[0], name, again[1]).excess is None
