@@ -40,7 +40,7 @@ class Evidence:
 
     def __str__(self) -> str:
         parts = [
-            f"varies {self.variation:.0%} over epochs" if math.isfinite(self.variation) else "",
+            f"varies {self.variation:.0%} over the run" if math.isfinite(self.variation) else "",
             f"x {self.xmin:.2f}..{self.xmax:.2f} over layers",
             f"rmin {self.rmin:.2f}" if self.is_norm and math.isfinite(self.rmin) else "",
             "in few elements" if self.mean_to_top10 < CONCENTRATED else "in most elements",
@@ -87,7 +87,7 @@ def _judge(evidence: Evidence, th1: float, th2: float) -> tuple[str, str]:
     if norm_weight and evidence.xmax - evidence.xmin < th1 and evidence.rmin > th2:
         return RZ, "the paper's norm rule holds"
     if not local and evidence.variation < STEADY:
-        return FP16, "steady over epochs"
+        return FP16, "steady over the run"
     supported = evidence.rho >= STRONG_RHO or evidence.xmax - evidence.xmin < FP16_LAYER_SPREAD
     if not local and evidence.variation < ERRATIC and supported:
         return FP16, "fairly steady, and follows the operands or is alike in all layers"

@@ -385,3 +385,46 @@ def test_bad_input(model, change, args, message):
 def test_a_changed_model_that_raises_is_no_pass():
     verdict = check_model(cnn(), lambda model: model.append(nn.Linear(7, 7)), args=IMAGES)
     assert (verdict.status, verdict.findings[0].kind) == ("inconclusive", "refusal")
+
+
+class _ForgetsItsFactor(torch.autograd.Function):
+    """`x * (offset + weight)`, whose gradient of x is right only where that factor is what it began as."""
+
+    @staticmethod
+    def forward(ctx, x, weight, offset, began_as):
+        ctx.save_for_backward(x)
+        ctx.began_as = began_as
+        return x * (offset + weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.began_as, (grad * ctx.saved_tensors[0]).sum(0), None, None
+
+
+class _Scale(nn.Module):
+    def __init__(self, start, offset, is_wrong=False):
+        super().__init__()
+        self.weight, self.start, self.offset = nn.Parameter(torch.full((8,), start)), start, offset
+        self.is_wrong = is_wrong
+
+    def forward(self, x):
+        if self.is_wrong:
+            return _ForgetsItsFactor.apply(x, self.weight, self.offset, self.start + self.offset)
+        return x * self.offset + x * self.weight
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("start", "offset"), [(1.0, 0.0), (0.0, 1.0), (0.0, 0.0)])
+def test_a_new_models_ones_and_zeros_hide_no_bug(start, offset, autocast):
+    def build(is_wrong):
+        model = seeded(lambda: nn.Sequential(nn.Linear(8, 8), _Scale(start, offset, is_wrong), nn.Linear(8, 4)))
+        nn.init.zeros_(model[2].weight)
+        return model
+
+    wrong, args = build(True), [torch.randn(16, 8)]
+    with torch.autocast("cpu", enabled=autocast):
+        verdict = check_model(build(False), lambda copy: wrong, args=args)
+        assert check_model(build(False), lambda copy: build(False), args=args).status == "pass"
+    assert (verdict.status, blamed(verdict)) == ("fail", {"1"}), str(verdict)
+    assert "2 constant parameters were moved" in str(verdict)
+    assert same_bits(wrong.state_dict(), build(True).state_dict())

@@ -202,5 +202,7 @@ class LiveSession(Session):
         if finished:
             for fault in self._faults:
                 fault.warn_if_idle()
+            if self.logs and (count := len(self._history.strikes.read())):
+                log.info(f"struck elements: {count:,}, which the callback's .strikes lists")
             if self._golden:
                 self._golden.warn_of_missed_steps()

@@ -93,7 +93,8 @@ def check_kernel(
             options, truth = settings(choose_device(device, calls[0].entry.device), *dtypes), own or calls[0].op
             subjects = [from_recording(call, options, own) for call in calls]
         name = op or (name_of(kernel) if truth.name == "function" else truth.name)
-        return check_subjects(kernel, truth, name, subjects, options, progress=progress, distributed=distributed)
+        verdict = check_subjects(kernel, truth, name, subjects, options, progress=progress, distributed=distributed)
+        return verdict if op or name_of(kernel) in (name, "function") else replace(verdict, _kernel=name_of(kernel))
 
 
 def assert_kernel(kernel: Kernel, recording: RecordingLike | None = None, **options: Any) -> Verdict:

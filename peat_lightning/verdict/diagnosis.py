@@ -88,7 +88,7 @@ class _Case:
             return None
         if slope and not (bias and -_TRUNCATION < slope < 0):
             return Diagnosis("mismatch", f"the result is {1 + slope * self.measured.unit:.6g} times the reference")
-        return self.imprecise(f"the error leans {bias}, as truncation does", "bias")
+        return self.imprecise(f"the error leans {bias}" + ", as truncation does" * (bias == "toward zero"), "bias")
 
     def known_loss(self, variation: str, forward_bits: float | None) -> Diagnosis | None:
         excess = self.excess

@@ -14,6 +14,7 @@ from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.place import ErrorMap
 from peat_lightning.verdict.retrial import Retrial
 from peat_lightning.verdict.subjects import Subject
+from peat_lightning.verdict.variations.sizes import LONGER
 from peat_lightning.verdict.verdict import NOTE, SEVERITIES, Coverage, Finding, Verdict
 
 Examined = Sequence[tuple[Subject, Examination]]
@@ -110,6 +111,7 @@ class _Numerical:
             extent = f"{_times(measured.used)} the rounding budget" if measured.used > 1 else "biased"
             message = f"{extent if not measured.nonfinite else 'not finite'} {measured.excess.place.text}"
             message += f", at step {subject.step} of {subject.layer!r}" if subject.stored else ""
+            message += f", for {retrial.call.describe()}" if rank == 0 and variation.startswith(LONGER) else ""
             message += f": {cause}" if rank == 0 else f"; in the worst layer {cause}"
             if rank == 0:
                 where = f" of {subject.layer}, step {subject.step}" if subject.stored else ""
@@ -234,8 +236,9 @@ def _waivers(findings: Sequence[Finding], worst: Sequence[tuple[Retrial, str]], 
     needed = ("mutation",) if "mutation" in kinds else ()
     if not kinds - {"mutation"} or kinds - {"mutation", "imprecise", "bias", "mismatch"} or not worst:
         return needed if kinds == {"mutation"} else ()
-    trials = worst[:_MOST_WAIVER_TRIALS]
-    for waivers in trials[0][0].plausible_waivers():
+    # A waiver mostly fails on the first call, and an interpreter takes a minute over a long one.
+    trials = sorted(worst[:_MOST_WAIVER_TRIALS], key=lambda trial: trial[0].call.input.numel())
+    for waivers in worst[0][0].plausible_waivers():
         if not {*waivers} & {*options.allow} and all(retrial.passes_with(waivers, name) for retrial, name in trials):
             return (*needed, *waivers)
     return ()

@@ -52,7 +52,11 @@ class Retrial:
             reference = reference_for(call, options)
         except (PeatError, RuntimeError, ValueError):  # the reference refuses the other values
             return None
-        return None if reference.obstacle else (self._run(call, reference), reference)
+        if reference.obstacle:
+            return None
+        # Other options change the budget, and not what the kernel gives.
+        known = (ran[0] for key, ran in self.kept.items() if ran and call is self.call and isinstance(key, Options))
+        return next(known, None) or self._run(call, reference), reference
 
     def plausible_waivers(self) -> list[tuple[str, ...]]:
         """The mildest first."""

@@ -1,5 +1,6 @@
 """`Verdict`, `Finding` and `Coverage`: what a check found, and what it looked at."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
 
 NOTE = "note"
 _MOST_NAMED = 6
+_STRICTNESS = {
+    True: ", and it is a strict pass, as good as FP32 rounded once",
+    False: ", and it is no strict pass, since it loses more than FP32 rounded once",
+    None: "",
+}
 #: From the worst down. The worst of a verdict's findings is its status.
 SEVERITIES = ("fail", "imprecise", "inconclusive", NOTE)
 
@@ -95,6 +101,8 @@ class Verdict:
     _reproduce: Callable[[Path, str | None], Path] | None = None
     #: Torch's flags that are on, and let its own kernels do what those waivers admit.
     _flags: tuple[str, ...] = ()
+    #: The kernel's name, where `op` is only that of its reference.
+    _kernel: str | None = None
 
     @property
     def status(self) -> str:
@@ -125,12 +133,11 @@ class Verdict:
         return f"Verdict({self.status!r}, {self.op}, {len(self.findings)} findings)"
 
     def __str__(self) -> str:
-        title = f"{self.status.upper()}  {self.op} {' and '.join(self.coverage.dtypes)}"
+        subject = f"{self._kernel} against {self.op}" if self._kernel else self.op
+        title = f"{self.status.upper()}  {subject} {' and '.join(self.coverage.dtypes)}"
         if self.status == "pass":
             title += f": {self.coverage.use}"
-            title += {True: ", and it is a strict pass", False: ", and it is no strict pass", None: ""}[
-                self.coverage.strict
-            ]
+            title += _STRICTNESS[self.coverage.strict]
             title += f"; not judged: {', '.join(gaps)}" if (gaps := list(self._gaps())) else ""
         lines = [*self._finding_lines(), *self._hints(), f"covered: {self.coverage}"]
         return "\n".join([title, *(f"  {line}" for line in lines)])
@@ -172,7 +179,7 @@ class Verdict:
         families = {self.coverage.families.get(finding.variation) for finding in faults}
         if faults and None not in families:
             rest = [family for family in DEFAULT_FAMILIES if family not in families]
-            yield f"if the kernel never promised such calls, make it raise on them, or pass vary={rest or False!r}"
+            yield f"if the kernel never promised such calls, make it raise on them, or keep to vary={rest or False!r}"
         yield from self._signature()
 
     def _waiver_lines(self) -> Iterator[str]:
@@ -182,6 +189,8 @@ class Verdict:
             yield f"PyTorch's own kernels may compute so while this is on: {', '.join(self._flags)}"
         if "tf32" in self._waivers and self.coverage.device == "cuda":
             yield 'Triton\'s tl.dot uses TF32 unless it is given input_precision="ieee"'
+        if self.status != "pass" and "bfloat16" in self.coverage.dtypes and os.environ.get("TRITON_INTERPRET") == "1":
+            yield "Triton's interpreter truncates and miscomputes bfloat16 by itself; check float16 or float32 in it"
 
     def _signature(self) -> Iterator[str]:
         """The paper's Detector needs scores from a run's many steps."""

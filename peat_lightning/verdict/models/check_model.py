@@ -14,13 +14,14 @@ from peat_lightning.profiler.work import Device, Progress, choose_device
 from peat_lightning.progress import progress_bar
 from peat_lightning.torch_names import as_written, call_of, called_as, compiler_of
 from peat_lightning.verdict.check import checking_on, device_of
+from peat_lightning.verdict.models.constants import constant_parameters, moved
 from peat_lightning.verdict.models.first_runs import Batch, fingerprint, watch_changed, watch_reference
 from peat_lightning.verdict.models.judging import judge_part, overwriting_harms
 from peat_lightning.verdict.models.parts import Part
 from peat_lightning.verdict.models.patches import Patches
 from peat_lightning.verdict.models.sides import Side, copy_of, is_compiled, names_in
 from peat_lightning.verdict.models.summary import Outcome, summarise
-from peat_lightning.verdict.models.visits import Visit
+from peat_lightning.verdict.models.visits import Visit, Watcher
 from peat_lightning.verdict.options import Choices, Options, parse_allow
 from peat_lightning.verdict.verdict import Verdict
 
@@ -92,13 +93,30 @@ def _compare(
 ) -> Outcome:
     reference = watch_reference(Side(copy_of(model).to(batch.device), as_written), batch)
     changed = _changed(reference.side, change, batch)
+    outcome = _watched(reference, changed, batch)
+    names = constant_parameters(reference.side, changed) if outcome.root else []
+    with moved(names, reference.side, changed):
+        if names:
+            outcome = _watched(watch_reference(reference.side, batch), changed, batch)
+            outcome.moved = names
+        del reference  # it holds a pass's activations
+        if outcome.root:
+            _judge(outcome, outcome.root, batch, options, progress)
+    return outcome
+
+
+def _watched(reference: Watcher, changed: Side, batch: Batch) -> Outcome:
     outcome = Outcome(reference, changed)
-    if (watched := watch_changed(changed, reference, batch, outcome.findings)) is None:
-        return outcome
-    outcome.root = watched.root
-    _judge_modules(outcome, changed, watched.root, options, progress)
+    if watched := watch_changed(changed, reference, batch, outcome.findings):
+        outcome.root = watched.root
+    return outcome
+
+
+def _judge(outcome: Outcome, root: Visit, batch: Batch, options: Options, progress: Progress) -> None:
+    reference, changed = outcome.reference, outcome.changed
+    _judge_modules(outcome, changed, root, options, progress)
     if not outcome.has_blamed:  # otherwise the whole is wrong for a reason that is known
-        whole = Part(reference.side, changed, watched.root, is_whole=True)
+        whole = Part(reference.side, changed, root, is_whole=True)
         outcome.harms = bool(outcome.overwriters) and overwriting_harms(whole, outcome.overwriters)
         if not outcome.harms or "mutation" in options.allow:
             outcome.add(whole, judge_part(whole, options))
@@ -107,7 +125,6 @@ def _compare(
             blocks = Side(compiled[0], changed.world, reference.side)
             if watched := watch_changed(blocks, reference, batch, []):
                 _judge_modules(outcome, blocks, watched.root, options, progress)
-    return outcome
 
 
 def _judge_modules(outcome: Outcome, changed: Side, root: Visit, options: Options, progress: Progress) -> None:

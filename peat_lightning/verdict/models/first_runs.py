@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from peat_lightning.messages import PeatError, listing, one_line
 from peat_lightning.ops.running import alias, under_autocast
@@ -89,6 +90,8 @@ def _without_dropout(side: Side, batch: Batch, reference: Watcher | None) -> tup
         watcher = Watcher(side, batch.device, reference)
         returned = batch.through(side, watcher.run)
         if not (drawing := [visit for visit in watcher.visits.values() if visit.draws]):
+            leaves = {getattr(node, "variable", None) for node in _backward_graph(returned)}
+            side.trained = {name for name, tensor in side.tensors.items() if tensor in leaves}
             return watcher, returned
         if stubborn := [visit.name or type(visit.module).__name__ for visit in drawing if not visit.module.training]:
             raise PeatError(
@@ -102,12 +105,17 @@ def _without_dropout(side: Side, batch: Batch, reference: Watcher | None) -> tup
 
 def fingerprint(side: Side, batch: Batch) -> tuple[list[str], Counter[str]]:
     """Its outputs, and the steps of its backward pass."""
-    outputs = named_tensors(batch.through(side, side.model), OUTPUT).values()
-    waiting, seen = [output.grad_fn for output in outputs], set()
+    returned = batch.through(side, side.model)
+    is_repeatable = batch.device.type == "cpu"  # atomic additions are not
+    outputs = named_tensors(returned, OUTPUT).values() if is_repeatable else ()
+    digests = [checksum(host_values(output.detach())) for output in outputs]
+    return digests, Counter(node.name() for node in _backward_graph(returned))
+
+
+def _backward_graph(returned: Any) -> set[Node]:
+    waiting, seen = [output.grad_fn for output in named_tensors(returned, OUTPUT).values()], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    is_repeatable = batch.device.type == "cpu"  # atomic additions are not
-    digests = [checksum(host_values(output.detach())) for output in outputs] if is_repeatable else []
-    return digests, Counter(node.name() for node in seen)
+    return seen

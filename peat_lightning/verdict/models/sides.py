@@ -46,6 +46,8 @@ class Side:
         self.model, self.world = model, world
         #: The modules that were taken out of training mode.
         self.without_dropout: set[str] = set()
+        #: The tensors that its outputs have a gradient for.
+        self.trained: set[str] = set()
         names = names_in(model)
         if reference is not None:
             known = reference.modules.keys() | reference.tensors.keys()

@@ -31,6 +31,8 @@ class Outcome:
         self.saw_whole = False
         #: Whether something else needed a dO that a module wrote over.
         self.harms = False
+        #: The constant parameters that were given other values.
+        self.moved: list[str] = []
 
     def add(self, part: Part, verdict: Verdict | None) -> None:
         if part.is_whole:
@@ -152,6 +154,7 @@ def _covered(outcome: Outcome, options: Options) -> str:
         if side.model.training or "" in without_dropout
         else "in eval mode, where a change may take other paths",
         *([f"dropout was turned off in {len(without_dropout)} modules"] if without_dropout else []),
+        *([f"{len(outcome.moved)} constant parameters were moved, as training would"] if outcome.moved else []),
         *([f"allowed: {', '.join(options.allow)}"] if options.allow else []),
     ]
     return "; ".join(parts)

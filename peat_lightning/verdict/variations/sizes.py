@@ -19,6 +19,7 @@ _LEAST_LENGTH = 64
 #: A long axis is odd, and longer than any usual block.
 _LONG, _GROWTH = 4099, 16
 _MOST_LENGTHS, _MOST_AXES = 6, 8
+LONGER = "a much longer"
 
 
 def cropped(call: Call) -> Call:
@@ -53,7 +54,7 @@ def sizes(call: Call) -> Iterator[Variation]:
         yield Variation(f"{axes} of length 1", partial(_single, call, length))
         for new in filter(None, dict.fromkeys((2 if length > 2 else None, odd))):
             yield Variation(f"{axes} of length {new}", partial(_resized, call, length, new))
-        yield Variation(f"a much longer {axes}", partial(_grown, call, length), is_large=True)
+        yield Variation(f"{LONGER} {axes}", partial(_grown, call, length), is_large=True)
     if call.input.dim() > 1 and len(call.input) in lengths:
         yield Variation("no rows", partial(_empty, call))
     yield from _broadcasts(call)
