@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from command import peat
-from test_check_model import BATCH, llama
+from test_check_model import IDS, llama
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
@@ -37,11 +37,11 @@ def test_the_readmes_test_gives_the_output_that_it_shows(tmp_path):
         assert line.removesuffix("...").rstrip() in printed
 
 
-def test_the_readmes_other_blocks_run(lightning, own_folder, capsys):
-    names = {"model": llama(), "batch": BATCH, "train": lambda callbacks: lightning.fit(*callbacks)}
+def test_the_readmes_other_blocks_run(lightning, own_folder):
+    names = {"model": llama(), "ids": IDS, "train": lambda callbacks: lightning.fit(*callbacks)}
     for block in blocks("python")[1:]:
         exec(block, names)
-    assert capsys.readouterr().out.startswith("PASS  2 changed modules")
+    assert str(names["verdict"]).startswith("PASS  2 changed modules")
     commands = [shlex.split(line, comments=True)[2:] for line in README.splitlines() if line.startswith("$ peat ")]
     assert [peat(*command).code for command in commands] == [0, 0]
 
