@@ -253,3 +253,18 @@ def test_a_verdict_names_the_kernel_and_doubts_the_interpreters_bfloat16(monkeyp
     verdict = check_kernel(truncating, reference=ref, args=[torch.randn(64, 64).bfloat16()], backward=False, vary=False)
     assert (verdict.op, str(verdict).splitlines()[0]) == ("ref", "IMPRECISE  truncating against ref bfloat16")
     assert "Triton's interpreter" in str(verdict)
+
+
+def test_a_long_sum_that_a_matrix_unit_truncates_is_imprecise_at_worst():
+    def matmul(a, b):
+        total = 0
+        for left, right in zip(a.double().split(4, 1), b.double().split(4), strict=True):
+            exact = total + left @ right
+            rounded = exact.float()
+            total = rounded.where(rounded.abs() <= exact.abs(), rounded.nextafter(torch.zeros(())))
+        return total
+
+    torch.manual_seed(0)
+    args = torch.randn(20, 16384) * torch.logspace(-6, 0, 20)[:, None], torch.randn(16, 16384)
+    verdict = check_kernel(lambda x, w, bias=None: matmul(x, w.T), op="linear", args=args, backward=False, vary=False)
+    assert verdict.status == "imprecise", str(verdict)

@@ -27,6 +27,8 @@ _GARBAGE = 0.5
 _INHERITED_BITS = 4
 #: In units of roundoff, what truncating once or twice takes from a result.
 _TRUNCATION = 2
+#: A matrix unit truncates a long FP32 sum alike however it is rounded, by up to so many budgets.
+_DRIFT = 16
 _JITTER, _PROBE = 0.12, "probe"
 _HALF_BITS = 11
 CANCELS = "a mean far above the spread cancels"
@@ -113,6 +115,8 @@ class _Case:
             return Diagnosis("mismatch", "the result is all zeros")
         persists = probe is not None and _persists(probe, excess)
         persists = persists and not (self.is_weight_gradient and _is_absorption(retrial, result, excess))
+        if persists and self.total > _HALF_BITS and measured.used < _DRIFT and self._passes_in_tf32():
+            persists = False
         if (
             excess.scale_explains
             and math.isfinite(excess.scale)
