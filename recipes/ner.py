@@ -78,6 +78,7 @@ def load_model(args: argparse.Namespace, labels: list[str]) -> tuple[Any, Any]:
     auto = transformers.AutoModelForTokenClassification
     try:
         config = transformers.AutoConfig.from_pretrained(args.model, id2label=dict(enumerate(labels)), use_cache=False)
+        config.dtype = dtype  # transformers 4 would build the body in the checkpoint's own
         config.label2id = {label: index for index, label in enumerate(labels)}
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, padding_side="right")
         if args.from_scratch:

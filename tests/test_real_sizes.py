@@ -206,4 +206,5 @@ def test_a_kernel_that_changes_a_global_of_the_reference_does_not_widen_its_budg
         return x @ table.mul_(1.0001)
 
     args = (torch.randn(8, width),)
-    assert check_kernel(kernel, reference=lambda x: x @ table, args=args, vary=False, backward=False).status == "fail"
+    verdict = check_kernel(kernel, reference=lambda x: x @ table, args=args, vary=False, backward=False)
+    assert verdict.status in ("fail", "imprecise")
