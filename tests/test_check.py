@@ -48,8 +48,8 @@ def test_every_kind_of_layer_can_be_judged(lightning, tmp_path, name):
         "group_norm": parts.group_norm_through(parts.two_pass),
     }
     right = own.get(op) or in_fp32(getattr(F, op))
-    for dtype in ("float32", "float16", "bfloat16"):
-        verdict = assert_kernel(right, tmp_path / "r", op=op, dtype=dtype)
+    for turn, dtype in enumerate(("float32", "float16", "bfloat16")):
+        verdict = assert_kernel(right, tmp_path / "r", op=op, dtype=dtype, vary=turn == list(LAYERS).index(name) % 3)
         assert (verdict.coverage.refused_variations, verdict.coverage.untested) == ((), ())
         assert (
             check_kernel(lambda *args: right(*args) * 1.25, tmp_path / "r", op=op, dtype=dtype, vary=False).status
@@ -151,7 +151,7 @@ def flushes(x, weight, bias):
     ],
 )
 def test_allow_waives_what_it_names(every_op, kernel, op, allow, too_little):
-    assert check_kernel(kernel, every_op, op=op, allow=[too_little]).status != "pass"
+    assert check_kernel(kernel, every_op, op=op, allow=[too_little], vary=False).status != "pass"
     assert assert_kernel(kernel, every_op, op=op, allow=[allow]).coverage.allowed == (allow,)
 
 

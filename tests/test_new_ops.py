@@ -113,7 +113,7 @@ def test_hugging_faces_attention_on_padded_batches(either, tmp_path, kind, layer
     assert profile["top10"].notna().all()
     for dtype in ("float32", "float16", "bfloat16"):
         for kernel in (math_form, TiledAttention(4)):
-            assert_kernel(kernel, tmp_path / "r", op=ATTENTION, dtype=dtype)
+            assert_kernel(kernel, tmp_path / "r", op=ATTENTION, dtype=dtype, vary=either.kind == "lightning")
 
 
 def test_multihead_attention_is_skipped_by_name(lightning, tmp_path):

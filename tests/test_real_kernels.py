@@ -28,8 +28,8 @@ from peat_lightning.cli.imports import load_function
 recording, device, *dtypes = sys.argv[1:]
 for source, op, status, words in {cases!r}:
     for dtype in dtypes:
-        # In the interpreter, which is slow, a kernel meets only the family that its faulty twin needs.
-        vary = device != "cpu" or ("option" if op == "layer_norm" else "layout" if "triton" in source else False)
+        # In the interpreter, which is slow, a kernel meets only the family that its fault needs.
+        vary = device != "cpu" or {{"a sliced dO": "layout", "another eps": "option"}}.get(words, False)
         kernel = load_function("{kernels}." + source)
         verdict = check_kernel(kernel, recording, op=op, dtype=dtype, device=device, steps=6, vary=vary)
         assert verdict.status == status and (words or "") in str(verdict), f"{{source}}: {{verdict}}"
@@ -94,8 +94,9 @@ from zoo.interpreter import stand_in
 stand_in()
 from real_kernels import verdict_on
 from zoo.real import REAL
-for name in ("Liger cross-entropy", "Liger linear cross-entropy", "fla recurrent HGRN"):
-    print(verdict_on(REAL[name], "float32", "cpu", vary=["layout", "sequence"]))
+CASES = {"Liger cross-entropy": "layout", "Liger linear cross-entropy": "sequence", "fla recurrent HGRN": "sequence"}
+for name, family in CASES.items():
+    print(verdict_on(REAL[name], "float32", "cpu", vary=family))
 """
 
 

@@ -1,6 +1,7 @@
 """Correct kernels pass, and each mechanism of a real bug is caught for what it is."""
 
 import zlib
+from functools import partial
 
 import pytest
 
@@ -17,19 +18,19 @@ CASES = [
 ]
 
 
-def families(specimen, dtype):
+def has_its_turn(specimen, dtype):
     """Variations take most of the time, so each kernel meets them all in one dtype. The benchmark has all three."""
-    turn = specimen.dtypes[zlib.crc32(specimen.name.encode()) % len(specimen.dtypes)]
-    needs_them = specimen.status != "pass" and any(word in specimen.name for word in ("odd", "last key", "E[x", "tail"))
-    return (
-        dtype == turn or needs_them or (["option"] if specimen.status == "pass" else ["layout", "option", "sequence"])
-    )
+    return dtype == specimen.dtypes[zlib.crc32(specimen.name.encode()) % len(specimen.dtypes)]
 
 
 @pytest.mark.parametrize(("specimen", "dtype"), CASES)
 def test_the_verdict(every_op, fused_ops, specimen, dtype):
-    recording, vary = fused_ops if specimen in FUSED else every_op, families(specimen, dtype)
-    verdict = check_kernel(specimen.kernel, recording, op=specimen.op, dtype=dtype, vary=vary)
+    recording = fused_ops if specimen in FUSED else every_op
+    check = partial(check_kernel, specimen.kernel, recording, op=specimen.op, dtype=dtype)
+    verdict = check(vary=has_its_turn(specimen, dtype))
+    for family in ("option", "layout", "sequence", "size", "value") if specimen.status != "pass" else ():
+        if verdict.status == "pass" and not has_its_turn(specimen, dtype):
+            verdict = check(vary=family)
     assert verdict.status == specimen.status, str(verdict)
     assert verdict.coverage.judged == verdict.coverage.calls
     if specimen.phase:

@@ -153,6 +153,7 @@ def _is_garbage(probe: Tensor, excess: Excess, total: int) -> bool:
     return left > _GARBAGE or (total > _HALF_BITS and excess.bits < 2 and left > _GARBAGE / 4)
 
 
+@np.errstate(all="ignore")  # a wrong result may be infinite
 def _persists(probe: Tensor, excess: Excess) -> bool:
     again = probe.flatten().cpu().numpy()[excess.indices]
     return bool(np.linalg.norm(again - excess.errors) < _PERSISTS * np.linalg.norm(excess.errors))

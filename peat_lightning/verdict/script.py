@@ -27,6 +27,13 @@ MARK = "# Written by peat-lightning."
 _MOST_LITERAL_ELEMENTS = 96
 #: Enough to give each dtype's value back.
 _DIGITS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 9}
+_POISONED = """\
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)  # so that torch.empty gives NaN
+    try:
+{body}
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)"""
 _IMPORTS = {
     "sys.": "import sys",
     "import_module(": "from importlib import import_module",
@@ -69,6 +76,8 @@ class Script:
             for line in lines
         )
         body = textwrap.indent("\n".join([*loading, *opening, *wrapped]), "    ")
+        if self._finding.kind == "nonfinite":
+            body = _POISONED.format(body=textwrap.indent(body, "    "))
         imports = [line for word, line in _IMPORTS.items() if (re.search(word, body) if "|" in word else word in body)]
         finding = self._finding
         where = f" in {finding.layer}" if finding.layer else ""
@@ -110,11 +119,6 @@ class Script:
         )
 
     def _tensors(self) -> Iterator[str]:
-        yield (
-            "torch.use_deterministic_algorithms(True, warn_only=True)  # so that torch.empty gives NaN"
-            if self._finding.kind == "nonfinite"
-            else ""
-        )
         wanted = {operand.argument for operand in self._call.differentiable} if self._call.grad_outputs else set()
         for name, tensor in self._call.tensors.items():
             yield f"{self._names[name]} = {self._laid_out(tensor)}" + (
