@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu
+.PHONY: demo test slow gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m peat_lightning.recipes.quickstart
@@ -11,7 +11,10 @@ test: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
+
+slow: .venv/.installed
+	$(BIN)/pytest -n 2 -m slow
 
 gpu: .venv/.installed
 	$(BIN)/python benchmarks/gpu.py

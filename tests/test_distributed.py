@@ -32,11 +32,13 @@ def test_ddp_in_a_plain_loop_and_the_refusal_of_fsdp1(tmp_path):
     assert run(*TORCHRUN, SCRIPT, "loop", tmp_path).count("FSDP1 is not supported") == 2
 
 
+@pytest.mark.slow
 def test_ddp_spawn(tmp_path):
     run(sys.executable, SCRIPT, "spawn", tmp_path)
     assert len(list(tmp_path.rglob("peat_profile*.csv"))) == 2
 
 
+@pytest.mark.slow
 def test_playback_and_check_share_their_samples(golden, profile, every_op, tmp_path):
     run(*TORCHRUN, "-m", "peat_lightning", "playback", golden, "--out", tmp_path / "profile.parquet")
     pd.testing.assert_frame_equal(load_profile(tmp_path / "profile.parquet"), profile)

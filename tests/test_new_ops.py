@@ -207,6 +207,7 @@ def test_a_wrong_registration_is_refused_before_the_first_step(lightning, refere
         register_op(Gated, reference, name="linear")
 
 
+@pytest.mark.slow
 def test_the_worked_example_and_the_import_flag(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["custom_ops", "--out", str(tmp_path)])
     custom_ops.main()

@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_a_part_of_the_op_database_passes_and_shows_one_wrong_element():
     """In a process of its own, since importing the database freezes torch's global flags."""
     command = [sys.executable, ROOT / "benchmarks" / "op_database.py", "--seed", "0", "--part", "40", "--least", "0.9"]

@@ -37,7 +37,9 @@ for source, op, status, words in {cases!r}:
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_triton_and_liger(every_op, device):
     pytest.importorskip("liger_kernel")
     # In a process of its own, since Triton reads the variable when it is first imported.
@@ -61,6 +63,7 @@ def test_the_emulated_race(every_op, op, tmp_path):
     assert exit_codes(every_op, "gemm", op, tmp_path) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_opencl_race(every_op, tmp_path):
     cl = pytest.importorskip("pyopencl")
     try:
@@ -100,6 +103,7 @@ for name, family in CASES.items():
 """
 
 
+@pytest.mark.slow
 def test_kernels_that_others_wrote():
     """The two faults are Liger 0.8.7's."""
     pytest.importorskip("fla")

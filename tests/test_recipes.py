@@ -121,6 +121,7 @@ def test_a_gated_model_is_explained():
     assert "--model HuggingFaceTB/SmolLM2-135M" in message
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_and_reports(tmp_path, capsys):
     flags = [
         "t5",

@@ -23,15 +23,18 @@ def has_its_turn(specimen, dtype):
     return dtype == specimen.dtypes[zlib.crc32(specimen.name.encode()) % len(specimen.dtypes)]
 
 
+def is_as_expected(verdict, specimen):
+    phases = {finding.phase for finding in verdict.findings if finding.severity == specimen.status}
+    return verdict.status == specimen.status and (not specimen.phase or specimen.phase in phases)
+
+
 @pytest.mark.parametrize(("specimen", "dtype"), CASES)
 def test_the_verdict(every_op, fused_ops, specimen, dtype):
     recording = fused_ops if specimen in FUSED else every_op
     check = partial(check_kernel, specimen.kernel, recording, op=specimen.op, dtype=dtype)
     verdict = check(vary=has_its_turn(specimen, dtype))
     for family in ("option", "layout", "sequence", "size", "value") if specimen.status != "pass" else ():
-        if verdict.status == "pass" and not has_its_turn(specimen, dtype):
+        if not is_as_expected(verdict, specimen) and not has_its_turn(specimen, dtype):
             verdict = check(vary=family)
-    assert verdict.status == specimen.status, str(verdict)
+    assert is_as_expected(verdict, specimen), str(verdict)
     assert verdict.coverage.judged == verdict.coverage.calls
-    if specimen.phase:
-        assert specimen.phase in {finding.phase for finding in verdict.findings if finding.severity == specimen.status}
