@@ -167,8 +167,8 @@ def test_a_fused_loss_passes_after_few_draws_and_says_so():
     with tiles_of(4096):
         args = hidden, (weight / 5).detach().requires_grad_(), torch.arange(300) % 200
         verdict = check_kernel(FusedLinearCrossEntropy, reference=linear_cross_entropy, args=args, vary=False)
-    assert str(verdict).startswith("PASS  ")
-    assert "linear_cross_entropy float32: the worst element uses at most" in str(verdict)
+    title = "PASS  FusedLinearCrossEntropy against linear_cross_entropy float32: the worst element uses at most"
+    assert str(verdict).startswith(title)
 
 
 def test_a_call_that_overflows_is_inconclusive_in_tiles_too():
