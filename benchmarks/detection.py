@@ -14,12 +14,12 @@ import detection_figure
 import workloads
 from peat_lightning import Recording, check_kernel
 from peat_lightning.faults.strike import Strike, derive_seed
+from peat_lightning.faults.striking import corrupted, run_in_precision, run_phases
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import run
-from peat_lightning.profiler.striking import corrupted, run_in_precision, run_phases
-from peat_lightning.profiler.work import choose_device
 from peat_lightning.recording.reader import open_archive
 from peat_lightning.recording.tensors import checksum
+from peat_lightning.support.work import choose_device
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.references import reference_for
 from peat_lightning.verdict.subjects import from_recording

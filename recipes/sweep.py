@@ -5,9 +5,7 @@ Any other flag goes to the recipe. Run the same command again to go on after an 
 
 import argparse
 import json
-import math
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from itertools import count, islice, product
@@ -17,12 +15,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 from peat_lightning.recipes import options, sweep_figures
 
-from peat_lightning import Fault, PEATCallback, Window, campaign, correlations
+from peat_lightning import Fault, Window, campaign, correlations
 
 ERRORS, POSITIONS, PERCENTAGES = ("rv", "rz"), (1, 3, 5), (25, 50, 75)
 GOLDEN, MIN_CLEAN_RUNS = "golden", 3
-#: How many standard deviations of the clean seeds a run may fall behind its golden one.
-TOLERATED_DEVIATIONS = 3
 _OWN_FLAGS = ("--seed", "--fault", "--num-pos", "--window", "--golden", "--layers", "--observe", "--overwrite")
 
 
@@ -76,27 +72,6 @@ def by_campaign(recipe: Any, flags: list[str], seeds: Sequence[int], out: Path) 
     return {out / f"seed{row.seed}" / row.name: row.outcome for row in table.itertuples()}
 
 
-def without_campaign(recipe: Any, flags: list[str], seeds: Sequence[int], out: Path) -> dict[Path, str]:
-    """Finishes a sweep that has no campaign's records, and judges it by its final metrics alone."""
-    everything, block = list(trials(seeds)), recipe.first_block(recipe.parse([*flags, "--overwrite"]))
-    for trial in (trial for trial in everything if not (trial.folder(out) / "metrics.json").exists()):
-        shutil.rmtree(trial.folder(out), ignore_errors=True)
-        faults = [PEATCallback(trial.fault(block), seed=trial.seed)] if trial.error else []
-        train(recipe, flags, trial.folder(out), faults, trial.seed)
-    clean = pd.DataFrame([trial.metrics(out) for trial in everything if not trial.error])
-    return {t.folder(out): outcome(t.metrics(out), Trial(t.seed).metrics(out), clean) for t in everything}
-
-
-def outcome(run: dict[str, float], golden: dict[str, float], clean: pd.DataFrame) -> str:
-    tolerance = TOLERATED_DEVIATIONS * clean.std()
-    behind = run["loss"] - golden["loss"] > tolerance["loss"] or any(
-        golden[name] - run[name] > tolerance[name] for name in run if name != "loss"
-    )
-    if not math.isfinite(run["loss"]) or (behind and run["loss"] > 2 * clean["loss"].max()):
-        return "diverged"
-    return "degraded" if behind else "masked"
-
-
 def summarise(everything: Sequence[Trial], out: Path, outcomes: dict[Path, str]) -> None:
     clean = pd.DataFrame([trial.metrics(out) for trial in everything if not trial.error])
     rows, curves, spearman = [], [], []
@@ -134,9 +109,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"the sweep sets {taken[0]} itself; drop it")
     recipe = import_module(f"peat_lightning.recipes.{args.recipe}")
     options.claim(args.out, "sweep.json", [args.recipe, *flags])
-    is_older = any(args.out.glob("seed*")) and not (args.out / "campaign.json").exists()
     seeds = list(dict.fromkeys(args.seeds))
-    outcomes = (without_campaign if is_older else by_campaign)(recipe, flags, seeds, args.out)
+    outcomes = by_campaign(recipe, flags, seeds, args.out)
     if os.environ.get("RANK", "0") == "0":
         summarise(list(trials(seeds)), args.out, outcomes)
 

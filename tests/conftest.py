@@ -9,8 +9,8 @@ from hypothesis import settings
 
 from harness import TRAINERS, EveryOp, Harness, examples, seeded
 from peat_lightning import PlaybackRecorder, playback
-from peat_lightning.flags import read_flags
 from peat_lightning.ops.registry import OPS
+from peat_lightning.support.flags import read_flags
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -7,8 +7,8 @@ from scipy.stats import spearmanr
 
 from peat_lightning import classify, correlations, error_ranges
 from peat_lightning.analyzer.grouping import block_positions
-from peat_lightning.messages import PeatError
 from peat_lightning.profiler.profile import METRICS
+from peat_lightning.support.messages import PeatError
 
 
 def made_up(relative, *, op="linear", mean_to_top10=0.1, **columns):

@@ -30,8 +30,8 @@ from peat_lightning import (
     playback,
     register_op,
 )
-from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.recording import settings
+from peat_lightning.support.messages import PeatError, PeatWarning
 
 pytestmark = pytest.mark.usefixtures("own_registry", "own_folder")
 TOKENS = torch.randint(32, (2, 9), generator=torch.Generator().manual_seed(0))

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from harness import NEEDS_TORCH_2_9, same_bits, seeded
 from peat_lightning import assert_kernel, check_kernel, write_report
-from peat_lightning.messages import PeatError
+from peat_lightning.support.messages import PeatError
 from zoo import parts
 from zoo.fused import ATTENTION, math_form
 from zoo.parts import DTYPES, in_fp32, on_gradient

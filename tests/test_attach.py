@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from harness import BATCH, Net, cpu_scaler, examples, footprint, same_bits, scalars, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Swap, Window, attach, compare
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 from promises import assert_replays_to, check_promises
 
 BATCHES = list(DataLoader(examples(), BATCH)) * 2

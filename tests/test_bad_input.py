@@ -5,7 +5,7 @@ import torch
 
 from harness import Net, Stream, examples, same_bits, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from torch import nn
 
 from harness import Spy, examples, same_bits, seeded
 from peat_lightning import PEATCallback, PlaybackRecorder, Recording
-from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.recording import budget
-from peat_lightning.runtime.layers import ModelLayers
+from peat_lightning.runtime.intercept.layers import ModelLayers
+from peat_lightning.support.messages import PeatError, PeatWarning, format_bytes
 
 
 def deep():
@@ -126,7 +126,7 @@ def test_sizes_are_read_in_each_spelling(text, size):
 
 
 def test_sizes_are_written_in_binary_units():
-    assert [budget.format_bytes(size) for size in (0, 1023, 1536, 2**33)] == [
+    assert [format_bytes(size) for size in (0, 1023, 1536, 2**33)] == [
         "0 bytes",
         "1023 bytes",
         "1.5 KiB",

@@ -16,7 +16,7 @@ from peat_lightning import Fault, Window, campaign, random_faults
 from peat_lightning.campaigns import report
 from peat_lightning.campaigns.outcomes import CleanRuns
 from peat_lightning.campaigns.store import Record
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 from tiny_campaign import once, train
 
 SCRIPT = [sys.executable, tiny_campaign.__file__]

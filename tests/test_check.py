@@ -24,7 +24,7 @@ from peat_lightning import (
     check_kernel,
     write_report,
 )
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 from peat_lightning.verdict.crashes import DeviceError
 from test_ops import LAYERS
 from zoo import faulty, parts

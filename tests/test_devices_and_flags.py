@@ -19,8 +19,8 @@ from peat_lightning import (
     check_recording,
     playback,
 )
-from peat_lightning.flags import narrowing_flags, read_flags, write_flags
-from peat_lightning.messages import PeatError
+from peat_lightning.support.flags import narrowing_flags, read_flags, write_flags
+from peat_lightning.support.messages import PeatError
 from test_real_sizes import ATTENTION, drawn, reference_of, tiles_of
 from zoo import matrix_units as units
 from zoo.parts import Product, in_fp32, linear_through, split_k, truncated

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.faults.strike import Strike
+from peat_lightning.support.precisions import PRECISIONS
 
 seeds = st.integers(0, 2**53)
 shapes = st.lists(st.integers(2, 5), min_size=2, max_size=4)

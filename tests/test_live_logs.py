@@ -14,8 +14,8 @@ from torch import nn
 
 from harness import NET_LAYERS, TRAINERS, Net, Spy, examples, scalars, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window
-from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.profiler.profile_files import load_profile
+from peat_lightning.support.messages import PeatError, PeatWarning
 
 
 def test_precision_scores_agree_with_a_separate_calculation(lightning):

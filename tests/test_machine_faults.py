@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from harness import Net, same_bits, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, compare, playback
-from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.recording.format import MAX_JSON_BYTES
+from peat_lightning.support.messages import PeatError, PeatWarning
 
 FIXTURE = Path(__file__).with_name("fixtures") / "recording-v1"
 STEP = "steps/step00000001-rank0.json"
@@ -65,7 +65,12 @@ def test_a_folder_that_stops_being_writable(either, tmp_path):
 
 @pytest.mark.parametrize(
     "broken",
-    ["profiler.replay.score", "report.dashboard.spearman", "runtime.capture.checksum", "runtime.logs.SummaryWriter"],
+    [
+        "profiler.replay.score",
+        "report.dashboard.spearman",
+        "runtime.intercept.capture.checksum",
+        "runtime.live.logs.SummaryWriter",
+    ],
 )
 def test_an_error_of_ours_gives_one_warning(either, monkeypatch, broken):
     expected = either.fit(PEATCallback(Fault("rv"))).state
@@ -118,7 +123,7 @@ def mutable(tmp_path_factory):
 
 @settings(max_examples=400)
 @given(st.data())
-@pytest.mark.filterwarnings("ignore::peat_lightning.messages.PeatWarning")
+@pytest.mark.filterwarnings("ignore::peat_lightning.support.messages.PeatWarning")
 def test_a_mutated_manifest_opens_or_gets_a_clear_error(mutable, data):
     file = data.draw(st.sampled_from([STEP, STEP, STEP, "manifest.json"]))
     root = {"document": json.loads((FIXTURE / file).read_text())}

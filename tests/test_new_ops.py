@@ -18,9 +18,9 @@ from harness import HAS_TRANSFORMERS_5, Spy, examples, same_bits, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Swap, assert_kernel, playback, register_op
 from peat_lightning.budgets import blocked_attention
 from peat_lightning.budgets.answer import answer
-from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import run
+from peat_lightning.support.messages import PeatError, PeatWarning
 from zoo.fused import ATTENTION, math_form
 
 pytestmark = pytest.mark.usefixtures("own_registry")

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from harness import Spy, examples, replay_gradients, same_bits, seeded, top10
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording
-from peat_lightning.messages import PeatWarning
+from peat_lightning.support.messages import PeatWarning
 
 
 class FrozenBatchNorm(nn.BatchNorm2d):

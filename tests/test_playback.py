@@ -9,7 +9,7 @@ from harness import Spy, examples, seeded, top10
 from literal import literal_playback
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window, compare, playback
 from peat_lightning.faults.strike import ERRORS
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 from test_ops import LAYERS
 
 

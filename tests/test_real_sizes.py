@@ -12,9 +12,9 @@ from judging import tampered
 from peat_lightning import check_kernel
 from peat_lightning.budgets import attention, products, replayed, room, tiles
 from peat_lightning.budgets.taped import program, tape
-from peat_lightning.messages import PeatError
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import run
+from peat_lightning.support.messages import PeatError
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.references import reference_for
 from peat_lightning.verdict.subjects import ReferenceOp, from_example

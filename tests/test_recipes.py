@@ -14,7 +14,7 @@ import tiny
 from harness import HAS_TRANSFORMERS_5, scalars
 from peat_lightning import Recording, error_ranges, playback
 from peat_lightning.campaigns.outcomes import OUTCOMES
-from peat_lightning.runtime.layers import ModelLayers
+from peat_lightning.runtime.intercept.layers import ModelLayers
 
 pytest.importorskip("datasets")
 
@@ -152,38 +152,9 @@ def test_a_sweep_resumes_and_reports(tmp_path, capsys):
     sweep.main(flags)
     assert capsys.readouterr().out.count("Validation:") == 2
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out/sweep.csv"), first)
-
-    # A sweep from before there were campaigns keeps its finished runs too.
-    for path in (
-        tmp_path / "out/campaign.json",
-        tmp_path / "out/seed0/rv-1-25/metrics.json",
-        *tmp_path.rglob("run.json"),
-    ):
-        path.unlink()
-    sweep.main(flags)
-    assert capsys.readouterr().out.count("Validation:") == 1
-    pd.testing.assert_frame_equal(
-        *(t.drop(columns="outcome") for t in (pd.read_csv(tmp_path / "out/sweep.csv"), first))
-    )
     assert {"figure10.png", "figure16.png"} <= {path.name for path in (tmp_path / "out").iterdir()}
     with pytest.raises(ValueError, match="other settings"):
         sweep.main([*flags, "--lr", "1"])
-
-
-@pytest.mark.parametrize(
-    ("loss", "accuracy", "expected"),
-    [
-        (1.25, 0.78, "masked"),
-        (0.5, 0.9, "masked"),
-        (1.4, 0.8, "degraded"),
-        (1, 0.7, "degraded"),
-        (2.5, 0.1, "diverged"),
-        (float("nan"), 0.1, "diverged"),
-    ],
-)
-def test_outcomes_are_judged_against_the_clean_spread(loss, accuracy, expected):
-    clean = pd.DataFrame({"loss": [0.9, 1.0, 1.1], "accuracy": [0.79, 0.8, 0.81]})
-    assert sweep.outcome({"loss": loss, "accuracy": accuracy}, {"loss": 1.0, "accuracy": 0.8}, clean) == expected
 
 
 def test_the_demo_shows_a_hurt_run_and_then_a_caught_bug(tmp_path, monkeypatch, capsys, caplog):

@@ -10,9 +10,9 @@ from torch import nn
 
 from harness import Net, Spy, examples, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording
-from peat_lightning.messages import PeatError
 from peat_lightning.recording import background, spool
 from peat_lightning.recording.spool import Spool
+from peat_lightning.support.messages import PeatError
 
 
 class Attention(nn.Module):

@@ -7,8 +7,8 @@ import pytest
 
 from harness import Net, examples, same_bits, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window
-from peat_lightning.messages import PeatError, PeatWarning
 from peat_lightning.profiler.profile_files import load_profile
+from peat_lightning.support.messages import PeatError, PeatWarning
 
 
 class Interruptible(Net):

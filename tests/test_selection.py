@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peat_lightning.names import slug
-from peat_lightning.selection import select
+from peat_lightning.support.names import slug
+from peat_lightning.support.selection import select
 
 LAYERS = ["conv1", "layer1.0.conv1", "layer1.0.bn1", "layer10.0.conv1", "head.fc", "odd[0]", "x.odd[1]"]
 

@@ -29,8 +29,8 @@ from harness import (
     seeded,
 )
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window, assert_kernel, playback
-from peat_lightning.flags import full_fp32
-from peat_lightning.messages import PeatWarning
+from peat_lightning.support.flags import full_fp32
+from peat_lightning.support.messages import PeatWarning
 from promises import assert_replays_to, check_promises
 
 

@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from peat_lightning.faults.slices import Slicer
 from peat_lightning.faults.strike import Strike
-from peat_lightning.ops.conv_products import by_products
+from peat_lightning.faults.striking import run_phases
+from peat_lightning.ops.builtin.conv_products import by_products
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import run
-from peat_lightning.profiler.slices import Slicer
-from peat_lightning.profiler.striking import run_phases
 
 
 def normal(seed):

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import stored_formats
 from harness import replay_gradients
 from peat_lightning import PlaybackRecorder, Recording, check_kernel, check_recording
-from peat_lightning.messages import PeatWarning
 from peat_lightning.recording.format import VERSION
+from peat_lightning.support.messages import PeatWarning
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

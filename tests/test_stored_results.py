@@ -27,7 +27,7 @@ from peat_lightning import (
     check_recording,
     compare,
 )
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 from test_ops import LAYERS
 from test_setups import SETUPS
 from zoo import parts

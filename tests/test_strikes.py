@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from command import peat
 from harness import Net, Spy, examples, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window, attach, compare, write_report
-from peat_lightning.messages import PeatError, PeatWarning
-from peat_lightning.runtime import strike_log
+from peat_lightning.runtime.inject import strike_log
+from peat_lightning.support.messages import PeatError, PeatWarning
 
 STEP_3 = Window.steps(3, 4)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from peat_lightning import PEATCallback, PlaybackRecorder, Swap, assert_kernel, attach, check_kernel
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 from zoo.public_bugs import KINDS, PUBLIC, drawn, gated
 
 BUGS = PUBLIC | KINDS

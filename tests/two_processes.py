@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from harness import BATCH, Fitted, Harness, LightningModel, Net, cross_entropy, examples, same_bits, seeded
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, attach, check_recording
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 from promises import assert_replays_to, check_promises, first_outputs
 
 

@@ -15,7 +15,7 @@ from lightning.pytorch import Callback
 
 from harness import EveryOp, Harness, examples, same_bits, seeded
 from peat_lightning import PEATCallback, PlaybackRecorder, Recording
-from peat_lightning.messages import PeatError, PeatWarning
+from peat_lightning.support.messages import PeatError, PeatWarning
 
 
 class Reports(Callback):

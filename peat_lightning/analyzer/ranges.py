@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from peat_lightning.analyzer.grouping import block_positions, error_keys, kinds
-from peat_lightning.messages import require_choice
 from peat_lightning.profiler.profile import require_columns
+from peat_lightning.support.messages import require_choice
 
 _LEVELS = {"layer": ["layer", "op"], "op": ["op"], "block": ["block", "position", "op"]}
 

@@ -6,18 +6,15 @@ import torch
 
 from peat_lightning.budgets.blocked_attention import BlockedAttention
 from peat_lightning.budgets.replayed import exact_results
-from peat_lightning.ops.attention import Attention
+from peat_lightning.ops.builtin.attention import Attention
 from peat_lightning.ops.call import Call, Operand, Results
 from peat_lightning.ops.op import OUTPUT, BuiltinOp
 from peat_lightning.ops.running import run
-
-
-def fp64_device(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "mps" else device  # it has no FP64
+from peat_lightning.support.tensors import fp64_device
 
 
 def widened(call: Call) -> Call:
-    return call.to(torch.float64, fp64_device(call.input.device))
+    return call.to(torch.float64, fp64_device(call.device))
 
 
 def answer(call: Call, operands: Sequence[Operand] | None = None) -> Results:
@@ -39,5 +36,5 @@ def _of_any_function(call: Call, operands: Sequence[Operand]) -> Results:
     """It may cast to FP32 inside, so its ATen calls are widened. One that draws random numbers just runs."""
     if call.random_state is not None:
         return run(widened(call), operands)
-    narrow = call.to(torch.float32, fp64_device(call.input.device))
+    narrow = call.to(torch.float32, fp64_device(call.device))
     return exact_results(lambda: run(call if torch.float64 in call.dtypes else narrow, operands))

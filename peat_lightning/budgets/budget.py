@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.tiles import HOST_TILE, Where, blocks, flat_positions, tile_size
-from peat_lightning.randomness import SUBSAMPLE_STRIDE
+from peat_lightning.support.randomness import SUBSAMPLE_STRIDE
 
 FP32_UNIT = 2.0**-24
 _WITNESSES = 8192

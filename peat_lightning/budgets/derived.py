@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from peat_lightning.budgets.answer import answer, fp64_device, widened
+from peat_lightning.budgets.answer import answer, widened
 from peat_lightning.budgets.attention import attention_cuts, attention_terms
 from peat_lightning.budgets.budget import Terms, Tile
 from peat_lightning.budgets.norms import norm_terms
@@ -15,14 +15,14 @@ from peat_lightning.budgets.plain_arithmetic import plain_arithmetic
 from peat_lightning.budgets.products import product_terms
 from peat_lightning.budgets.rounding import Rounding
 from peat_lightning.budgets.tiles import Cut, Grid, tile_size
-from peat_lightning.ops.attention import Attention
+from peat_lightning.ops.builtin.attention import Attention
+from peat_lightning.ops.builtin.conv import Conv
+from peat_lightning.ops.builtin.linear import Linear
+from peat_lightning.ops.builtin.norm import Norm
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.conv import Conv
-from peat_lightning.ops.linear import Linear
-from peat_lightning.ops.norm import Norm
 from peat_lightning.ops.op import OUTPUT, Op
-from peat_lightning.ops.reach import independent_axes
 from peat_lightning.ops.running import run
+from peat_lightning.support.tensors import fp64_device
 
 #: From a tile of a call in FP64, and the whole call, to the terms of each of its results.
 Derivation = Callable[[Call, Call, Rounding], dict[str, Terms]]
@@ -54,7 +54,7 @@ class TiledCall:
         self.output_shape = self._shapes[OUTPUT] = self._output_shape(cuts)
         # The larger gradient is finished first, and only the smaller is held whole.
         cuts.sort(key=lambda cut: -sum(call[name].numel() for name in cut.dims if name in call.tensors))
-        self.grid = Grid(self._shapes, cuts, tile_size(fp64_device(call.input.device)))
+        self.grid = Grid(self._shapes, cuts, tile_size(fp64_device(call.device)))
 
     def tiles(self, call: Call, rounding: Rounding, others: Sequence[Call] = ()) -> Iterator[tuple[Tile, list[Tensor]]]:
         """`call` may want fewer gradients than the whole. With each tile come the answers there of the `others`."""
@@ -63,7 +63,7 @@ class TiledCall:
         arguments = {operand.gradient: operand.argument for operand in call.operands}
         held: dict[tuple[str, str], _Partial] = {}
         for cell in grid:
-            with plain_arithmetic(call.input.device):
+            with plain_arithmetic(call.device):
                 found = derive(widened(_part(call, grid, cell)), self.call, rounding)
                 further = [answer(_part(other, grid, cell)) for other in others]
             for name, terms in found.items():
@@ -81,7 +81,7 @@ class TiledCall:
         if self.call.grad_output is not None:
             return self.call.grad_output.shape
         smallest = _part(self.call, Grid(self._shapes, cuts, most=sys.maxsize), [range(1)] * len(cuts))
-        with plain_arithmetic(self.call.input.device):
+        with plain_arithmetic(self.call.device):
             shape = list(run(self.call.op.replayable(smallest).to(torch.float32))[OUTPUT].shape)
         for cut in cuts:
             shape[cut.dims[OUTPUT]] *= cut.length
@@ -89,7 +89,7 @@ class TiledCall:
 
 
 def _independent_cuts(call: Call) -> Iterator[Cut]:
-    for axis in (axis for axis in independent_axes(call) if OUTPUT in axis.dims):
+    for axis in (axis for axis in call.op.independent_axes(call) if OUTPUT in axis.dims):
         for dims in zip(*axis.dims.values(), strict=True):
             own = dict(zip(axis.dims, dims, strict=True))
             first = next(name for name in own if name in call.tensors)

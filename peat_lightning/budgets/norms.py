@@ -14,8 +14,8 @@ from torch import Tensor
 from peat_lightning.budgets.answer import answer
 from peat_lightning.budgets.budget import FP32_UNIT, Budget, Terms
 from peat_lightning.budgets.rounding import Rounding
+from peat_lightning.ops.builtin.norm import Norm, NormLayout
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.norm import Norm, NormLayout
 from peat_lightning.ops.op import OUTPUT
 from peat_lightning.ops.running import Pass
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from peat_lightning.flags import full_fp32
-from peat_lightning.torch_names import without_autocast, without_libraries
+from peat_lightning.support.flags import full_fp32
+from peat_lightning.support.torch_names import without_autocast, without_libraries
 
 _DENORMAL = 1e-40
 

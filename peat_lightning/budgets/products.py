@@ -9,8 +9,8 @@ from peat_lightning.budgets.answer import answer
 from peat_lightning.budgets.budget import Budget, Terms
 from peat_lightning.budgets.fp32_range import held_by_fp32, scale_toward
 from peat_lightning.budgets.rounding import Rounding
+from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.conv import Conv
 from peat_lightning.ops.op import OUTPUT
 from peat_lightning.ops.running import run
 

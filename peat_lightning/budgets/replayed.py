@@ -18,7 +18,8 @@ from peat_lightning.budgets.taped.survey import Survey
 from peat_lightning.budgets.taped.tally import FIRST_DRAWS, Tally
 from peat_lightning.budgets.taped.tape import UNWRITTEN, Tape, Unreplayable
 from peat_lightning.budgets.tiles import tile_size
-from peat_lightning.messages import listing
+from peat_lightning.support.messages import listing
+from peat_lightning.support.tensors import as_real
 
 __all__ = ["Replayed", "Unreplayable", "exact_results"]
 
@@ -141,7 +142,7 @@ class Replayed:
                 results = self._program.run(Rounded(self._survey, noise, self._program.outermost))
                 while results:
                     name, rows = results.popitem()
-                    tallies[name].add(_as_real(rows), batch)
+                    tallies[name].add(as_real(rows), batch)
                     del rows  # before the next draw
 
 
@@ -157,16 +158,11 @@ def _taped(run: Callable[[], dict[str, Tensor]], dtype: torch.dtype | None) -> t
     return nominal, Program(tape, places)
 
 
-def _as_real(values: Tensor) -> Tensor:
-    """A complex result gains a last axis of length two."""
-    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-
-
 def _answers(program: Program, arithmetic: Exact, nominal: dict[str, Tensor]) -> dict[str, Tensor]:
     with undisturbed(torch.device("cpu")):  # no flag of a device's touches FP64
-        answers = {name: _as_real(rows)[0].double().contiguous() for name, rows in program.run(arithmetic).items()}
+        answers = {name: as_real(rows)[0].double().contiguous() for name, rows in program.run(arithmetic).items()}
     if any(call.name in UNWRITTEN for call, _ in program.steps):
-        unseen = [name for name, answer in answers.items() if (answer.isnan() & ~_as_real(nominal[name]).isnan()).any()]
+        unseen = [name for name, answer in answers.items() if (answer.isnan() & ~as_real(nominal[name]).isnan()).any()]
         if unseen:
             raise Unreplayable(
                 f"the reference makes {listing(unseen)} from an empty tensor that no PyTorch op fills, as a Triton "

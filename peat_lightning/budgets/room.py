@@ -3,8 +3,7 @@
 import psutil
 import torch
 
-from peat_lightning.messages import PeatError
-from peat_lightning.recording.budget import format_bytes
+from peat_lightning.support.messages import PeatError, format_bytes
 
 #: A smaller need is not worth asking the system about.
 _NEGLIGIBLE = 2**28

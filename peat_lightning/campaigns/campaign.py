@@ -18,9 +18,9 @@ from peat_lightning.campaigns.report import write_campaign_report
 from peat_lightning.campaigns.running import Train, run_job
 from peat_lightning.campaigns.store import GOLDEN, Job, Record, claim
 from peat_lightning.faults.fault import Fault
-from peat_lightning.messages import PeatError, listing, log, require_integer, warn
-from peat_lightning.names import slug
 from peat_lightning.profiler.profile_files import write_csv
+from peat_lightning.support.messages import PeatError, listing, log, require_integer, warn
+from peat_lightning.support.names import slug
 
 #: Fewer clean runs have no spread to speak of.
 LEAST_CLEAN_RUNS = 3

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 
 from peat_lightning.campaigns.store import Record
-from peat_lightning.runtime.warning_signs import SOON, Signs
+from peat_lightning.runtime.live.warning_signs import SOON, Signs
 
 NOT_FIRED, CRASHED, MASKED, BENIGN = "not_fired", "crashed", "masked", "benign"
 NONFINITE = IMMEDIATE, SHORT_TERM = "immediate_nonfinite", "short_term_nonfinite"

@@ -9,11 +9,11 @@ from torch import nn
 from peat_lightning.faults.fault import Fault
 from peat_lightning.faults.strike import PHASES, RESULT
 from peat_lightning.faults.window import Window
-from peat_lightning.messages import PeatError, require_choice, require_integer
 from peat_lightning.ops.op import BuiltinOp
-from peat_lightning.runtime.layers import ModelLayers
-from peat_lightning.runtime.recognition import Layer
-from peat_lightning.selection import Names, as_names
+from peat_lightning.runtime.intercept.layers import ModelLayers
+from peat_lightning.runtime.intercept.recognition import Layer
+from peat_lightning.support.messages import PeatError, require_choice, require_integer
+from peat_lightning.support.selection import Names, as_names
 
 
 def random_faults(

@@ -12,7 +12,7 @@ from peat_lightning.campaigns.outcomes import BENIGN, CRASHED, LATENT, MASKED, N
 from peat_lightning.campaigns.store import Record
 from peat_lightning.report import page
 from peat_lightning.report.drawing import Picture, grid, label, legend
-from peat_lightning.runtime.warning_signs import SOON, Signs
+from peat_lightning.runtime.live.warning_signs import SOON, Signs
 
 _HARMFUL = (*NONFINITE, *LATENT, CRASHED)
 _COLOURS = dict(

@@ -15,7 +15,7 @@ import torch
 from peat_lightning.campaigns.store import Job, Record
 from peat_lightning.campaigns.watcher import Watcher
 from peat_lightning.faults.fault import Fault
-from peat_lightning.messages import PeatError, PeatWarning, log, one_line
+from peat_lightning.support.messages import PeatError, PeatWarning, log, one_line
 from peat_lightning.trainers.peat_callback import PEATCallback
 from peat_lightning.verdict.crashes import supervised
 

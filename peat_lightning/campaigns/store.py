@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from peat_lightning.faults.fault import Fault
-from peat_lightning.messages import PeatError, one_line
+from peat_lightning.support.messages import PeatError, one_line
 
 GOLDEN = "golden"
 MARK, _RECORD, _VERSION = "campaign.json", "run.json", 1

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from peat_lightning.campaigns.store import Record
 from peat_lightning.faults.fault import Fault
-from peat_lightning.messages import PeatError
-from peat_lightning.recording.format import StepEntry
 from peat_lightning.recording.tensors import checksum, host_values
-from peat_lightning.runtime.active_faults import ActiveFault
-from peat_lightning.runtime.layers import ModelLayers
+from peat_lightning.runtime.inject.active_faults import ActiveFault
+from peat_lightning.runtime.intercept.handling import Plan
+from peat_lightning.runtime.intercept.layers import ModelLayers
+from peat_lightning.runtime.live.warning_signs import largest_magnitude, warning_signs
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.session import Origin, Session
-from peat_lightning.runtime.warning_signs import largest_magnitude, warning_signs
-from peat_lightning.torch_names import in_backward_pass, tree_leaves
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.torch_names import in_backward_pass, tree_leaves
 from peat_lightning.trainers.callback import TrainerCallback
 
 
@@ -45,21 +45,19 @@ class Watcher(TrainerCallback):
 class _Watch(Session):
     """The loss is whatever single number the run calls `backward` on, so that no trainer has to hand it over."""
 
-    on_failure = "a step could not be watched"
-
     def __init__(self, run: Run, origin: Origin, record: Record) -> None:
-        super().__init__(run, origin, None, (0,))
-        self.observed, self.observing, self._record = [], False, record
+        super().__init__(run, origin)
+        self.observed, self._record = [], record
         self._listening = ExitStack()
         self._losses: list[Tensor] = []
 
     def expects(self, position: Position) -> bool:
         return True
 
-    def begin(self, position: Position, batch: Any) -> None:
-        super().begin(position, batch)
+    def plans(self, position: Position, batch: Any) -> list[Plan]:
         listener = partial(self._backward, torch.autograd.backward)
         self._listening.enter_context(patch.object(torch.autograd, "backward", listener))
+        return []
 
     def release(self) -> None:
         self._listening.close()
@@ -96,9 +94,3 @@ class _Watch(Session):
         tensors = (value for value in self.run.model.state_dict().values() if isinstance(value, Tensor))
         digests = "".join(checksum(host_values(tensor)) for tensor in tensors) if finished else None
         self._record.weights = digests and xxhash.xxh3_128_hexdigest(digests.encode())
-
-    def commit(self, step: StepEntry) -> None:
-        """It captures nothing."""
-
-    def discard(self) -> None:
-        """It captures nothing."""

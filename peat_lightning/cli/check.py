@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rich.console import Console
 
 from peat_lightning.cli.supervisor import Crash, Tell, supervise
-from peat_lightning.messages import PeatError
+from peat_lightning.support.messages import PeatError
 
 EXIT_CODES = {"pass": 0, "imprecise": 1, "fail": 1, "inconclusive": 3}
 _COLOURS = {"pass": "green", "imprecise": "yellow", "fail": "red", "inconclusive": "yellow"}

@@ -13,10 +13,10 @@ from peat_lightning.cli.imports import load_function, load_module
 from peat_lightning.cli.outputs import Outputs
 from peat_lightning.cli.supervisor import Crash, Tell
 from peat_lightning.cli.terminal import as_json, shared_work
-from peat_lightning.messages import PeatError, listing, one_line, warn
-from peat_lightning.names import printable
 from peat_lightning.ops.trees import map_leaves
-from peat_lightning.progress import is_leader
+from peat_lightning.support.messages import PeatError, listing, one_line, warn
+from peat_lightning.support.names import printable
+from peat_lightning.support.progress import is_leader
 from peat_lightning.verdict.check import check_kernel
 from peat_lightning.verdict.check_recording import check_recording
 from peat_lightning.verdict.crashes import DeviceError, watchdog

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from peat_lightning.messages import PeatError, listing, one_line
+from peat_lightning.support.messages import PeatError, listing, one_line
 
 
 def load_module(source: str) -> ModuleType:

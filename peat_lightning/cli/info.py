@@ -6,13 +6,12 @@ from pathlib import Path
 import pandas as pd
 
 from peat_lightning.cli.terminal import console, print_json, print_table
-from peat_lightning.messages import PeatError, describe_coverage, listing
-from peat_lightning.names import printable
-from peat_lightning.progress import progress_bar
 from peat_lightning.recording.archive import Archive
-from peat_lightning.recording.budget import format_bytes
 from peat_lightning.recording.format import TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor
+from peat_lightning.support.messages import PeatError, describe_coverage, format_bytes, listing
+from peat_lightning.support.names import printable
+from peat_lightning.support.progress import progress_bar
 
 
 def show_info(path: Path, *, as_json: bool) -> None:
@@ -20,14 +19,21 @@ def show_info(path: Path, *, as_json: bool) -> None:
     manifest, layers, damaged = recording.manifest, _layers(recording), _damaged(recording)
     if as_json:
         fields = {name: getattr(manifest, name) for name in ("version", "faults", "left_out", "environment")}
-        fields |= {"covered": manifest.covered, "uncovered": manifest.uncovered}
+        fields |= {name: getattr(manifest, name) for name in ("covered", "uncovered", "compiled", "nonfinite_loss_at")}
         contents = {"nbytes": recording.nbytes, "steps": recording.step_numbers, "layers": layers, "damaged": damaged}
         print_json({"path": path, **fields, **contents})
     else:
         _print_lines(
             f"{path}: format version {manifest.version}, {format_bytes(recording.nbytes)}",
             f"steps: {listing(recording.step_numbers, most=20) or 'none finished yet'}",
-            f"faults: {'; '.join(manifest.faults) or 'none, so it is a golden run'}",
+            f"faults: {'; '.join(manifest.faults) or 'none'}"
+            + (
+                ", so it is a golden run"
+                if not manifest.flaws
+                else ""
+                if manifest.faults
+                else f", but {manifest.flaws[0]}"
+            ),
             "made with: " + ", ".join(f"{name} {value}" for name, value in manifest.environment.items()),
         )
         if manifest.covered is not None:

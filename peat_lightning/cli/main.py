@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from peat_lightning import __version__
-from peat_lightning.messages import one_line, print_warnings
+from peat_lightning.support.messages import one_line, print_warnings
 
 USAGE_ERROR = 2
 

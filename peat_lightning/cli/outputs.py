@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from peat_lightning.cli.terminal import console
-from peat_lightning.messages import PeatError
-from peat_lightning.names import printable
 from peat_lightning.recording.reader import open_archive
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.names import printable
 
 if TYPE_CHECKING:
     import pandas as pd

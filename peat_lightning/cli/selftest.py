@@ -11,12 +11,12 @@ from torch import Tensor
 from peat_lightning import __version__
 from peat_lightning.cli.check import EXIT_CODES
 from peat_lightning.cli.terminal import print_json
-from peat_lightning.flags import narrowing_flags
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import graft
-from peat_lightning.profiler.work import choose_device
-from peat_lightning.progress import progress_bar
-from peat_lightning.randomness import own_generator
+from peat_lightning.support.flags import narrowing_flags
+from peat_lightning.support.progress import progress_bar
+from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.work import choose_device
 from peat_lightning.verdict.check import check_kernel
 from peat_lightning.verdict.verdict import NOTE
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from peat_lightning.messages import PeatError, one_line, print_warnings
+from peat_lightning.support.messages import PeatError, one_line, print_warnings
 
 #: Told what the kernel is about to run on, and None when it has come back.
 Tell = Callable[[str | None], None]

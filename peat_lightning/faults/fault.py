@@ -6,11 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from peat_lightning.faults.corruption import CORRUPTIONS
-from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.faults.strike import CUSTOM, ERRORS, PHASES, RESULT, CustomError
 from peat_lightning.faults.window import Window
-from peat_lightning.messages import PeatError, listing, require_choice, require_integer
-from peat_lightning.selection import Names, as_names
+from peat_lightning.support.messages import PeatError, listing, require_choice, require_integer
+from peat_lightning.support.precisions import PRECISIONS
+from peat_lightning.support.selection import Names, as_names
 
 _PAPER_OPERANDS = {
     "fwd": ("weight", "activation", RESULT),

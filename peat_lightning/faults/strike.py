@@ -9,9 +9,9 @@ import xxhash
 from torch import Tensor
 
 from peat_lightning.faults.corruption import CORRUPTIONS, put, ravel, take, unravel
-from peat_lightning.faults.precision import PRECISIONS
-from peat_lightning.messages import PeatError
-from peat_lightning.randomness import own_randomness
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.precisions import PRECISIONS
+from peat_lightning.support.randomness import own_randomness
 
 PHASES = ("fwd", "input_grad", "weight_grad")
 ERRORS = (*PRECISIONS, *CORRUPTIONS)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from peat_lightning.faults.fault import check_scope
 from peat_lightning.faults.window import Window
-from peat_lightning.messages import PeatError
+from peat_lightning.support.messages import PeatError
 
 
 @dataclass(frozen=True, repr=False)

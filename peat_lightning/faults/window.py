@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-from peat_lightning.messages import PeatError, require_choice, require_integer, warn
+from peat_lightning.support.messages import PeatError, require_choice, require_integer, warn
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.trees import Slot, map_leaves
+from peat_lightning.support.randomness import RandomState
 
 if TYPE_CHECKING:
     from peat_lightning.ops.op import Op
@@ -57,8 +58,8 @@ class Call:
     grad_outputs: Mapping[str, Tensor] = field(default_factory=dict)
     loss_scale: float = 1.0
     autocast: torch.dtype | None = None
-    #: If the op draws random numbers, the generator's state before it.
-    random_state: Tensor | None = None
+    #: If the op draws random numbers, the generators' state before it.
+    random_state: RandomState | None = None
     #: Operands that get no gradient, even if the op's would always have one.
     constants: frozenset[str] = frozenset()
 
@@ -88,9 +89,14 @@ class Call:
 
     @cached_property
     def input(self) -> Tensor:
-        """It gives the call its dtype and device: the first floating tensor that is no parameter, if there is one."""
+        """It gives the call its dtype: the first floating tensor that is no parameter, if there is one."""
         ranked = sorted(self.operands, key=lambda operand: operand.phase != "input_grad")
         return self[ranked[0].argument] if ranked else next(iter(self.tensors.values()))
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Some tensors of a call on an accelerator may lie on the CPU, as the `lengths` of a packed sequence must."""
+        return next((tensor.device for tensor in self.tensors.values() if not tensor.is_cpu), self.input.device)
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -113,7 +119,7 @@ class Call:
         return function(*self.args, **self.kwargs)
 
     def phase_of(self, result: str) -> str:
-        return next((operand.phase for operand in self.operands if operand.gradient == result), "fwd")
+        return self.op.phase_of(result, self)
 
     def produced_by(self, phases: Collection[str]) -> list[Operand]:
         """The operands whose gradients a fault in these phases changes. The bias's belongs to no fault."""
@@ -137,7 +143,7 @@ class Call:
         """Every floating tensor in `dtype`, with autocast off."""
 
         def cast(tensor: Tensor) -> Tensor:
-            moved = tensor.to(device or tensor.device)
+            moved = tensor if tensor.is_cpu else tensor.to(device or tensor.device)
             return moved.to(dtype) if tensor.is_floating_point() else moved
 
         return self.map(cast).but(autocast=None)

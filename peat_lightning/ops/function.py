@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from peat_lightning.messages import PeatError
 from peat_lightning.ops.blueprint import Blueprint, enclosed_functions
 from peat_lightning.ops.call import GRAD_OUTPUT, Call, Form, Operand
 from peat_lightning.ops.op import Op, Site
 from peat_lightning.ops.trees import Slot, map_leaves
+from peat_lightning.support.messages import PeatError
 
 #: The argument that holds the module, in a call of a whole module.
 SELF = "self"

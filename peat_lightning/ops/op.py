@@ -1,20 +1,18 @@
 """An op says what a function is: how it is called, what its operands are, and how to compute it.
 
-A built-in op is listed in `registry.py`, and `runtime/finders.py` finds it in a model. Its other jobs are optional:
-`ops/reach.py` says what one element can reach, `budgets/derived.py` says how it rounds, and
-`verdict/variations/op_contracts.py` varies it further.
+A built-in op is one file in `builtin/`. It may also have a derived budget, which is only faster than the replayed one.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from peat_lightning.ops.call import GRAD_OUTPUT, Call, Form, Operand, Results
 from peat_lightning.ops.shapes import row_axes
-from peat_lightning.torch_names import is_on_autocast_list
+from peat_lightning.support.torch_names import is_on_autocast_list
 
 #: The output of an op that returns one tensor, as every built-in op does.
 OUTPUT = "O"
@@ -27,9 +25,20 @@ BIAS = Operand("bias", "bias", "dB", "weight_grad", strikable=False)
 Site = tuple[str, str]
 
 
+class Axis(NamedTuple):
+    """Along it, the op splits into parts that are computed apart from each other."""
+
+    #: The dimensions that it spans in each argument that it runs through, and under `OUTPUT` in O and dO.
+    dims: Mapping[str, tuple[int, ...]]
+    #: Settings that must equal the number of parts.
+    counted_by: tuple[str, ...] = ()
+
+
 class Op(ABC):
     name: str
     function: Callable[..., Any]
+    #: The class in `torch.nn` whose `forward` calls the function. The callbacks choose such ops by default.
+    layer: type[nn.Module] | None = None
     #: The name of what it returns, with which the name of each output starts.
     output = OUTPUT
     #: Whether a kernel may reach the tensors that `function` reads beside its arguments.
@@ -57,6 +66,13 @@ class Op(ABC):
     def shortcut(self, call: Call, wanted: Collection[str]) -> Results | None:
         """These results without autograd, if there is a faster way to them. It may sum in another order."""
         return None
+
+    def independent_axes(self, call: Call) -> Iterator[Axis]:
+        """They say what one element of an operand can reach. With none, it can reach every result."""
+        return iter(())
+
+    def phase_of(self, result: str, call: Call) -> str:
+        return next((operand.phase for operand in call.operands if operand.gradient == result), "fwd")
 
     def replayable(self, call: Call) -> Call:
         """The call without what cannot be repeated, such as dropout."""

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from peat_lightning.messages import PeatError, listing
 from peat_lightning.ops.call import Call, Form
 from peat_lightning.ops.function import FunctionOp, call_module, module_signature, plain_function, signature
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.registry import OPS
+from peat_lightning.support.messages import PeatError, listing
 
 
 def register_op(

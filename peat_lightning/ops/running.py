@@ -9,7 +9,7 @@ from torch import Tensor
 
 from peat_lightning.ops.call import Call, Operand, Results
 from peat_lightning.ops.trees import named_tensors
-from peat_lightning.randomness import drawing_from
+from peat_lightning.support.randomness import own_randomness
 
 
 def current_autocast(device: torch.device) -> torch.dtype | None:
@@ -61,8 +61,8 @@ class Pass:
     ) -> None:
         """`operands` get gradients. Those that are `writable` are passed as `copy` makes them, and so as no leaves."""
         self._leaves = {operand.gradient: call[operand.argument].requires_grad_() for operand in operands}
-        self._device = device = call.input.device
-        drawing = nullcontext() if call.random_state is None else drawing_from(call.random_state, device)
+        self._device = device = call.device
+        drawing = nullcontext() if call.random_state is None else own_randomness(device, call.random_state)
         with torch.set_grad_enabled(bool(operands)), under_autocast(device, call.autocast), drawing:
             #: What the function was given.
             self.call = call.replace({name: copy(call[name]) for name in writable}) if writable else call

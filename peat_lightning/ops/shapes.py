@@ -1,21 +1,13 @@
-"""Shapes that several ops share: cropping to odd sizes, and the names of dimensions."""
+"""Shapes that several ops share: cropping, and the names of dimensions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
-
-
-def odd(size: int) -> int:
-    return size - 1 if size % 2 == 0 and size > 0 else size
 
 
 def crop(tensor: Tensor | None, sizes: Sequence[int]) -> Tensor | None:
     """The leading part of each of the first dimensions."""
     return None if tensor is None else tensor[tuple(slice(size) for size in sizes)].contiguous()
-
-
-def odd_sizes(sizes: Iterable[int]) -> list[int]:
-    return [odd(size) for size in sizes]
 
 
 def row_axes(tensor: Tensor, columns: int) -> dict[str, int]:

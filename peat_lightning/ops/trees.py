@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from peat_lightning.messages import PeatError
-from peat_lightning.torch_names import tree_flatten, tree_unflatten
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.torch_names import tree_flatten, tree_unflatten
 
 MAX_DEPTH = 16
 

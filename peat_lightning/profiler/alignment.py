@@ -1,7 +1,7 @@
 """Whether a faulty run lines up with its golden one."""
 
-from peat_lightning.messages import PeatError, warn
 from peat_lightning.recording.format import SampleEntry, StepEntry
+from peat_lightning.support.messages import PeatError, warn
 
 _SAME_DATA = "give both runs the same seed, data and batch size"
 

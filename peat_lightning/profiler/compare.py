@@ -3,15 +3,15 @@
 import pandas as pd
 import torch
 
-from peat_lightning.messages import PeatError, listing, warn
 from peat_lightning.profiler.alignment import pair_samples, warn_of_other_start
 from peat_lightning.profiler.profile import pack, unpack
 from peat_lightning.profiler.replay import Replay
-from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples, replaying
 from peat_lightning.recording.archive import Archive
 from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
-from peat_lightning.selection import Names
+from peat_lightning.support.messages import PeatError, listing, warn
+from peat_lightning.support.selection import Names
+from peat_lightning.support.work import Device, Progress, choose_device, map_samples, replaying
 
 
 def compare(

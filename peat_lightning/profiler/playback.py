@@ -8,17 +8,17 @@ import pandas as pd
 import torch
 
 from peat_lightning.faults.corruption import CORRUPTIONS
-from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.faults.strike import CUSTOM, ERRORS, CustomError, Strike, derive_seed
-from peat_lightning.messages import PeatError, require_choice, require_integer
 from peat_lightning.profiler.context import Row
 from peat_lightning.profiler.profile import pack, unpack
 from peat_lightning.profiler.replay import Replay
-from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples, replaying
 from peat_lightning.recording.archive import Steps
 from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
-from peat_lightning.selection import Names
+from peat_lightning.support.messages import PeatError, require_choice, require_integer
+from peat_lightning.support.precisions import PRECISIONS
+from peat_lightning.support.selection import Names
+from peat_lightning.support.work import Device, Progress, choose_device, map_samples, replaying
 
 Error = str | CustomError
 

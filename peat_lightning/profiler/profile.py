@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from peat_lightning.messages import PeatError, listing
 from peat_lightning.profiler.context import Row
+from peat_lightning.support.messages import PeatError, listing
 
 SCORES = ("max", "mean", "top10", "variance")
 METRICS = ("weight_mean", "weight_var", "activation_mean", "activation_var")

@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from peat_lightning.messages import PeatError, listing, one_line
 from peat_lightning.profiler.profile import COLUMNS, require_columns, typed, with_loss
+from peat_lightning.support.messages import PeatError, listing, one_line
 
 LOSS_COLUMNS = {"step": "int64", "loss": "float64"}
 # A spreadsheet runs a cell that starts so as a formula. The apostrophe is escaped too, so that reading undoes it.

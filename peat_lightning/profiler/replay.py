@@ -6,13 +6,9 @@ from functools import cached_property
 
 import torch
 
+from peat_lightning.faults.slices import Slicer
 from peat_lightning.faults.strike import CUSTOM, PHASES, Strike
-from peat_lightning.flags import full_fp32
-from peat_lightning.ops.call import Results
-from peat_lightning.profiler.context import Row, call_context
-from peat_lightning.profiler.scores import NO_ERROR, Scores, score
-from peat_lightning.profiler.slices import Slicer
-from peat_lightning.profiler.striking import (
+from peat_lightning.faults.striking import (
     corrupted,
     is_on_result,
     of_phases,
@@ -21,7 +17,11 @@ from peat_lightning.profiler.striking import (
     run_struck,
     with_struck_results,
 )
+from peat_lightning.ops.call import Results
+from peat_lightning.profiler.context import Row, call_context
+from peat_lightning.profiler.scores import NO_ERROR, Scores, score
 from peat_lightning.recording.stored_call import StoredCall
+from peat_lightning.support.flags import full_fp32
 
 DRIFT = "drift"
 

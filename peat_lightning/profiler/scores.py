@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peat_lightning.randomness import SUBSAMPLE_STRIDE
+from peat_lightning.support.randomness import SUBSAMPLE_STRIDE
 
 _CHUNK = 2**16
 #: BLAS keeps a dot product of this length on one thread. Its other threads would fight torch's, and miss the cache.

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from peat_lightning.messages import PeatError, listing, warn
 from peat_lightning.ops.registry import choose_ops
 from peat_lightning.recording.format import MANIFEST, StepEntry, read_manifest, read_steps
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.recording.tensors import TensorFiles
-from peat_lightning.selection import Names, as_names, select
+from peat_lightning.support.messages import PeatError, listing, warn
+from peat_lightning.support.selection import Names, as_names, select
 
 Steps = int | Iterable[int] | None
 
@@ -43,8 +43,8 @@ class Archive:
         return calls
 
     def warn_unless_golden(self) -> None:
-        if faults := self.manifest.faults:
-            warn(f"{str(self.path)!r} is not a golden run: it was trained with {', '.join(faults)}")
+        if flaws := self.manifest.flaws:
+            warn(f"{str(self.path)!r} is not a golden run: {', and '.join(flaws)}")
 
     def _select_steps(self, steps: Steps) -> list[StepEntry]:
         if steps is None:

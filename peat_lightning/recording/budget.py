@@ -5,19 +5,18 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
-from peat_lightning.messages import PeatError
 from peat_lightning.recording.format import SampleEntry
 from peat_lightning.recording.tensors import stored_bytes
+from peat_lightning.support.messages import BYTE_PREFIXES, PeatError
 
 #: Once layers must go, this share of the room is planned for, since later batches may be longer.
 PLANNED_SHARE = 0.8
 _STEP_BYTES = 200
 #: What a tensor's entry grows by once it has its key in a pack.
 _KEY_BYTES = 30
-_PREFIXES = "KMGTPEZY"
 #: `8GiB`, `8 gibibytes`, `500MB`, `1.5 g`, `100 bytes`.
 _SIZE = re.compile(
-    rf"\s*(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[{_PREFIXES}])((?P<binary>ib|[a-z]bibyte)s?|[a-z]*)|b[a-z]*)?\s*",
+    rf"\s*(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[{BYTE_PREFIXES}])((?P<binary>ib|[a-z]bibyte)s?|[a-z]*)|b[a-z]*)?\s*",
     re.IGNORECASE,
 )
 
@@ -28,16 +27,11 @@ Costs = Mapping[str, Mapping[Hashable, int]]
 def parse_bytes(value: int | float | str) -> int:
     size: object = value
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
-        power = _PREFIXES.index(match["prefix"].upper()) + 1 if match["prefix"] else 0
+        power = BYTE_PREFIXES.index(match["prefix"].upper()) + 1 if match["prefix"] else 0
         size = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
     if isinstance(size, int | float) and not isinstance(size, bool) and 1 <= size < math.inf:
         return int(size)
     raise PeatError(f"max_bytes={value!r} is not a size; give a number of bytes, or text such as '8GiB' or '500MB'")
-
-
-def format_bytes(nbytes: float) -> str:
-    power = min((max(int(nbytes), 1).bit_length() - 1) // 10, len(_PREFIXES))
-    return f"{round(int(nbytes) / 1024**power, 2):g} {_PREFIXES[power - 1] + 'iB' if power else 'bytes'}"
 
 
 def priorities(kinds: Mapping[str, Hashable], named: Collection[str]) -> list[str]:

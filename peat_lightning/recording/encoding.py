@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from peat_lightning.randomness import SUBSAMPLE_STRIDE
+from peat_lightning.support.randomness import SUBSAMPLE_STRIDE
 
 _WHOLE, _VALUES, _MASK = "tensor", "values", "mask"
 #: With fewer zeros or elements than these, leaving the zeros out takes longer than writing them.

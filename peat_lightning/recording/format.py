@@ -11,9 +11,10 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 from peat_lightning.faults.strike import CUSTOM, ERRORS
-from peat_lightning.messages import PeatError
 from peat_lightning.ops.op import OUTPUT
 from peat_lightning.recording.settings import Unstorable, decode, encode
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.tensors import span
 
 FORMAT = "peat-recording"
 #: Each version so far only adds to the one before, so one reader opens them all.
@@ -33,11 +34,6 @@ FloatName = Literal["float64", "float32", "float16", "bfloat16"]
 DtypeName = Literal[
     FloatName, "float8_e4m3fn", "float8_e5m2", "complex64", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
-
-
-def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many elements of storage a strided tensor reaches over."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def span_is_reasonable(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -182,6 +178,17 @@ class Manifest(Struct, kw_only=True):
     uncovered: dict[str, int] = {}
     faults: list[str] = []
     environment: dict[str, str] = {}
+    #: Whether the model went through `torch.compile`. Its recorded steps ran eagerly all the same.
+    compiled: bool = False
+    #: The first step whose loss was seen to be NaN or infinite.
+    nonfinite_loss_at: Count | None = None
+
+    @property
+    def flaws(self) -> list[str]:
+        """Why it is no golden run."""
+        found = [f"it was trained with {', '.join(self.faults)}"] if self.faults else []
+        step = self.nonfinite_loss_at
+        return found + ([] if step is None else [f"its loss was not finite at step {step}"])
 
 
 class _Header(Struct):

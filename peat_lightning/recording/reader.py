@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
-from peat_lightning.messages import PeatError
 from peat_lightning.recording.archive import Archive, Steps
 from peat_lightning.recording.sample import Sample
-from peat_lightning.selection import Names
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.selection import Names
 
 
 class Recording:

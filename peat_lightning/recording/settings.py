@@ -14,9 +14,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from peat_lightning.messages import PeatError
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.trees import MAX_DEPTH, Slot
+from peat_lightning.support.messages import PeatError
 
 #: The only functions that a stored module may name: activations and their kin, which do nothing but compute.
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {

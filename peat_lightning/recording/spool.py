@@ -8,7 +8,8 @@ from torch import Tensor
 
 from peat_lightning.recording.encoding import save_values
 from peat_lightning.recording.format import TensorEntry
-from peat_lightning.recording.tensors import TensorFiles, checksum, describe, host_values, with_strides
+from peat_lightning.recording.tensors import TensorFiles, checksum, describe, host_values
+from peat_lightning.support.tensors import with_strides
 
 MEMORY_BYTES = 256 * 2**20
 

@@ -10,9 +10,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from peat_lightning.messages import PeatError
 from peat_lightning.recording.encoding import bits_of, load_packed, load_values
-from peat_lightning.recording.format import DtypeName, TensorEntry, span, span_is_reasonable
+from peat_lightning.recording.format import DtypeName, TensorEntry, span_is_reasonable
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.tensors import with_strides
 
 
 class DamagedTensor(PeatError):
@@ -67,17 +68,6 @@ def size_of(entry: TensorEntry) -> int:
 def stored_bytes(entry: TensorEntry) -> int:
     """An upper bound on the file's size, header included."""
     return size_of(entry) + 112 + 12 * len(entry.shape)
-
-
-def with_strides(values: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:
-    """A copy of `values` laid out with `strides`. Gaps hold zeros."""
-    size = span(tuple(values.shape), strides)
-    allocate = torch.empty if size == values.numel() else torch.zeros
-    # Never less than the dense size: a kernel that ignores strides must give a wrong answer, and not crash.
-    restored = allocate(max(size, values.numel()), dtype=values.dtype, device=device).as_strided(values.shape, strides)
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)  # expanded dimensions overlap
-    restored[once].copy_(values[once])
-    return restored
 
 
 class TensorFiles:

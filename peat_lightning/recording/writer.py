@@ -12,7 +12,6 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace
 from torch import Tensor
 
-from peat_lightning.messages import PeatError, listing, log
 from peat_lightning.recording.encoding import save_pack, save_values
 from peat_lightning.recording.format import (
     MANIFEST,
@@ -24,15 +23,9 @@ from peat_lightning.recording.format import (
     read_steps,
 )
 from peat_lightning.recording.spool import Spool
-from peat_lightning.recording.tensors import (
-    TensorFiles,
-    checksum,
-    describe,
-    host_values,
-    size_of,
-    stored_bytes,
-    with_strides,
-)
+from peat_lightning.recording.tensors import TensorFiles, checksum, describe, host_values, size_of, stored_bytes
+from peat_lightning.support.messages import PeatError, listing, log
+from peat_lightning.support.tensors import with_strides
 
 _OWN_FILE = re.compile(
     r"(manifest|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.safetensors"

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from peat_lightning.analyzer.correlation import spearman
-from peat_lightning.messages import log
-from peat_lightning.names import slug
 from peat_lightning.profiler.context import Row
 from peat_lightning.profiler.profile import METRICS, SCORES
 from peat_lightning.profiler.replay import DRIFT
-from peat_lightning.selection import spread
+from peat_lightning.support.messages import log
+from peat_lightning.support.names import slug
+from peat_lightning.support.selection import spread
 
 FIRST_SCREEN = ("loss", "fault_window", "injected_error", "drift")
 MAX_STRUCK_CURVES = 16

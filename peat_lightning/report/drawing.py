@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from peat_lightning.names import printable
-from peat_lightning.selection import spread
+from peat_lightning.support.names import printable
+from peat_lightning.support.selection import spread
 
 WIDTH = 13
 MAX_LAYER_LABELS = 52

@@ -9,10 +9,10 @@ from matplotlib.ticker import MaxNLocator
 
 from peat_lightning.analyzer.correlation import correlations
 from peat_lightning.analyzer.ranges import layer_statistics
-from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.profiler.profile import METRICS
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.report.drawing import Picture, grid, label, layer_axis, legend, log_scale, marker_size, styles
+from peat_lightning.support.precisions import PRECISIONS
 
 _MAX_PANELS = 6
 _SITE_COLOURS = ("#d55e00", "#e69f00", "#0072b2", "#56b4e9", "#009e73", "#999933", "#882255", "#332288")

@@ -11,8 +11,6 @@ import pandas as pd
 from matplotlib.image import imread
 from torch.utils.tensorboard import SummaryWriter
 
-from peat_lightning.messages import PeatError
-from peat_lightning.names import slug
 from peat_lightning.profiler.profile import COLUMNS, require_columns, with_loss
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.report import page, tables
@@ -20,6 +18,8 @@ from peat_lightning.report.drawing import Picture
 from peat_lightning.report.figures import loss_figure, profile_figures, side_by_side
 from peat_lightning.report.page import Part
 from peat_lightning.report.verdict_figures import verdict_figures
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.names import slug
 from peat_lightning.verdict.models.model_verdict import ModelVerdict
 from peat_lightning.verdict.verdict import Verdict
 

@@ -6,8 +6,8 @@ import pandas as pd
 
 from peat_lightning.analyzer.ranges import error_ranges
 from peat_lightning.detector import classify
-from peat_lightning.names import printable
 from peat_lightning.profiler.replay import DRIFT
+from peat_lightning.support.names import printable
 
 
 def cell(value: object) -> str:

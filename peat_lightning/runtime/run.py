@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from peat_lightning.messages import PeatError
+from peat_lightning.support.messages import PeatError
 
 Result = TypeVar("Result")
 
@@ -41,6 +41,8 @@ class Run(ABC):
     total_epochs: int | None
     #: Whether the model runs through `torch.compile`.
     compiled: bool
+    #: Whether the trainer threw away an attempt at this run, and begins it again.
+    is_retry = False
     #: Whether the run tells its epochs apart, and whether its callbacks see whole batches or only the model's inputs.
     counts_epochs = shows_batches = True
     #: Which steps are observed by default, if not those that suit a long run.
@@ -64,6 +66,9 @@ class Run(ABC):
     @abstractmethod
     def earlier_profile(self, file: str) -> Path | None:
         """On a resume, the profile of that name from before the interruption."""
+
+    def retries(self, earlier: "Run") -> bool:
+        return False
 
     def log_elsewhere(self, scalars: dict[str, float], axis: int) -> None:  # noqa: B027
         """Hand scalars to the trainer's other loggers."""

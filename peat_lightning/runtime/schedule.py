@@ -1,7 +1,7 @@
 """Which steps are observed. It follows from the run alone, so a faulty run lines up with its golden one."""
 
-from peat_lightning.messages import PeatError, require_integer
 from peat_lightning.runtime.run import Position
+from peat_lightning.support.messages import PeatError, require_integer
 
 EVEN_OBSERVATIONS = 10
 #: What the byte budget plans for when the run's length is not known.

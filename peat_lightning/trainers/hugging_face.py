@@ -12,11 +12,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from peat_lightning.messages import PeatError
-from peat_lightning.override import Override
-from peat_lightning.runtime.compilation import is_compiled
+from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
 from peat_lightning.runtime.session import Session
+from peat_lightning.support.messages import PeatError, warn
+from peat_lightning.support.override import Override
 from peat_lightning.trainers.sessions import SessionOwner, start
 
 
@@ -45,10 +45,11 @@ class HuggingFaceEvents(SessionOwner):
             self._session.end_step()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        if self._session:
-            self._session.mirror(_tensorboard_names(logs or {}), state.global_step)
-        if self._session and logs and "loss" in logs:
-            self._session.show_loss(float(logs["loss"]), state.global_step)
+        if (session := self._session) and isinstance(session.run, HuggingFaceRun):
+            logs = session.run.true_logs(logs or {})
+            session.mirror(_tensorboard_names(logs), state.global_step)
+            if "loss" in logs:
+                session.show_loss(float(logs["loss"]), state.global_step)
 
 
 def calling_trainer(state: Any) -> Any:
@@ -82,6 +83,17 @@ class HuggingFaceRun(Run):
         self._epoch = state.global_step // self._per_epoch - 1 if self._per_epoch else -1
         self._epoch_start = self._micro_batch = 0
         self._last_step = -1
+        self._batch_size = trainer._train_batch_size
+        #: A loss that was not finite, for each log that should have it: the steps since the last log, and all steps.
+        self.hidden_losses: dict[str, float] = {}
+
+    def retries(self, earlier: Run) -> bool:
+        """Out of memory, `auto_find_batch_size` begins again with a smaller batch."""
+        is_same = isinstance(earlier, HuggingFaceRun) and earlier._trainer is self._trainer
+        return is_same and self._trainer.args.auto_find_batch_size and self._batch_size < vars(earlier)["_batch_size"]
+
+    def true_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
+        return logs | {name: self.hidden_losses.pop(name) for name in logs.keys() & self.hidden_losses.keys()}
 
     def begin_epoch(self) -> None:
         """`state.epoch` misleads on iterable data, so epochs are counted here."""
@@ -159,9 +171,20 @@ class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):
         for _, _, session in self.members:
             session.release()
         # With that filter the trainer waits for the loss anyway. Without it, it logs a NaN itself.
-        for _, _, session in self.members if self.owner.args.logging_nan_inf_filter else ():
-            session.see_loss(loss)
+        if self.members and self.owner.args.logging_nan_inf_filter and not math.isfinite(value := loss.item()):
+            self._show_hidden(value)
         return loss
+
+    def _show_hidden(self, loss: float) -> None:
+        is_first = not any(run.hidden_losses for _, run, _ in self.members)
+        for _, run, session in self.members:
+            run.hidden_losses |= {"loss": loss, "train_loss": loss}
+            session.see_hidden_loss(loss)
+        if is_first:
+            warn(
+                f"the loss is {loss} at step {self.owner.state.global_step}. The Trainer logs an average in its place "
+                "unless logging_nan_inf_filter=False; PEAT's logs have the true value"
+            )
 
     def _drop(self, member: tuple[object, HuggingFaceRun, Session]) -> None:
         self.leave(member)

@@ -9,9 +9,9 @@ from typing import Any
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from peat_lightning.messages import PeatError
-from peat_lightning.runtime.compilation import is_compiled
+from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.support.messages import PeatError
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 _CHECKPOINT_KEY = "peat_log_dirs"

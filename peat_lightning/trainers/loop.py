@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from peat_lightning.messages import PeatError, require_integer, warn
-from peat_lightning.override import After
-from peat_lightning.runtime.compilation import eager
-from peat_lightning.runtime.recognition import Layer
+from peat_lightning.runtime.intercept.compilation import eager
+from peat_lightning.runtime.intercept.recognition import Layer
 from peat_lightning.runtime.session import Session
+from peat_lightning.support.messages import PeatError, require_integer, warn
+from peat_lightning.support.override import After
 from peat_lightning.trainers.loop_passes import Passes
 from peat_lightning.trainers.loop_run import LoopRun, inner_optimizer
 from peat_lightning.trainers.sessions import SessionOwner, start, stop

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from peat_lightning.messages import PeatError, log
-from peat_lightning.runtime.compilation import is_compiled
+from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.support.messages import PeatError, log
 from peat_lightning.trainers.loop_passes import Passes
 
 _LOG_ROOT = "peat_logs"

@@ -10,15 +10,15 @@ import pandas as pd
 
 from peat_lightning.faults.fault import Fault
 from peat_lightning.faults.swap import Swap
-from peat_lightning.messages import PeatError, require_integer
 from peat_lightning.ops.registry import choose_ops
 from peat_lightning.profiler.profile import to_frame, with_loss
 from peat_lightning.profiler.profile_files import beside, load_profile
-from peat_lightning.runtime.history import History
-from peat_lightning.runtime.live_session import LiveSession, LiveSettings
+from peat_lightning.runtime.inject.strike_log import load_strikes, strikes_frame
+from peat_lightning.runtime.live.history import History
+from peat_lightning.runtime.live.live_session import LiveSession, LiveSettings
 from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.session import Origin, Session
-from peat_lightning.runtime.strike_log import load_strikes, strikes_frame
+from peat_lightning.support.messages import PeatError, require_integer
 from peat_lightning.trainers.callback import TrainerCallback
 from peat_lightning.trainers.recorder import PlaybackRecorder
 from peat_lightning.verdict.verdict import Verdict

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from peat_lightning.messages import PeatError
 from peat_lightning.recording.budget import parse_bytes
-from peat_lightning.runtime.recording_session import RecordingSession
+from peat_lightning.runtime.record.recording_session import RecordingSession
 from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.support.messages import PeatError
 from peat_lightning.trainers.callback import TrainerCallback
 
 

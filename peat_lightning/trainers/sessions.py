@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from peat_lightning.faults.fault import as_ranks
-from peat_lightning.messages import log
 from peat_lightning.ops.registry import choose_ops
 from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.schedule import Every, check_every
 from peat_lightning.runtime.session import Origin, Session
-from peat_lightning.selection import Names, as_names
+from peat_lightning.support.messages import log
+from peat_lightning.support.selection import Names, as_names
 
 
 class SessionOwner:
@@ -32,8 +32,11 @@ class SessionOwner:
 
 
 def start(owner: SessionOwner, run: Run) -> Session:
+    run.is_retry = owner._session is not None and run.retries(owner._session.run)
     stop(owner, finished=False)
-    if not run.resumed and owner._reached != Origin():
+    if run.is_retry:
+        owner._reached = owner._origin
+    elif not run.resumed and owner._reached != Origin():
         owner._origin = owner._reached
         log.info(f"this {type(owner).__name__} was used before, so its steps are numbered from {owner._origin.step}")
     owner._session = owner._open(run, owner._origin)

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from peat_lightning.messages import PeatError, listing, require_choice
 from peat_lightning.ops.op import Op
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.trees import named_tensors
-from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples
-from peat_lightning.randomness import own_randomness
 from peat_lightning.recording.archive import Steps
 from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
-from peat_lightning.selection import Names, spread
+from peat_lightning.support.messages import PeatError, listing, require_choice
+from peat_lightning.support.randomness import own_randomness
+from peat_lightning.support.selection import Names, spread
+from peat_lightning.support.work import Device, Progress, choose_device, map_samples
 from peat_lightning.verdict.examination import Examination
 from peat_lightning.verdict.judgement import Located, judge
 from peat_lightning.verdict.kernels import Kernel, ModuleKernel, as_kernel, name_of, require_fit

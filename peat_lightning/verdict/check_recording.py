@@ -5,14 +5,14 @@ from functools import partial
 
 from peat_lightning.budgets.budget import Budget
 from peat_lightning.budgets.replayed import Unreplayable
-from peat_lightning.messages import PeatError
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.profiler.work import Device, Progress, choose_device, map_samples
 from peat_lightning.recording.archive import Steps
 from peat_lightning.recording.format import SHARED
 from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
-from peat_lightning.selection import Names
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.selection import Names
+from peat_lightning.support.work import Device, Progress, choose_device, map_samples
 from peat_lightning.verdict.blindness import blind_results
 from peat_lightning.verdict.check import checking_on
 from peat_lightning.verdict.crashes import Breach
@@ -100,7 +100,7 @@ def _results(subject: Subject, call: Call, reference: Reference) -> Results:
     """The gradient of a tensor that was passed twice is judged as its first operand's, against the sum of both."""
     stored: StoredCall = subject.stored  # type: ignore[assignment]
     results = {}
-    for joined, result in stored.results(call.input.device).items():
+    for joined, result in stored.results(call.device).items():
         first, *others = joined.split(SHARED)
         if first not in reference.forms:
             raise PeatError(f"{stored} holds {first!r}, which {call.op.name} does not give; register the op as it was")

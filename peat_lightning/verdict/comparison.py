@@ -12,7 +12,8 @@ from peat_lightning.budgets.budget import Budget, Draws, Tile, spread_over, witn
 from peat_lightning.budgets.tiles import flat_positions
 from peat_lightning.ops.call import Results
 from peat_lightning.profiler.scores import Scores, joined, score
-from peat_lightning.verdict.reference import Reference, as_real
+from peat_lightning.support.tensors import as_real
+from peat_lightning.verdict.reference import Reference
 
 #: What is kept of a large result: elements spread evenly over all of it, and offenders from each tile.
 _SPREAD, _OFFENDERS = 2**17, 256

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from peat_lightning.messages import one_line
-from peat_lightning.verdict.rehearsal import is_leaf_error
+from peat_lightning.ops.dry_run import is_leaf_error
+from peat_lightning.support.messages import one_line
 
 Result = TypeVar("Result")
 

@@ -12,10 +12,10 @@ from peat_lightning.budgets.budget import FP32_UNIT, Budget, Tile, allowed_drift
 from peat_lightning.budgets.derived import TiledCall
 from peat_lightning.budgets.rounding import FP32_STEP, Rounding
 from peat_lightning.budgets.tiles import tile_size
-from peat_lightning.faults.precision import PRECISIONS
+from peat_lightning.ops.builtin.norm import Norm
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.norm import Norm
 from peat_lightning.ops.op import OUTPUT
+from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.verdict.aggregates import swamped
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference
@@ -57,7 +57,7 @@ class DerivedReference(Reference):
         self.forms |= {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in models.items()}
         self._outlines: dict[str, _Outline] = {}
         self.is_streamed = True
-        if sum(form.numel() for form in self.forms.values()) <= _KEPT_TILES * tile_size(call.input.device):
+        if sum(form.numel() for form in self.forms.values()) <= _KEPT_TILES * tile_size(call.device):
             self._whole  # noqa: B018
 
     @property

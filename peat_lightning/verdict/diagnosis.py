@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.budget import root_mean_square
+from peat_lightning.ops.dry_run import loss_scaled
 from peat_lightning.ops.op import BuiltinOp
-from peat_lightning.randomness import own_generator
+from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.tensors import like
 from peat_lightning.verdict.comparison import errors, relative_error
 from peat_lightning.verdict.measure import TYPICAL_ROUNDING, Excess, Measurement
-from peat_lightning.verdict.memory import like
-from peat_lightning.verdict.rehearsal import loss_scaled
 from peat_lightning.verdict.retrial import Retrial
 from peat_lightning.verdict.variations.values import SHIFTED_MEAN
 

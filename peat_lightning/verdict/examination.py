@@ -8,21 +8,21 @@ import torch
 
 from peat_lightning.budgets.replayed import Unreplayable
 from peat_lightning.budgets.room import TooLarge
-from peat_lightning.flags import full_fp32
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import run
 from peat_lightning.profiler.context import Row, call_context
 from peat_lightning.profiler.scores import score
-from peat_lightning.profiler.work import replaying
+from peat_lightning.support.flags import full_fp32
+from peat_lightning.support.tensors import as_real, same_bits
+from peat_lightning.support.work import replaying
 from peat_lightning.verdict.blindness import WITHOUT_BLIND_ROWS, Blindness, blind_results, without_blind_rows
 from peat_lightning.verdict.comparison import Comparison, Elements
 from peat_lightning.verdict.crashes import Breach
 from peat_lightning.verdict.kernels import Kernel
 from peat_lightning.verdict.measure import Measurement, measured, settled
-from peat_lightning.verdict.memory import same_bits
 from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.reference import Reference, as_real
+from peat_lightning.verdict.reference import Reference
 from peat_lightning.verdict.references import reference_for, require_room_for
 from peat_lightning.verdict.subjects import Subject
 from peat_lightning.verdict.trial import Procedure, Trial, once, run_kernel
@@ -232,7 +232,7 @@ def profile_rows(subject: Subject, comparisons: dict[str, Comparison], found: Ex
         return
     call, golden = next(iter(comparisons.values())).reference.call, {}
     if subject.stored and call.op is subject.stored.op:  # the paper's unit is the error of plain FP32
-        with full_fp32(call.input.device), replaying(subject.stored):
+        with full_fp32(call.device), replaying(subject.stored):
             golden = run(call.to(torch.float32))
     context = call_context(call) | subject.place
     for name, comparison in comparisons.items():

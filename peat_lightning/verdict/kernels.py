@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.messages import PeatError, listing, one_line
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import call_module, plain_function
 from peat_lightning.ops.op import BuiltinOp, Op
 from peat_lightning.ops.registered import ModuleWithReference, WholeModule
-from peat_lightning.torch_names import WRAPPER_NAMES
-from peat_lightning.verdict.memory import same_bits
+from peat_lightning.support.messages import PeatError, listing, one_line
+from peat_lightning.support.tensors import same_bits
+from peat_lightning.support.torch_names import plain_name
 
 Kernel = Callable[..., Any]
 
@@ -157,10 +157,6 @@ class ModuleKernel:
             part = self.module.get_submodule(owner)
             (part._parameters if leaf in part._parameters else part._buffers)[leaf] = tensor  # type: ignore[assignment]
         return self.module(*args, **kwargs)
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def _by_plain_name(named: Any) -> dict[str, Any]:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Results
+from peat_lightning.support.tensors import as_real
 from peat_lightning.verdict.aggregates import lean, slope_excess
 from peat_lightning.verdict.comparison import Comparison, compare, relative_error
 from peat_lightning.verdict.place import ErrorMap, Place, error_map, locate
-from peat_lightning.verdict.reference import Reference, as_real
+from peat_lightning.verdict.reference import Reference
 
 #: The typical error of a value that is rounded to nearest, in units of roundoff.
 TYPICAL_ROUNDING = 0.35

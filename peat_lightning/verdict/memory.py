@@ -7,43 +7,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from peat_lightning.recording.format import span
-from peat_lightning.recording.tensors import with_strides
-from peat_lightning.torch_names import set_deterministic
+from peat_lightning.support.tensors import span
+from peat_lightning.support.torch_names import set_deterministic
 
 #: A multiple of any alignment that a kernel may count on.
 _BAND_BYTES = 1024
 #: Of a larger storage offset, only the alignment is kept.
 _MOST_OFFSET = 2**16
 _NAN_BYTE = 0xFF  # all ones is a NaN in every floating format
-
-
-def like(values: Tensor, model: Tensor) -> Tensor:
-    """`values` with the strides of `model`. `Tensor.to` would make a sliced or expanded tensor dense."""
-    return with_strides(values.detach(), model.stride(), values.device)
-
-
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    if first is second:
-        return True
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    if (
-        (words := _as_words(first)) is not None
-        and (others := _as_words(second)) is not None
-        and torch.equal(words, others)
-    ):
-        return True
-    if first.element_size() == 1:
-        return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _as_words(tensor: Tensor) -> Tensor | None:
-    """A large tensor is compared eight bytes at a time, if it lies so."""
-    fits = tensor.nbytes % 8 == 0 == tensor.storage_offset() * tensor.itemsize % 8 and not tensor.is_complex()
-    is_plain = tensor.is_contiguous() and not tensor.is_neg() and fits
-    return tensor.detach().view(-1).view(torch.int64) if tensor.numel() > 2**16 and is_plain else None
 
 
 class Guarded:

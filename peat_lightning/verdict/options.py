@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from peat_lightning.faults.precision import PRECISIONS
-from peat_lightning.messages import PeatError, require_choice
+from peat_lightning.support.messages import PeatError, require_choice
+from peat_lightning.support.precisions import PRECISIONS
 
 Dtype = torch.dtype | str | None
 Choices = str | Sequence[str]

@@ -8,15 +8,10 @@ from torch import Tensor
 
 from peat_lightning.budgets.budget import Budget, Tile, root_mean_square
 from peat_lightning.budgets.tiles import blocks, tile_size
-from peat_lightning.faults.precision import PRECISIONS
 from peat_lightning.ops.call import Call, Results
+from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.verdict.aggregates import swamped
 from peat_lightning.verdict.options import Options, precision_name
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """A complex result gains a last axis of length two."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def narrowest_dtype(call: Call, outputs: Iterable[Tensor] = ()) -> torch.dtype:

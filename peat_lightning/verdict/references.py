@@ -20,7 +20,7 @@ def reference_for(call: Call, options: Options) -> Reference:
 
 def require_room_for(call: Call) -> None:
     """Before anything runs. The replayed budget asks again, once its tape shows what the reference makes."""
-    device, given = call.input.device, _COPIES * sum(t.numel() * t.itemsize for t in call.tensors.values())
+    device, given = call.device, _COPIES * sum(t.numel() * t.itemsize for t in call.tensors.values())
     require_room(given, device)
     if _is_derived(call):
         tiled = TiledCall(call)

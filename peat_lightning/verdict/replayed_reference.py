@@ -10,20 +10,20 @@ from peat_lightning.budgets.budget import Budget
 from peat_lightning.budgets.logarithms import floors
 from peat_lightning.budgets.plain_arithmetic import keeping_denormals
 from peat_lightning.budgets.replayed import Replayed
-from peat_lightning.flags import full_fp32
 from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.dry_run import rehearse
 from peat_lightning.ops.running import Pass, under_autocast
-from peat_lightning.verdict.memory import like
+from peat_lightning.support.flags import full_fp32
+from peat_lightning.support.tensors import like
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference
-from peat_lightning.verdict.rehearsal import rehearse
 
 
 class ReplayedReference(Reference):
     is_replayed = True
 
     def __init__(self, call: Call, options: Options) -> None:
-        with under_autocast(call.input.device, None), full_fp32(call.input.device), keeping_denormals():
+        with under_autocast(call.device, None), full_fp32(call.device), keeping_denormals():
             rehearsal = rehearse(call, backward=bool(call.grad_outputs))
             super().__init__(call, options, rehearsal.outputs.values())
             self.updated = list(rehearsal.updated)

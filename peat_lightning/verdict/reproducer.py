@@ -11,9 +11,9 @@ from typing import Any
 
 from safetensors.torch import save
 
-from peat_lightning.messages import PeatError
-from peat_lightning.names import slug
 from peat_lightning.ops.call import Call
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.names import slug
 from peat_lightning.verdict.examination import Examination
 from peat_lightning.verdict.judgement import Located
 from peat_lightning.verdict.kernels import Kernel

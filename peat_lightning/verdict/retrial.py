@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.flags import narrowing_flags
-from peat_lightning.messages import PeatError
+from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.conv import Conv
+from peat_lightning.support.flags import narrowing_flags
+from peat_lightning.support.messages import PeatError
 from peat_lightning.verdict.measure import measure
 from peat_lightning.verdict.options import Options, precision_name
 from peat_lightning.verdict.reference import Reference, narrowest_dtype
@@ -72,7 +72,7 @@ class Retrial:
 
     @cached_property
     def flags(self) -> dict[str, str]:
-        return narrowing_flags(self.call.input.device, narrowest_dtype(self.call))
+        return narrowing_flags(self.call.device, narrowest_dtype(self.call))
 
     def passes_with(self, waivers: tuple[str, ...], name: str) -> bool:
         return self.passes(name, allow=(*self.options.allow, *waivers))

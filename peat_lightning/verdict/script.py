@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.messages import PeatError
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.trees import Slot
-from peat_lightning.recording.format import span
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.tensors import span
 from peat_lightning.verdict.comparison import error_of
 from peat_lightning.verdict.kernels import AppliedFunction, as_function
 from peat_lightning.verdict.options import Options
@@ -168,7 +168,7 @@ class Script:
             yield f"given = [{', '.join([*self._names.values(), *self._gradients.values()])}]"
             yield "before = [bytes(tensor.untyped_storage().cpu()) for tensor in given]"
         if call.autocast:
-            invocation = f"torch.autocast({call.input.device.type!r}, {call.autocast})(lambda: {invocation})()"
+            invocation = f"torch.autocast({call.device.type!r}, {call.autocast})(lambda: {invocation})()"
         if not call.grad_outputs:
             invocation = f"torch.no_grad()(lambda: {invocation})()"
         for name, values in others.items() if self._procedure is refilled else ():

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.budgets.room import TooLarge
-from peat_lightning.messages import PeatError, listing, one_line
 from peat_lightning.ops.call import Call, Operand
+from peat_lightning.ops.dry_run import Rehearsal, drawn_gradients, loss_scaled, output_dtype, rehearse
 from peat_lightning.ops.function import FunctionOp, call_module, module_signature, plain_function
 from peat_lightning.ops.op import BuiltinOp, Op
 from peat_lightning.ops.running import current_autocast
 from peat_lightning.profiler.context import Row
-from peat_lightning.profiler.work import replaying
 from peat_lightning.recording.stored_call import StoredCall
+from peat_lightning.support.messages import PeatError, listing, one_line
+from peat_lightning.support.tensors import like
+from peat_lightning.support.work import replaying
 from peat_lightning.verdict.kernels import as_function, name_of
-from peat_lightning.verdict.memory import like
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.references import require_room_for
-from peat_lightning.verdict.rehearsal import Rehearsal, drawn_gradients, loss_scaled, output_dtype, rehearse
 
 
 @dataclass(frozen=True, eq=False)

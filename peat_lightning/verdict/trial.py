@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.messages import listing
 from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass, alias
-from peat_lightning.torch_names import without_recompile_limit
+from peat_lightning.support.messages import listing
+from peat_lightning.support.tensors import same_bits
+from peat_lightning.support.torch_names import without_recompile_limit
 from peat_lightning.verdict.crashes import Breach, breach_for, supervised, synchronise
 from peat_lightning.verdict.kernels import Kernel
-from peat_lightning.verdict.memory import Guarded, poisoned_allocations, same_bits
+from peat_lightning.verdict.memory import Guarded, poisoned_allocations
 from peat_lightning.verdict.reference import Reference
-from peat_lightning.verdict.rehearsal import is_leaf_error
 
 _PHASES = {"fwd": "it", "input_grad": "the backward pass"}
 
@@ -61,7 +62,7 @@ class Attempt:
         operands = call.differentiable if call.grad_outputs else []
         writable = [o.argument for o in operands if self._aliased or o.argument in self.reference.updated]
         self._pass = Pass(call, operands, self.kernel, writable=writable, copy=alias)
-        synchronise(call.input.device)
+        synchronise(call.device)
         self._is_usable = self._accept_outputs(self._pass.outputs, self._pass.returned)
         self.trial.results |= {name: self.memory[name].tensor.detach().clone() for name in self.reference.updated}
         self._check_memory()
@@ -75,7 +76,7 @@ class Attempt:
         gradients = self._pass.backward(
             {n: guarded.tensor for n, guarded in incoming.items()}, retain_graph=retain_graph
         )
-        synchronise(self.call.input.device)
+        synchronise(self.call.device)
         self._accept_gradients(gradients, has_graph=any(outputs[name].requires_grad for name in given))
         self._check_memory()
         for name in self.reference.updated:
@@ -109,7 +110,7 @@ class Attempt:
             if output.shape != form.shape:
                 self._breach("shape", name, f"it returned {tuple(output.shape)} in place of shape {tuple(form.shape)}")
             elif not self._has_fitting_dtype(output, form) or output.device.type not in self._devices():
-                meant = f"{form.dtype} on {self.call.input.device}"
+                meant = f"{form.dtype} on {self.call.device}"
                 self._breach("dtype", name, f"it returned {output.dtype} on {output.device} in place of {meant}")
             else:
                 self._keep(name, output)
@@ -186,7 +187,7 @@ def run_kernel(
             supervised(subject, lambda: procedure(judged, begin))
     except (Exception, SystemExit) as error:
         phase = "fwd" if all(attempt.phase == "fwd" for attempt in attempts) else "input_grad"
-        breach = breach_for(error, phase, call.input.device, subject)
+        breach = breach_for(error, phase, call.device, subject)
         if is_leaf_error(error) and not aliased:  # with allow="mutation", its results still need judging
             judged.trial = run_kernel(kernel, call, reference, procedure=procedure, where=where, aliased=True)
         judged.trial.breaches.append(breach)

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from peat_lightning.messages import PeatError
+from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.conv import Conv
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import run
+from peat_lightning.support.messages import PeatError
 from peat_lightning.verdict.blindness import WITHOUT_BLIND_ROWS, without_blind_rows
 from peat_lightning.verdict.crashes import Breach
 from peat_lightning.verdict.examination import POISONED, RECORDED, REPEAT, Examination, Examiner

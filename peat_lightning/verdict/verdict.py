@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from peat_lightning.messages import PeatError, listing
 from peat_lightning.profiler.context import Row
+from peat_lightning.support.messages import PeatError, listing
 from peat_lightning.verdict.examination import RECORDED
 from peat_lightning.verdict.options import DEFAULT_FAMILIES
 from peat_lightning.verdict.place import ErrorMap

@@ -13,7 +13,7 @@ from torch import Tensor
 from peat_lightning.budgets.budget import FP32_UNIT, root_mean_square
 from peat_lightning.budgets.taped.memory import Place, is_fp8, leaves, mapped, real, rounds, unit_of, working
 from peat_lightning.budgets.tiles import blocks, tile_size
-from peat_lightning.torch_names import OpOverload, name_of
+from peat_lightning.support.torch_names import OpOverload, name_of
 
 
 class Kind(Enum):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.torch_names import (
+from peat_lightning.support.torch_names import (
     OpOverload,
     call_generic_kernel,
     name_of,

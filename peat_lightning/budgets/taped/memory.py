@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from peat_lightning.torch_names import negated_view
+from peat_lightning.support.torch_names import negated_view
 
 
 class Place(NamedTuple):

@@ -8,7 +8,7 @@ from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Place, is_fp8, view_of, wide, working
 from peat_lightning.budgets.taped.replay import Arithmetic
 from peat_lightning.budgets.taped.tape import LARGE_STORAGE, Tape
-from peat_lightning.torch_names import storage_address
+from peat_lightning.support.torch_names import storage_address
 
 
 class Program:

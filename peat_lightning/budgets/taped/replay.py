@@ -13,8 +13,8 @@ from peat_lightning.budgets.plain_arithmetic import plain_arithmetic
 from peat_lightning.budgets.taped.calls import TapedCall
 from peat_lightning.budgets.taped.memory import Place, is_fp8, rounds, working, working_in
 from peat_lightning.budgets.taped.tape import UNWRITTEN, not_in_fp64
-from peat_lightning.messages import one_line
-from peat_lightning.torch_names import without_vmap_fallback
+from peat_lightning.support.messages import one_line
+from peat_lightning.support.torch_names import without_vmap_fallback
 
 
 class Arithmetic(Protocol):

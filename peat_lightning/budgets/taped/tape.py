@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, absorbs, k
 from peat_lightning.budgets.taped.decompositions import decomposition
 from peat_lightning.budgets.taped.memory import Place, leaves, mapped, real, rounds, wide, working_in
 from peat_lightning.budgets.taped.pieces import on_changed, pieces_of
-from peat_lightning.messages import PeatError, one_line
-from peat_lightning.randomness import own_randomness
-from peat_lightning.torch_names import (
+from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support.randomness import has_drawn_since, own_randomness, random_state
+from peat_lightning.support.torch_names import (
     DispatchMode,
     OpOverload,
     as_written,
@@ -189,13 +188,10 @@ def _draws(op: OpOverload, args: Any, kwargs: Any) -> bool:
     if leaves(torch.Generator, (args, kwargs)):
         return True
     devices = [*leaves(torch.device, kwargs), *(tensor.device for tensor in leaves(Tensor, args)), torch.device("cpu")]
-    if devices[0].type not in ("cpu", "cuda"):
-        return True
-    state = partial(torch.cuda.get_rng_state, devices[0]) if devices[0].type == "cuda" else torch.get_rng_state
+    before = random_state(devices[0])
     with own_randomness(devices[0]):
-        before = state()
         op(*mapped(Tensor.clone, Tensor, args), **mapped(Tensor.clone, Tensor, kwargs))
-        return not torch.equal(before, state())
+        return has_drawn_since(before, devices[0])
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from peat_lightning.messages import PeatError, one_line
 from peat_lightning.ops.running import current_autocast
-from peat_lightning.profiler.work import Device, Progress, choose_device
-from peat_lightning.progress import progress_bar
-from peat_lightning.torch_names import as_written, call_of, called_as, compiler_of
+from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support.progress import progress_bar
+from peat_lightning.support.torch_names import as_written, call_of, called_as, compiler_of
+from peat_lightning.support.work import Device, Progress, choose_device
 from peat_lightning.verdict.check import checking_on, device_of
 from peat_lightning.verdict.models.constants import constant_parameters, moved
 from peat_lightning.verdict.models.first_runs import Batch, fingerprint, watch_changed, watch_reference

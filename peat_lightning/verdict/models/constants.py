@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from peat_lightning.randomness import own_generator
+from peat_lightning.support.randomness import own_generator
 from peat_lightning.verdict.models.sides import Side
 
 _SHARE = 0.25

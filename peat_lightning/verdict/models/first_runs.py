@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from peat_lightning.messages import PeatError, listing, one_line
 from peat_lightning.ops.running import alias, under_autocast
 from peat_lightning.ops.trees import map_leaves, named_tensors
-from peat_lightning.randomness import own_generator
 from peat_lightning.recording.tensors import checksum, host_values
-from peat_lightning.torch_names import without_checkpointing, without_recompile_limit
+from peat_lightning.support.messages import PeatError, listing, one_line
+from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.tensors import like
+from peat_lightning.support.torch_names import without_checkpointing, without_recompile_limit
 from peat_lightning.verdict.crashes import breach_for, supervised
 from peat_lightning.verdict.examination import RECORDED
-from peat_lightning.verdict.memory import like
 from peat_lightning.verdict.models.sides import Side
 from peat_lightning.verdict.models.visits import OUTPUT, Watcher, snapshot
 from peat_lightning.verdict.verdict import Finding

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.flags import narrowing_flags
-from peat_lightning.messages import PeatError, one_line
 from peat_lightning.ops.call import Call, Form, Results
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.running import alias
 from peat_lightning.ops.trees import named_tensors, with_tensors
-from peat_lightning.torch_names import around_call, without_recompile_limit
+from peat_lightning.support.flags import narrowing_flags
+from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support.tensors import same_bits
+from peat_lightning.support.torch_names import around_call, without_recompile_limit
 from peat_lightning.verdict.blindness import blind_results
 from peat_lightning.verdict.crashes import Breach, breach_for, supervised, synchronise
 from peat_lightning.verdict.examination import RECORDED, Examination, profile_rows, reference_of
 from peat_lightning.verdict.judgement import judge
-from peat_lightning.verdict.memory import same_bits
 from peat_lightning.verdict.models.parts import BY_COLUMN, BY_ROW, GRADIENT, Part
 from peat_lightning.verdict.options import Options
 from peat_lightning.verdict.reference import Reference, narrowest_dtype
@@ -81,7 +81,7 @@ def judge_part(part: Part, options: Options) -> Verdict | None:
 
     retrial = (_Once if part.is_whole else Retrial)(subject.load, run, options, is_live=not part.is_whole)
     with part.changed_world():
-        retrial.flags = narrowing_flags(call.input.device, narrowest_dtype(call))
+        retrial.flags = narrowing_flags(call.device, narrowest_dtype(call))
     verdict = judge(call.op.name, [(subject, found)], options, lambda *_: retrial)
     layer = None if part.is_whole else part.visit.name
     findings = [replace(finding, layer=layer) for finding in verdict.findings if finding.kind != "untested"]
@@ -127,9 +127,9 @@ def _changed_results(part: Part, call: Call, found: Examination) -> Results | No
     try:
         with without_recompile_limit():
             results = supervised(where, partial(part.compute, call.tensors, changed=True))
-        synchronise(call.input.device)
+        synchronise(call.device)
     except (Exception, SystemExit) as error:
-        found.breaches.append((RECORDED, breach_for(error, "fwd", call.input.device, where)))
+        found.breaches.append((RECORDED, breach_for(error, "fwd", call.device, where)))
         return None
     for name in part.overwritten:
         message = f"the backward pass changed the dO of {name} in place"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from peat_lightning.messages import listing
-from peat_lightning.names import printable
+from peat_lightning.support.messages import listing
+from peat_lightning.support.names import printable
 from peat_lightning.verdict.verdict import NOTE, Finding, Verdict
 
 _MOST_RESULTS = 3

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.flags import full_fp32
 from peat_lightning.ops.running import alias, under_autocast
 from peat_lightning.ops.trees import Named, named_tensors
-from peat_lightning.torch_names import around_call, without_checkpointing
-from peat_lightning.verdict.memory import like, same_bits
+from peat_lightning.support.flags import full_fp32
+from peat_lightning.support.tensors import like, same_bits
+from peat_lightning.support.torch_names import around_call, without_checkpointing
 from peat_lightning.verdict.models.sides import Side
 from peat_lightning.verdict.models.visits import OUTPUT, Kept, Visit, by_name, common, tensors_in
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from peat_lightning.flags import Flag, read_flags, write_flags
+from peat_lightning.support.flags import Flag, read_flags, write_flags
 
 _ABSENT = object()
 _TORCH = ("torch", "torch.nn", "torch.nn.functional")

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from peat_lightning.messages import PeatError, one_line
-from peat_lightning.torch_names import is_compiled_function, is_compiled_module
-from peat_lightning.verdict.kernels import plain_name
-from peat_lightning.verdict.memory import same_bits
+from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support.tensors import same_bits
+from peat_lightning.support.torch_names import is_compiled_function, is_compiled_module, plain_name
 
 World = Callable[[], AbstractContextManager[Any]]
 

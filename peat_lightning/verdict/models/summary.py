@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from peat_lightning.faults.strike import PHASES
-from peat_lightning.messages import listing
+from peat_lightning.support.messages import listing
 from peat_lightning.verdict.examination import RECORDED
 from peat_lightning.verdict.models.judging import is_too_deep
 from peat_lightning.verdict.models.model_verdict import ModelVerdict

@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from peat_lightning.ops.running import alias, current_autocast, graft
 from peat_lightning.ops.trees import Slot, map_leaves, named_tensors, with_tensors
-from peat_lightning.randomness import random_state
-from peat_lightning.torch_names import around_call, version_of
-from peat_lightning.verdict.memory import like, same_bits
+from peat_lightning.support.randomness import has_drawn_since, random_state
+from peat_lightning.support.tensors import like, same_bits
+from peat_lightning.support.torch_names import around_call, version_of
 from peat_lightning.verdict.models.sides import Side
 
 OUTPUT = "output"
@@ -143,9 +143,10 @@ class Watcher:
         return self._in_step(visit, twin, returned) if twin else returned
 
     def _note_draws(self) -> None:
-        before, self._state = self._state, random_state(self._device)
-        if self._open and not torch.equal(before, self._state):
-            self._open[-1].draws = True
+        if has_drawn_since(self._state, self._device):
+            self._state = random_state(self._device)
+            for visit in self._open[-1:]:
+                visit.draws = True
 
     def _keep(self, trees: Mapping[str, Any]) -> Kept:
         kept = Kept()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call
-from peat_lightning.recording.tensors import with_strides
+from peat_lightning.support.tensors import with_strides
 from peat_lightning.verdict.variations.variation import Judged, Variation, free_tensors, groups, rehearsed, varied
 
 Layout = Callable[[Tensor], Tensor]

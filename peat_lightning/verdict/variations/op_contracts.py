@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.ops.attention import Attention
+from peat_lightning.ops.builtin.attention import Attention
+from peat_lightning.ops.builtin.conv import Conv
+from peat_lightning.ops.builtin.norm import Norm
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.conv import Conv
-from peat_lightning.ops.norm import Norm
 from peat_lightning.ops.op import BIAS, BuiltinOp
 from peat_lightning.ops.shapes import crop
 from peat_lightning.verdict.variations.variation import Variation, noise, varied

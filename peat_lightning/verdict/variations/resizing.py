@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.blueprint import Blueprint
+from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.conv import Conv
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass
-from peat_lightning.torch_names import DispatchMode, tree_leaves
+from peat_lightning.support.torch_names import DispatchMode, tree_leaves
 from peat_lightning.verdict.variations.integers import (
     Meaning,
     has_distinct_rows,

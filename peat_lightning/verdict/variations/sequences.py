@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from peat_lightning.ops.call import Call
+from peat_lightning.support.tensors import like, same_bits
 from peat_lightning.verdict.crashes import Breach
 from peat_lightning.verdict.measure import measure
-from peat_lightning.verdict.memory import like, same_bits
 from peat_lightning.verdict.trial import Attempt
 from peat_lightning.verdict.variations.variation import Judged, Variation, free_tensors, groups, is_real, noise, varied
 

@@ -10,7 +10,7 @@ from peat_lightning.ops.call import Call, Form
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import run
-from peat_lightning.verdict.memory import same_bits
+from peat_lightning.support.tensors import same_bits
 from peat_lightning.verdict.variations.integers import IGNORED, is_integral, label_tensors, lengths_in, with_ignored
 from peat_lightning.verdict.variations.variation import Variation, rehearsed, varied
 

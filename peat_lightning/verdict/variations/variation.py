@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call
-from peat_lightning.randomness import own_generator
-from peat_lightning.verdict.rehearsal import Rehearsal, drawn_gradients, loss_scaled, rehearse
+from peat_lightning.ops.dry_run import Rehearsal, drawn_gradients, loss_scaled, rehearse
+from peat_lightning.support.randomness import own_generator
 from peat_lightning.verdict.trial import Procedure, once
 
 #: A call with more arguments than this has its parameters, and then the rest, varied together.

@@ -1,0 +1,105 @@
+"""A plain run of the reference. It shows what a call returns and changes, and whether it is a valid call at all."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.ops.running import Pass, run
+from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.tensors import like, same_bits, with_strides
+from peat_lightning.support.torch_names import version_of
+
+#: A loss scale puts the largest FP16 gradient here, which leaves intermediates a factor of 16 to the maximum.
+_SCALED_GRADIENT = 2.0**12
+_FEW_ELEMENTS = 8
+
+
+class Rehearsal(NamedTuple):
+    returned: Any
+    outputs: Results
+    #: The outputs that have a gradient, and the arguments that were changed in place, as they are afterwards.
+    differentiable: list[str]
+    updated: Results
+
+
+def is_leaf_error(error: BaseException) -> bool:
+    return "leaf Variable" in str(error) and "in-place" in str(error)
+
+
+def rehearse(call: Call, *, backward: bool = True) -> Rehearsal:
+    """Raises whatever the reference does. A built-in op runs in FP32, which every device has a kernel for."""
+    wide = call.to(torch.float32) if isinstance(call.op, BuiltinOp) else call
+    operands = wide.differentiable if backward else []
+
+    def attempt(writable: Collection[str]) -> tuple[Pass, dict[str, int]]:
+        copied = {name: like(t, t) if name in call.op.written(call) else t.detach() for name, t in wide.tensors.items()}
+        copies = wide.replace(copied)
+        versions = {name: 0 if name in writable else version_of(tensor) for name, tensor in copies.tensors.items()}
+        return Pass(copies, operands, writable=writable), versions
+
+    try:
+        ran, versions = attempt(())
+    except RuntimeError as error:
+        if not is_leaf_error(error):
+            raise
+        ran, versions = attempt([operand.argument for operand in operands])
+    updated = {
+        name: tensor.detach()
+        for name, tensor in ran.call.tensors.items()
+        if name in call.op.written(call)
+        and (version_of(tensor) > versions[name] or not same_bits(tensor.detach(), wide[name]))
+    }
+    differentiable = [name for name, output in ran.outputs.items() if output.requires_grad]
+    return Rehearsal(ran.returned, {name: t.detach() for name, t in ran.outputs.items()}, differentiable, updated)
+
+
+def drawn_gradients(call: Call, rehearsal: Rehearsal, seed: int = 0) -> Call:
+    """The call with a dO for each output that has a gradient. It differs by element, and is never just 1."""
+    generator, drawn = own_generator(seed), {}
+    for name in rehearsal.differentiable:
+        output = rehearsal.outputs[name]
+        kind = torch.complex64 if output.is_complex() else torch.float32
+        if output.numel() > _FEW_ELEMENTS:
+            values = torch.randn(output.shape, generator=generator, dtype=kind, device="cpu")
+        else:
+            values = 0.55 + 0.4 * torch.rand(output.shape, generator=generator, dtype=torch.float32, device="cpu")
+        drawn[name] = values.to(output.device, output_dtype(call, output))
+    return call.but(grad_outputs=drawn, loss_scale=1.0)
+
+
+def output_dtype(call: Call, rehearsed: Tensor) -> torch.dtype:
+    return call.input.dtype if isinstance(call.op, BuiltinOp) else rehearsed.dtype
+
+
+def loss_scaled(call: Call, dtypes: dict[str, torch.dtype], *, only_down: bool = False) -> Call:
+    """dO in the outputs' `dtypes`. In FP16 it is scaled by a power of two, as training would."""
+    is_fp16 = torch.float16 in call.dtypes or call.autocast == torch.float16
+    if not is_fp16 and call.loss_scale == 1 and all(t.dtype == dtypes[name] for name, t in call.grad_outputs.items()):
+        return call
+    wide = {name: t if t.is_complex() else t.float() for name, t in call.grad_outputs.items()}
+    scale = 1.0
+    if wide and is_fp16:
+        largest = _largest_gradient(call.but(grad_outputs=wide)) / call.loss_scale
+        if 0 < largest < math.inf:
+            scale = 2.0 ** min(math.floor(math.log2(_SCALED_GRADIENT / largest)), 0 if only_down else 100)
+    scaled = {name: (tensor * (scale / call.loss_scale)).to(dtypes[name]) for name, tensor in wide.items()}
+    laid_out = {n: with_strides(t, call.grad_outputs[n].stride(), t.device) for n, t in scaled.items()}
+    return call.but(grad_outputs=laid_out, loss_scale=scale)
+
+
+def _largest_gradient(call: Call) -> float:
+    try:
+        results = run(call.to(torch.float32))
+    except RuntimeError:  # it casts to FP16 itself, and cannot take anything else
+        results = run(call)
+    gradients = [*call.grad_outputs.values(), *(results[operand.gradient] for operand in call.differentiable)]
+    return max((_largest(gradient) for gradient in gradients if gradient.numel()), default=0.0)
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().max())

@@ -1,0 +1,1 @@
+"""A `Fault` or a `Swap`, fitted to one run."""

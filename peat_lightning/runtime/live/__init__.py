@@ -1,0 +1,1 @@
+"""A `PEATCallback` at work: its scores and its logs."""

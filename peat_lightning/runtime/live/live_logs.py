@@ -1,0 +1,147 @@
+"""What a `PEATCallback` shows of its run, and when. A failure in here never costs the run."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from peat_lightning.profiler.context import Row
+from peat_lightning.profiler.profile import to_frame
+from peat_lightning.profiler.profile_files import LOSS_COLUMNS, beside, read_table
+from peat_lightning.report.dashboard import Dashboard
+from peat_lightning.runtime.inject.active_faults import ActiveFault, Intervention
+from peat_lightning.runtime.inject.active_swaps import STATUS_CODES, ActiveSwap
+from peat_lightning.runtime.inject.strike_log import load_strikes, strikes_frame
+from peat_lightning.runtime.intercept.layers import Target
+from peat_lightning.runtime.intercept.recognition import Layer
+from peat_lightning.runtime.live.history import History
+from peat_lightning.runtime.live.logs import Logs
+from peat_lightning.runtime.live.warning_signs import warning_signs
+from peat_lightning.runtime.run import Run
+from peat_lightning.verdict.verdict import Verdict
+
+_FAILED = "PEAT's logs could not be written; the callback's .profile still has every score"
+
+
+class LiveLogs:
+    def __init__(
+        self,
+        files: Logs,
+        prefix: str,
+        guard: Callable[[str], AbstractContextManager[None]],
+        faults: Sequence[Intervention],
+        observed: Sequence[Target],
+        history: History,
+    ) -> None:
+        self._history = history
+        self.files, self._prefix, self._faults, self._observed = files, prefix, faults, observed
+        self._guard, self._guarded = guard, partial(guard, _FAILED)
+        self._dashboard = Dashboard(prefix)
+        self._is_open = False
+        self._shown: tuple[bool, int] | None = None
+
+    def open(self, step: int, *, resumed: bool, has_golden: bool) -> None:
+        """The history is cut back to `step`, or read from before an interruption."""
+        history, chunks = self._history, self._history.chunks
+        self._is_open, chunks[:] = True, [chunk[chunk["step"] < step] for chunk in chunks]
+        if resumed and not chunks:
+            with self._guard("the profile from before the interruption could not be read"):
+                chunks.append(self.files.earlier_rows(before_step=step))
+                self._read_tables_beside(self.files.earlier_profile(), step)
+        history.losses[:] = [pair for pair in history.losses if pair[0] < step]
+        with self._guarded():
+            ops = dict.fromkeys(target.op.name for target in self._observed)
+            has_swaps = any(isinstance(fault, ActiveSwap) for fault in self._faults)
+            self.files.open(
+                self._dashboard.layout(
+                    has_faults=bool(self._faults), has_swaps=has_swaps, has_golden=has_golden, ops=ops
+                )
+            )
+            if not (resumed or chunks):  # an earlier run's tables would be taken for this profile's
+                for kind in ("loss", "strikes"):
+                    beside(self.files.profile_path, kind).unlink(missing_ok=True)
+            for chunk in chunks:
+                self._choose_curves(rows := chunk.to_dict("records"))
+                self._dashboard.remember(rows)
+            self.files.save_rows(chunks or [to_frame([])])
+
+    def _read_tables_beside(self, profile: Path | None, step: int) -> None:
+        if profile and (strikes := beside(profile, "strikes")).is_file():
+            self._history.strikes.rewind(step, load_strikes(strikes))
+        if profile and (losses := beside(profile, "loss")).is_file():
+            self._history.losses[:] = read_table(losses, LOSS_COLUMNS).itertuples(index=False, name=None)
+
+    def _save_tables_beside(self) -> None:
+        with self._guarded():
+            if self._history.losses:
+                self.files.save_beside("loss", self._history.losses, partial(pd.DataFrame, columns=list(LOSS_COLUMNS)))
+            if any(isinstance(fault, ActiveFault) for fault in self._faults):
+                self.files.save_beside("strikes", self._history.strikes.read(), strikes_frame)
+
+    def observed_step(self, rows: list[Row], verdicts: Mapping[str, Verdict], active: bool, axis: int) -> None:
+        with self._guarded():
+            self.files.save_rows(self._history.chunks)
+        self._save_tables_beside()
+        with self._guarded():
+            for label, verdict in verdicts.items():
+                tag, used = f"{self._prefix}_verdict/{label}", verdict.coverage.budget_used
+                self.files.scalars({f"{tag}/status": STATUS_CODES[verdict.status], f"{tag}/budget_used": used}, axis)
+                self.files.text(tag, str(verdict), axis)
+            self._choose_curves(rows)
+            self.files.mirror(self._dashboard.overview(rows), axis)
+            self.files.scalars(self._dashboard.scalars(rows), axis)
+        self._log_window(active, axis)
+
+    def follow_window(self, active: bool, axis: int) -> None:
+        """Both sides of each edge are logged, so that the curve is a square wave."""
+        if self._shown is None or self._shown[0] != active:
+            if self._shown:
+                self._log_window(self._shown[0], axis - 1)
+            self._log_window(active, axis)
+
+    def scalars(self, scalars: dict[str, float], axis: int) -> None:
+        with self._guarded():
+            self.files.scalars(scalars, axis)
+
+    def mirror(self, metrics: dict[str, float], axis: int) -> None:
+        if self.files.is_own_run and self._is_open:
+            with self._guarded():
+                self.files.mirror(metrics, axis)
+
+    def loss(self, step: int, loss: float, axis: int) -> None:
+        if self._is_open:
+            self._history.losses.append((step, loss))
+            self._to_first_screen("loss", loss, axis)
+
+    def warning_signs(self, run: Run, axis: int) -> None:
+        with self._guard("the optimizer's history could not be read"):
+            signs = warning_signs(run.model, run.optimizers())._asdict()
+            self.scalars({f"{self._prefix}_signs/{name}": v for name, v in signs.items() if not math.isnan(v)}, axis)
+
+    def _to_first_screen(self, chart: str, value: float, axis: int) -> None:
+        with self._guarded():
+            self.files.mirror({self._dashboard.first_screen(chart): value}, axis)
+
+    def close(self, active: bool, axis: int | None) -> None:
+        if axis is not None:
+            self._log_window(active, axis)
+        if self._is_open:
+            self._save_tables_beside()
+        with self._guarded():
+            self.files.close()
+
+    def _choose_curves(self, rows: Sequence[Row]) -> None:
+        """At the first observation, which shows the modules that call a registered function."""
+        if rows and not self._dashboard.curves:
+            known = [target.name for target in self._observed if isinstance(target, Layer)]
+            names = list(dict.fromkeys([*known, *(row["layer"] for row in rows)]))
+            self._dashboard.choose_curves(names, [name for name in names if any(f.covers(name) for f in self._faults)])
+
+    def _log_window(self, active: bool, axis: int) -> None:
+        if self._faults and self._shown != (active, axis):
+            self._shown = (active, axis)
+            self._to_first_screen("fault_window", float(active), axis)
+            self.scalars({f"{self._prefix}/fault_active": float(active)}, axis)

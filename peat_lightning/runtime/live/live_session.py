@@ -1,0 +1,202 @@
+"""A `PEATCallback` at work in one run: it has the faults injected, and the observed steps scored and logged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from peat_lightning.faults.fault import Fault
+from peat_lightning.faults.swap import Swap
+from peat_lightning.profiler.context import Row
+from peat_lightning.profiler.profile import to_frame
+from peat_lightning.profiler.replay import Replay
+from peat_lightning.recording.format import StepEntry
+from peat_lightning.recording.reader import RecordingLike, open_archive
+from peat_lightning.recording.spool import Spool
+from peat_lightning.recording.stored_call import StoredCall
+from peat_lightning.runtime.inject.active_faults import ActiveFault, Intervention, labels
+from peat_lightning.runtime.inject.active_swaps import ActiveSwap
+from peat_lightning.runtime.intercept.handling import Plan
+from peat_lightning.runtime.intercept.layers import ModelLayers
+from peat_lightning.runtime.live.golden import GoldenRun
+from peat_lightning.runtime.live.history import History
+from peat_lightning.runtime.live.live_logs import LiveLogs
+from peat_lightning.runtime.live.logs import Logs, choose_folder
+from peat_lightning.runtime.live.warning_signs import SOON
+from peat_lightning.runtime.record.observing import ObservingSession
+from peat_lightning.runtime.run import Position, Run
+from peat_lightning.runtime.schedule import Every
+from peat_lightning.runtime.session import Origin
+from peat_lightning.support.messages import listing, log
+from peat_lightning.support.selection import Names
+from peat_lightning.verdict.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class LiveSettings:
+    faults: Sequence[Fault | Swap]
+    #: Those of the trainer's earlier PEATCallbacks.
+    earlier_faults: Sequence[Fault | Swap]
+    layers: Names
+    op: Names
+    golden: RecordingLike | None
+    seed: int
+    log_dir: Path | None
+    prefix: str
+
+
+def _activate(settings: LiveSettings, model: ModelLayers, run: Run) -> list[Intervention]:
+    numbered = labels([*settings.earlier_faults, *settings.faults])[len(settings.earlier_faults) :]
+    return [
+        ActiveSwap(spec, label, model, run)
+        if isinstance(spec, Swap)
+        else ActiveFault(spec, label, (settings.seed, draw), model, run)
+        for spec, (label, draw) in zip(settings.faults, numbered, strict=True)
+    ]
+
+
+class LiveSession(ObservingSession):
+    sink: Spool
+    on_failure = "an observed step could not be scored"
+
+    def __init__(
+        self,
+        run: Run,
+        origin: Origin,
+        every: Every,
+        ranks: tuple[int, ...],
+        settings: LiveSettings,
+        history: History,
+    ) -> None:
+        super().__init__(run, origin, every, ranks)
+        self.sink, self._settings, self._history = Spool(), settings, history
+        model = ModelLayers(run.model)
+        self._faults = _activate(settings, model, run)
+        for fault in self._faults:
+            if isinstance(fault, ActiveFault):
+                fault.listed_in = history.strikes, origin.step
+        self._signs_until = -1
+        struck = model.merge(fault.targets for fault in self._faults)
+        chosen = model.choose(settings.layers, settings.op) if settings.layers or settings.op or not struck else []
+        self.observed = model.merge([chosen, struck])
+        self.log_folder = self._choose_log_folder()
+        self.mirrors = settings.log_dir is not None or run.tensorboard() is None
+        self.logs: LiveLogs | None = None
+        self._golden: GoldenRun | None = None
+        self._has_begun = self._scheduled = False
+        if self.observing:
+            log.info(f"observing {len(self.observed)} layers: {listing(target.name for target in self.observed)}")
+            self.announce_coverage(model)
+            if settings.golden is not None:
+                self._golden = GoldenRun(open_archive(settings.golden), self.observed, run.rank)
+                self.keeps_results = self._golden.has_results
+            files = Logs(run, self.log_folder, settings.prefix, own_run=settings.log_dir is not None)
+            self.logs = LiveLogs(files, settings.prefix, self.guard, self._faults, self.observed, history)
+
+    def _choose_log_folder(self) -> Path:
+        def folder() -> Path:
+            return choose_folder(self.run, self._settings.log_dir) if self.run.rank == 0 else Path()
+
+        # Rank 0 alone needs no word with the others, which may not even have the callback.
+        return folder() if self.ranks == (0,) else self.run.together(folder)[0]
+
+    @property
+    def faults(self) -> list[str]:
+        return [f"{fault.spec} with seed {self._settings.seed}" for fault in self._faults if fault.is_harmful]
+
+    @property
+    def fault_active(self) -> bool:
+        return any(fault.timing.is_open for fault in self._faults if fault.is_harmful)
+
+    @property
+    def has_fired(self) -> bool:
+        return any(fault.fired for fault in self._faults if fault.is_harmful)
+
+    def end_step(self) -> None:
+        """The warning signs are read at observed steps, and in the few after a fault's first strike."""
+        position = self.position
+        if position and any(fault.timing.is_first for fault in self._faults):
+            self._signs_until = position.step + SOON
+        if position and self.logs and self._faults and (self._capture or position.step < self._signs_until):
+            self.logs.warning_signs(self.run, position.axis)
+        super().end_step()
+
+    def show_loss(self, loss: float, axis: int) -> None:
+        if self.logs and self.position:
+            self.logs.loss(self.origin.step + self.position.step, loss, axis)
+
+    def expects(self, position: Position) -> bool:
+        return super().expects(position) or any(fault.timing.will_be_due(position) for fault in self._faults)
+
+    def plans(self, position: Position, batch: Any) -> list[Plan]:
+        is_first_batch, self._has_begun = not self._has_begun, True
+        if is_first_batch:
+            self._history.strikes.rewind(step := self.origin.step + position.step, None)
+        if is_first_batch and self.logs:
+            self.logs.open(step, resumed=self.run.resumed, has_golden=self._golden is not None)
+        for fault in self._faults:
+            fault.timing.advance(position)
+        if self.logs:
+            self.logs.follow_window(self.fault_active, position.axis)
+        plans = [plan for fault in self._faults for plan in fault.plans(position, is_first_batch=is_first_batch)]
+        return plans + super().plans(position, batch)
+
+    def is_due(self, position: Position) -> bool:
+        self._scheduled = super().is_due(position)
+        return self._scheduled or any(fault.timing.is_first for fault in self._faults)
+
+    def keeps_overflow(self, step: StepEntry) -> bool:
+        return any(sample.strikes for sample in step.samples)  # the fault may be the cause, which must show
+
+    def commit(self, step: StepEntry) -> None:
+        calls = [StoredCall(step, entry, self.sink) for entry in step.samples]
+        rows, verdicts = self._scores(step, calls), self._judge_swaps(calls)
+        for label, verdict in verdicts.items():
+            self._history.verdicts.setdefault(label, {})[step.step] = verdict
+            rows += verdict.profile.assign(fault=label).to_dict("records")
+        self._history.chunks.append(to_frame(rows))
+        if self.logs and self.position:
+            self.logs.observed_step(rows, verdicts, self.fault_active, self.position.axis)
+
+    def _scores(self, step: StepEntry, calls: Sequence[StoredCall]) -> list[Row]:
+        counterparts = self._golden.counterparts(step, scheduled=self._scheduled) if self._golden else {}
+        rows: list[Row] = []
+        for call in calls:
+            replay = Replay(call, device := torch.device(call.entry.device))
+            rows += [*replay.precision_rows("fp64"), *replay.precision_rows("fp16"), *replay.injected_rows()]
+            if golden := counterparts.get(call.entry.key):
+                with self.guard("the drift from the golden run could not be measured"):
+                    rows += replay.drift_rows(Replay(golden, device))
+        return rows
+
+    def _judge_swaps(self, calls: Sequence[StoredCall]) -> dict[str, Verdict]:
+        verdicts = {}
+        for swap in (fault for fault in self._faults if isinstance(fault, ActiveSwap)):
+            with self.guard(f"{swap.swap} could not be judged"):
+                if verdict := swap.judge(calls):
+                    verdicts[swap.label] = verdict
+        return verdicts
+
+    def discard(self) -> None:
+        self.sink.clear()
+
+    def mirror(self, metrics: dict[str, float], axis: int) -> None:
+        if self.logs:
+            self.logs.mirror(metrics, axis)
+
+    def see_hidden_loss(self, loss: float) -> None:
+        if self.logs and self.position:
+            self.logs.scalars({f"{self._settings.prefix}/nonfinite_loss": loss}, self.position.axis)
+
+    def close(self, *, finished: bool) -> None:
+        if self.logs:
+            self.logs.close(self.fault_active, self.position.axis if self.position else None)
+        if finished:
+            for fault in self._faults:
+                fault.warn_if_idle()
+            if self.logs and (count := len(self._history.strikes.read())):
+                log.info(f"struck elements: {count:,}, which the callback's .strikes lists")
+            if self._golden:
+                self._golden.warn_of_missed_steps()

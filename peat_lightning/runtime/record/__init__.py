@@ -1,0 +1,1 @@
+"""Observes steps, and writes them to a recording."""

@@ -1,0 +1,1 @@
+"""What every part needs: messages, progress, tensors' memory, and torch's flags and private names."""

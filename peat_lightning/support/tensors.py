@@ -1,0 +1,67 @@
+"""Tensors as they lie in memory: copies that keep their strides, equality bit for bit, and FP64 on any device."""
+
+import torch
+from torch import Tensor
+
+
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements of storage a strided tensor reaches over."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def with_strides(values: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:
+    """A copy of `values` laid out with `strides`. Gaps hold zeros."""
+    size = span(tuple(values.shape), strides)
+    allocate = torch.empty if size == values.numel() else torch.zeros
+    # Never less than the dense size: a kernel that ignores strides must give a wrong answer, and not crash.
+    restored = allocate(max(size, values.numel()), dtype=values.dtype, device=device).as_strided(values.shape, strides)
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)  # expanded dimensions overlap
+    restored[once].copy_(values[once])
+    return restored
+
+
+def like(values: Tensor, model: Tensor) -> Tensor:
+    """`values` with the strides of `model`. `Tensor.to` would make a sliced or expanded tensor dense."""
+    return with_strides(values.detach(), model.stride(), values.device)
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if (
+        (words := _as_words(first)) is not None
+        and (others := _as_words(second)) is not None
+        and torch.equal(words, others)
+    ):
+        return True
+    if first.element_size() == 1:
+        return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _as_words(tensor: Tensor) -> Tensor | None:
+    """A large tensor is compared eight bytes at a time, if it lies so."""
+    fits = tensor.nbytes % 8 == 0 == tensor.storage_offset() * tensor.itemsize % 8 and not tensor.is_complex()
+    is_plain = tensor.is_contiguous() and not tensor.is_neg() and fits
+    return tensor.detach().view(-1).view(torch.int64) if tensor.numel() > 2**16 and is_plain else None
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor gains a last axis of length two."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def fp64_device(device: torch.device) -> torch.device:
+    """Where FP64 work for this device is done. MPS has no FP64, and nor have some other accelerators."""
+    if device.type in ("cpu", "cuda"):
+        return device
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).device
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+
+
+def in_fp64(tensor: Tensor) -> Tensor:
+    return tensor.to(fp64_device(tensor.device)).double()

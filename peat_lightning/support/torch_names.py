@@ -1,0 +1,232 @@
+"""Every private name of torch's that we rely on, so that a new release has one file to mend."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, Literal
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._ops import OpOverload
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+__all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_unflatten"]
+
+#: Wrappers that torch.compile, checkpointing and FSDP put into modules' names.
+WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+#: The method through which a module's call goes, which looks `forward` up.
+MODULE_CALL = "_call_impl"
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def in_backward_pass() -> bool:
+    return backward_pass_number() != -1
+
+
+def in_autograd_function() -> bool:
+    """As the first pass of reentrant checkpointing is."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view looks into, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_on_autocast_list(function: str, device: str) -> bool:
+    try:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{function}", f"Autocast{device.upper()}")
+    except RuntimeError:  # this build knows no autocast for the device
+        return False
+
+
+def is_compiled_function(function: object) -> bool:
+    # `torch.compiler.disable` leaves the first mark too.
+    return hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable")
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def compiler_of(module: torch.nn.Module) -> tuple[torch.nn.Module, Callable[[Any], Any]] | None:
+    """The module that was compiled, and a function that compiles another with the same back end and options."""
+    if "_orig_mod" in module._modules:
+        return module._orig_mod, module.dynamo_ctx  # type: ignore[return-value]
+    compiled = module._compiled_call_impl
+    context = inspect.getclosurevars(compiled).nonlocals.get("self") if inspect.isfunction(compiled) else None
+    return (module, context) if callable(context) else None
+
+
+@contextmanager
+def called_as(module: torch.nn.Module, call: Callable[..., Any] | None) -> Iterator[None]:
+    """Calls of the module go to `call`, or with None to its uncompiled self. That lies outside its hooks."""
+    before, module._compiled_call_impl = module._compiled_call_impl, call
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = before
+
+
+def call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._compiled_call_impl or module._call_impl
+
+
+def around_call(module: torch.nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`wrapper` gets the module's own call, and then the arguments."""
+    return called_as(module, partial(wrapper, call_of(module)))
+
+
+@contextmanager
+def without_checkpointing() -> Iterator[None]:
+    """A checkpointed function runs once, as any other does."""
+
+    def plainly(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
+        return function(*args)
+
+    with (
+        patch.object(checkpoint.CheckpointFunction, "apply", plainly),
+        patch.object(
+            checkpoint, "_checkpoint_without_reentrant_generator", lambda *args, **kwargs: (_ for _ in [None])
+        ),
+    ):
+        yield
+
+
+def backward_pass_number() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def running_modules() -> Iterator[torch.nn.Module]:
+    """The modules that this thread is inside, the innermost first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is _MODULE_CALL:
+            yield frame.f_locals["self"]
+
+
+@contextmanager
+def without_function_modes(kind: type) -> Iterator[None]:
+    with ExitStack() as popped:
+        while isinstance(torch.overrides._get_current_function_mode(), kind):
+            popped.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+def without_recompile_limit() -> AbstractContextManager[object]:
+    """Past its limit, `torch.compile` runs a kernel eagerly, which is not the kernel."""
+    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+        return nullcontext()
+    return dynamo.config.patch(cache_size_limit=2**16, accumulated_cache_size_limit=2**16)
+
+
+def set_deterministic(enabled: bool, *, warn_only: bool) -> None:
+    """The public switch imports the compiler, and changes the code that it generates."""
+    torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled under our modes, and the guard against it would import the compiler."""
+        return False
+
+
+def as_written() -> AbstractContextManager[Any]:
+    """Compiled functions run as they were written."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def without_libraries(*names: Literal["cudnn", "mkldnn", "nnpack"]) -> Iterator[None]:
+    """The public switches refuse once torch's test utilities are imported, or reset other flags too."""
+    with ExitStack() as restore:
+        for name in names:
+            switch = getattr(torch._C, f"_set_{name}_enabled")
+            restore.callback(switch, getattr(torch._C, f"_get_{name}_enabled")())
+            switch(False)
+        yield
+
+
+@contextmanager
+def without_vmap_fallback() -> Iterator[None]:
+    """An op with no rule for a batch raises, where it would print a warning that no filter stops."""
+    functorch: Any = torch._C._functorch
+    before = functorch._is_vmap_fallback_enabled()
+    functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_enabled(before)
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def torch_decompositions(beyond_core: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
+    return {**core_aten_decompositions(), **get_decompositions(list(beyond_core))}
+
+
+@cache
+def name_of(op: OpOverload) -> str:
+    """`add_` for `aten.add_.Tensor`. Another library's op keeps its namespace."""
+    return op._schema.name.removeprefix("aten::")
+
+
+def parameters_of(op: OpOverload) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+
+
+@cache
+def written_parameters(op: OpOverload) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(i, argument.name) for i, argument in arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+def call_generic_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Runs the kernel that `op` has for any device, which is written in other ops."""
+    key = torch._C.DispatchKey.CompositeExplicitAutograd
+    return op._op_dk(key, *args, **kwargs) if op.has_kernel_for_dispatch_key(key) else NotImplemented
+
+
+def storage_address(tensor: Tensor) -> int:
+    """No other storage takes this address while a weak reference to this one lives."""
+    return tensor.untyped_storage()._cdata
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def plain_name(name: str) -> str:
+    """A module's or a tensor's name, which is the same with or without torch's wrappers."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+
+
+#: The public switch refuses once torch's test utilities are imported.
+read_cudnn_tf32, write_cudnn_tf32 = torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32
