@@ -13,6 +13,9 @@ import torch.nn.functional as F
 import detection_figure
 import workloads
 from peat_lightning import Recording, check_kernel
+from peat_lightning.budgets.choice import expect
+from peat_lightning.checks.options import Options
+from peat_lightning.checks.subjects import from_recording
 from peat_lightning.faults.strike import Strike, derive_seed
 from peat_lightning.faults.striking import corrupted, run_in_precision, run_phases
 from peat_lightning.ops.registry import OPS
@@ -20,10 +23,7 @@ from peat_lightning.ops.running import run
 from peat_lightning.recording.reader import open_archive
 from peat_lightning.recording.tensors import checksum
 from peat_lightning.support.work import choose_device
-from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.references import reference_for
-from peat_lightning.verdict.subjects import from_recording
-from peat_lightning.verdict.trial import run_kernel
+from peat_lightning.verdict.run import Runner
 from rules import PEERS, rejections
 from tables import show
 from zoo.correct import CORRECT
@@ -64,13 +64,13 @@ def shared_references():
     """Every kernel meets the same cases, so each FP64 reference is computed once."""
     known = {}
 
-    def lookup(case, options):
+    def lookup(case, allowance):
         tensors = [*case.tensors.values(), *case.grad_outputs.values()]
         settings = [value for name, value in case.arguments.items() if name not in case.tensors]
-        key = (repr(settings), options, case.constants, *(checksum(tensor.cpu().contiguous()) for tensor in tensors))
-        return known.get(key) or known.setdefault(key, reference_for(case, options))
+        key = (repr(settings), allowance, case.constants, *(checksum(tensor.cpu().contiguous()) for tensor in tensors))
+        return known.get(key) or known.setdefault(key, expect(case, allowance))
 
-    return patch("peat_lightning.verdict.examination.reference_for", lookup)
+    return patch("peat_lightning.checks.subjects.expect", lookup)
 
 
 def zoo_rows(args, op, dtype):
@@ -79,7 +79,9 @@ def zoo_rows(args, op, dtype):
     steps = [recording.steps[-1]] if model == "SmolLM2" else [recording.steps[0], recording.steps[-1]]
     cases = [recorded_case(sample, options) for sample in open_archive(recording).calls(layers, op, steps)]
     data = {"recorded": cases, "random": [randomised(case) for case in cases[-len(layers) :]]}
-    data = {name: [(case, reference_for(case, options), run(case)) for case in group] for name, group in data.items()}
+    data = {
+        name: [(case, expect(case, options.allowance), run(case)) for case in group] for name, group in data.items()
+    }
     with shared_references():
         for specimen in (*CORRECT, *FAULTY, *FUSED):
             if specimen.op != op or dtype not in specimen.dtypes:
@@ -99,7 +101,7 @@ def zoo_rows(args, op, dtype):
             row |= {"shown by": worst[0].variation if worst else "", "budget used": verdict.coverage.budget_used}
             for name, group in data.items():
                 judged = [
-                    rejections(run_kernel(specimen.kernel, c, r).results, n, r) for c, r, n in group if not r.obstacle
+                    rejections(Runner(specimen.kernel).run(c, r).results, n, r) for c, r, n in group if not r.obstacle
                 ]
                 row |= {f"{rule}, {name}": any(call[rule] for call in judged) for rule in RULES}
             print(
@@ -150,7 +152,7 @@ def zoo(args):
 def strike_call(sample, options, cells):
     """A correct kernel, but for one element of one operand. Yields each rule's answer for each cell and draw."""
     case = recorded_case(sample, options)
-    reference, native = reference_for(case, options), run(case)
+    reference, native = expect(case, options.allowance), run(case)
     for cell in cells:
         phase, operand, error, draw = cell
         seed = derive_seed(

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from peat_lightning.verdict.blindness import blind_results
-from peat_lightning.verdict.check import checking_on
-from peat_lightning.verdict.measure import measure
-from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.references import reference_for
-from peat_lightning.verdict.subjects import ReferenceOp, from_example
-from peat_lightning.verdict.trial import run_kernel
+from peat_lightning.budgets.choice import expect
+from peat_lightning.checks.options import Options, parse_allowance
+from peat_lightning.checks.subjects import ReferenceOp, from_example
+from peat_lightning.verdict.decide import checking_on
+from peat_lightning.verdict.judge.blindness import blind_results
+from peat_lightning.verdict.judge.measure import measure
+from peat_lightning.verdict.run import Runner
 
 
 class Judgement(NamedTuple):
@@ -36,37 +36,37 @@ class Judge:
     Its results are named by their places: `output 0`, `grad 1`, and `argument 2` for one that is changed in place.
     """
 
-    def __init__(self, reference, args, upstream=None, **options):
-        self.args = args
-        options = Options(tensors(args)[0].device, backward=any(x.requires_grad for x in tensors(args)), **options)
+    def __init__(self, reference, args, upstream=None, allow=(), strict=False):
+        self.args, allowance = args, parse_allowance(allow, strict)
+        options = Options(tensors(args)[0].device, backward=any(x.requires_grad for x in tensors(args)))
         with checking_on(options.device):
             call = from_example(ReferenceOp(_flat(reference)), args, {}, options).load()
         if upstream is not None:
             given = {f"output[{i}]": gradient for i, gradient in enumerate(upstream)}
             call = call.but(grad_outputs={n: given[n].to(t) for n, t in call.grad_outputs.items()}, loss_scale=1.0)
         with checking_on(options.device):
-            self.reference = reference_for(call, options)
-        self._names = {name: f"output {i}" for i, name in enumerate(self.reference.outputs)}
+            self.expected = expect(call, allowance)
+        self._names = {name: f"output {i}" for i, name in enumerate(self.expected.outputs)}
         for i, name in enumerate(call.tensors):
             self._names |= {name: f"argument {i}", f"grad of {name}": f"grad {i}"}
-        self.answers = self._renamed(self.reference.answers)
-        self.first = self._renamed(self.reference.budgets)
-        self._blind = list(self._renamed(blind_results(self.reference)))
+        self.answers = self._renamed(self.expected.answers)
+        self.first = self._renamed(self.expected.budgets)
+        self._blind = list(self._renamed(blind_results(self.expected)))
 
     def __call__(self, kernel):
-        trial = self._trial(kernel)
+        outcome = self._outcome(kernel)
         measured = self._renamed(
-            {name: measure(result, name, self.reference) for name, result in trial.results.items()}
+            {name: measure(result, name, self.expected) for name, result in outcome.results.items()}
         )
-        faults = {name: _described(found) for name, found in measured.items() if found.excess}
-        faults |= {breach.kind: breach.message for breach in trial.breaches}
+        faults = {name: _described(found) for name, found in measured.items() if found.is_fault}
+        faults |= {breach.kind: breach.message for breach in outcome.breaches}
         return Judgement(faults, self._blind, max((found.used for found in measured.values()), default=0.0))
 
     def results(self, kernel):
-        return self._renamed(self._trial(kernel).results)
+        return self._renamed(self._outcome(kernel).results)
 
-    def _trial(self, kernel):
-        return run_kernel(_flat(kernel), self.reference.call, self.reference, poison=False)
+    def _outcome(self, kernel):
+        return Runner(_flat(kernel)).run(self.expected.call, self.expected)
 
     def _renamed(self, by_name):
         return {self._names[name]: value for name, value in by_name.items()}

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from judging import tensors
 from peat_lightning import check_kernel
-from peat_lightning.budgets.replayed import Unreplayable
+from peat_lightning.budgets.taped.tape import Unreplayable
 from peat_lightning.support.messages import one_line
 
 #: How far the wrong element is off: this share of its own size, or of the result's RMS if that is more.

@@ -2,7 +2,7 @@
 
 import torch
 
-from peat_lightning.verdict.measure import measure
+from peat_lightning.verdict.judge.measure import measure
 
 
 def assert_close(result, native, exact):
@@ -36,7 +36,7 @@ PEERS = {"assert_close": assert_close, "KernelBench": kernelbench, "torchtitan":
 def rejections(results, native, reference):
     """{rule: whether it rejects any of the results}. `native` holds those of PyTorch's kernel in the same dtype."""
 
-    verdicts = {"PEAT": any(measure(result, name, reference).excess for name, result in results.items())}
+    verdicts = {"PEAT": any(measure(result, name, reference).is_fault for name, result in results.items())}
     results = {name: result for name, result in results.items() if name in native}
     for rule, rejects in PEERS.items():
         verdicts[rule] = any(rejects(result, native[name], reference.answers[name]) for name, result in results.items())

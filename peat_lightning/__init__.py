@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from peat_lightning.analyzer.ranges import error_ranges
     from peat_lightning.campaigns.campaign import campaign
     from peat_lightning.campaigns.random_faults import random_faults
+    from peat_lightning.checks.kernel.check import assert_kernel, check_kernel
+    from peat_lightning.checks.model.check import assert_model, check_model
+    from peat_lightning.checks.recording import check_recording
     from peat_lightning.detector import classify
     from peat_lightning.faults.fault import Fault
     from peat_lightning.faults.swap import Swap
@@ -18,30 +21,35 @@ if TYPE_CHECKING:
     from peat_lightning.recording.reader import Recording
     from peat_lightning.recording.sample import Sample
     from peat_lightning.report.html import write_report
+    from peat_lightning.support.messages import PeatError
     from peat_lightning.trainers.loop import attach
     from peat_lightning.trainers.peat_callback import PEATCallback
     from peat_lightning.trainers.recorder import PlaybackRecorder
-    from peat_lightning.verdict.check import assert_kernel, check_kernel
-    from peat_lightning.verdict.check_recording import check_recording
-    from peat_lightning.verdict.models.check_model import check_model
+    from peat_lightning.verdict.findings import Coverage, Finding
+    from peat_lightning.verdict.verdict import Verdict
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that the `peat` command starts without torch or a trainer.
 _HOMES = {
+    "Coverage": "verdict.findings",
     "Fault": "faults.fault",
+    "Finding": "verdict.findings",
     "PEATCallback": "trainers.peat_callback",
+    "PeatError": "support.messages",
     "PlaybackRecorder": "trainers.recorder",
     "Recording": "recording.reader",
     "Sample": "recording.sample",
     "Swap": "faults.swap",
+    "Verdict": "verdict.verdict",
     "Window": "faults.window",
-    "assert_kernel": "verdict.check",
+    "assert_kernel": "checks.kernel.check",
+    "assert_model": "checks.model.check",
     "attach": "trainers.loop",
     "campaign": "campaigns.campaign",
-    "check_kernel": "verdict.check",
-    "check_model": "verdict.models.check_model",
-    "check_recording": "verdict.check_recording",
+    "check_kernel": "checks.kernel.check",
+    "check_model": "checks.model.check",
+    "check_recording": "checks.recording",
     "classify": "detector",
     "compare": "profiler.compare",
     "correlations": "analyzer.correlation",
@@ -53,14 +61,19 @@ _HOMES = {
 }
 
 __all__ = [
+    "Coverage",
     "Fault",
+    "Finding",
     "PEATCallback",
+    "PeatError",
     "PlaybackRecorder",
     "Recording",
     "Sample",
     "Swap",
+    "Verdict",
     "Window",
     "assert_kernel",
+    "assert_model",
     "attach",
     "campaign",
     "check_kernel",

@@ -253,7 +253,7 @@ def test_the_diagnosis_counts_the_bits_that_are_left(every_op, dtype, bits):
 @given(st.integers(0, 99), st.sampled_from([300, 5000]), st.sampled_from(["normal", "positive", "heavy", "sparse"]))
 def test_the_budget_admits_a_serial_sum(seed, length, kind):
     from peat_lightning.budgets.budget import FP32_UNIT
-    from peat_lightning.budgets.rounding import Rounding
+    from peat_lightning.budgets.derived.rounding import Rounding
 
     terms = torch.randn(length, 200, generator=torch.Generator().manual_seed(seed))
     terms = {"normal": terms, "positive": terms.abs(), "heavy": terms**7, "sparse": terms * (terms.abs() > 2.5)}[kind]

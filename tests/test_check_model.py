@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from peat_lightning.verdict.models import judging
 from torch import nn
 from transformers.models.llama import modeling_llama
 
@@ -16,7 +17,6 @@ from harness import HAS_TRANSFORMERS_5, footprint, same_bits, seeded
 from peat_lightning import check_model, write_report
 from peat_lightning.support.flags import read_flags
 from peat_lightning.support.messages import PeatError
-from peat_lightning.verdict.models import judging
 from zoo import model_changes as zoo
 from zoo.parts import on_gradient
 

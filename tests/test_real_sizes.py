@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from judging import tampered
 from peat_lightning import check_kernel
 from peat_lightning.budgets import attention, products, replayed, room, tiles
+from peat_lightning.budgets.choice import expect
 from peat_lightning.budgets.taped import program, tape
+from peat_lightning.checks.options import Options
+from peat_lightning.checks.subjects import ReferenceOp, from_example
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import run
 from peat_lightning.support.messages import PeatError
-from peat_lightning.verdict.options import Options
-from peat_lightning.verdict.references import reference_for
-from peat_lightning.verdict.subjects import ReferenceOp, from_example
 from sizes import FusedLinearCrossEntropy, linear_cross_entropy
 from zoo.parts import in_fp32
 
@@ -41,7 +41,7 @@ def drawn(*shapes, dtype=torch.float32):
 
 def reference_of(truth, args, kwargs=None, **settings):
     options, op = Options(CPU, **settings), OPS[truth] if isinstance(truth, str) else ReferenceOp(truth)
-    return reference_for(from_example(op, args, kwargs or {}, options).load(), options)
+    return expect(from_example(op, args, kwargs or {}, options).load(), options)
 
 
 CALLS = {

@@ -86,7 +86,9 @@ REAL = {
     "Liger GeGLU": Real(
         liger.liger_geglu, lambda a, b: F.gelu(a, approximate="tanh") * b, lambda d: (d(16, 64), d(16, 64)), MUTATES
     ),
-    "Liger squared ReLU": Real(liger.liger_relu_squared, lambda x: x.relu().square(), lambda d: (d(16, 64),)),
+    "Liger squared ReLU": Real(
+        liger.liger_relu_squared, lambda x: x.relu().square(), lambda d: (d(16, 64),), ("nan_lost",)
+    ),
     "Liger softmax": Real(liger.liger_softmax, lambda x: x.softmax(-1), lambda d: (d(16, 64),)),
     "Liger RoPE": Real(liger.liger_rope, lambda q, k, cos, sin: apply_rotary_pos_emb(q, k, cos, sin), _rope, MUTATES),
     "Liger cross-entropy": Real(

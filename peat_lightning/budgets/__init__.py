@@ -1,1 +1,1 @@
-"""The FP64 answer to a call, and each element's budget: derived for the built-in ops, replayed for the rest."""
+"""What a call should give: each result's FP64 answer and budget. `choice.expect` makes that `Expected`."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from peat_lightning.budgets.blocked_attention import BlockedAttention
-from peat_lightning.budgets.replayed import exact_results
+from peat_lightning.budgets.replayed.draws import exact_results
 from peat_lightning.ops.builtin.attention import Attention
 from peat_lightning.ops.call import Call, Operand, Results
 from peat_lightning.ops.op import OUTPUT, BuiltinOp

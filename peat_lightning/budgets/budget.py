@@ -9,6 +9,7 @@ from torch import Tensor
 
 from peat_lightning.budgets.tiles import HOST_TILE, Where, blocks, flat_positions, tile_size
 from peat_lightning.support.randomness import SUBSAMPLE_STRIDE
+from peat_lightning.support.tensors import in_fp64
 
 FP32_UNIT = 2.0**-24
 _WITNESSES = 8192
@@ -113,6 +114,18 @@ def root_mean_square(values: Tensor) -> float:
     if values.dtype in (torch.float64, torch.complex128):
         root = float(torch.linalg.vector_norm(values))
     else:
-        parts = (values[where].abs().double() for where in blocks(values.shape, tile_size(values.device)))
+        parts = (in_fp64(values[where].abs()) for where in blocks(values.shape, tile_size(values.device)))
         root = math.hypot(*(float(torch.linalg.vector_norm(part)) for part in parts))
     return root / math.sqrt(max(values.numel(), 1))
+
+
+def swamped(answer: Tensor, budget: Budget, unit: float) -> Tensor | None:
+    """The elements whose budget is blown up, if any. A sum that cancels is judged against its terms."""
+    lost = budget.swamped
+    if budget.draws is None and answer.numel():
+        if float(budget.limit.amax()) <= root_mean_square(answer) / 4 < math.inf:
+            return None
+        sizes = torch.maximum(answer.abs(), budget.scale).nan_to_num_(0.0, 0.0)
+        least = root_mean_square(answer.nan_to_num(0.0, 0.0, 0.0)) / 4
+        lost = (budget.limit > sizes.clamp(min=least) * max(1.0, 64 * unit)) & (sizes > 0)
+    return lost if lost is not None and lost.any() else None

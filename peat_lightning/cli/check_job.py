@@ -1,55 +1,49 @@
 """The work of `peat check`: it loads the user's code, gets the verdict and saves what was asked for."""
 
 import shlex
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from peat_lightning.cli.check import Answer, Request
+from peat_lightning.checks.kernel.check import check_kernel
+from peat_lightning.checks.recording import check_recording
 from peat_lightning.cli.imports import load_function, load_module
 from peat_lightning.cli.outputs import Outputs
-from peat_lightning.cli.supervisor import Crash, Tell
-from peat_lightning.cli.terminal import as_json, shared_work
+from peat_lightning.cli.request import Answer, Request
+from peat_lightning.cli.supervisor import Tell
+from peat_lightning.cli.terminal import shared_work
 from peat_lightning.ops.trees import map_leaves
 from peat_lightning.support.messages import PeatError, listing, one_line, warn
-from peat_lightning.support.names import printable
 from peat_lightning.support.progress import is_leader
-from peat_lightning.verdict.check import check_kernel
-from peat_lightning.verdict.check_recording import check_recording
 from peat_lightning.verdict.crashes import DeviceError, watchdog
+from peat_lightning.verdict.findings import Finding
 from peat_lightning.verdict.verdict import Verdict
 
 _FOR_STORED_RESULTS = {"op", "layers", "steps", "strict", "allow", "device"}
 
 
-def answer(request: Request, tell: Tell) -> Answer | Crash | None:
+def answer(request: Request, tell: Tell) -> Answer | Finding | None:
     outputs = Outputs(request.profile, request.report, None, request.as_json)
     outputs.check()
-    for module in request.imports:
-        load_module(module)
     watchdog.set(tell)
+    for module in request.imports:
+        with _loading(f"the import of {module!r}"):
+            load_module(module)
     try:
         with shared_work("Checking") as work:
             verdict, source = _verdict(request, work)
         reproducer = _write_reproducer(verdict, request.repro, source) if is_leader() else None
     except DeviceError as error:
-        return Crash(error.subject, error.cause)
+        return error.finding
     if not is_leader():
         return None
     if request.profile or request.report:
         outputs.save(verdict.profile, verdict)
-    if request.as_json:
-        contents = {"coverage": asdict(verdict.coverage), "findings": list(map(asdict, verdict.findings))}
-        document = {"status": verdict.status, "op": verdict.op, **contents, "reproducer": reproducer, **outputs.files}
-        return Answer(verdict.status, as_json(document))
-    lines = [
-        *str(verdict).split("\n"),
-        *([f"  reproduce: pytest {shlex.quote(str(reproducer))}"] if reproducer else []),
-    ]
-    return Answer(verdict.status, "\n".join([*map(printable, lines), *outputs.lines()]))
+    lines = [f"  reproduce: pytest {shlex.quote(str(reproducer))}"] if reproducer else []
+    return Answer.of(verdict, request, {"reproducer": reproducer, **outputs.files}, [*lines, *outputs.lines()])
 
 
 def _verdict(request: Request, work: dict[str, Any]) -> tuple[Verdict, str | None]:
@@ -67,7 +61,7 @@ def _verdict(request: Request, work: dict[str, Any]) -> tuple[Verdict, str | Non
         return check_recording(request.recording or "", **options, **work), None
     if request.kernel.endswith(".py") and (request.reference or "").endswith(".py"):
         return _kernelbench(request, work)
-    kernel, reference = load_function(request.kernel), request.reference and load_function(request.reference)
+    kernel, reference = _loaded(request.kernel), request.reference and _loaded(request.reference)
     if request.recording is None and request.args is None:
         raise PeatError("there are no calls to judge; give --args with a function that makes them, or a recording")
     arguments = _arguments(request.args) if request.args else {}
@@ -76,9 +70,25 @@ def _verdict(request: Request, work: dict[str, Any]) -> tuple[Verdict, str | Non
     ), request.kernel
 
 
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    """The user's code can hang before any kernel runs."""
+    tell: Any = watchdog.get()
+    tell(what)
+    try:
+        yield
+    finally:
+        tell(None)
+
+
+def _loaded(source: str) -> Any:
+    with _loading(f"the import of {source!r}"):
+        return load_function(source)
+
+
 def _arguments(source: str) -> dict[str, Any]:
     """A maker returns a tuple of arguments, a dict of them by name, or a pair of the two."""
-    made = _made_by(load_function(source), source)
+    made = _made_by(_loaded(source), source)
     if isinstance(made, Mapping):
         return {"kwargs": made}
     if (
@@ -94,7 +104,8 @@ def _arguments(source: str) -> dict[str, Any]:
 def _made_by(maker: Any, source: str, *arguments: Any) -> Any:
     torch.manual_seed(0)
     try:
-        return maker(*arguments) if callable(maker) else maker
+        with _loading(repr(source)):
+            return maker(*arguments) if callable(maker) else maker
     except Exception as error:
         raise PeatError(f"{source!r} raised ({one_line(error)}); mend it") from error
 
@@ -104,7 +115,9 @@ def _kernelbench(request: Request, work: dict[str, Any]) -> tuple[Verdict, str]:
     solution, problem = str(request.kernel), str(request.reference)
     names = {problem: ("Model", "get_inputs", "get_init_inputs"), solution: ("ModelNew",)}
     for file, wanted in names.items():
-        if missing := [name for name in wanted if not hasattr(load_module(file), name)]:
+        with _loading(f"the import of {file!r}"):
+            module = load_module(file)
+        if missing := [name for name in wanted if not hasattr(module, name)]:
             raise PeatError(f"{file!r} lacks KernelBench's {listing(missing)}; for anything else, write file.py:name")
 
     def made(file: str, name: str, *arguments: Any) -> Any:

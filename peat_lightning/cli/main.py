@@ -147,7 +147,7 @@ def check(
     allow: Annotated[
         list[str] | None, Option(help="mutation, refusal, flush_denormals, winograd, or a precision such as tf32.")
     ] = None,
-    timeout: Annotated[float, Option(help="The seconds after which one run of the kernel counts as hung.")] = 600,
+    timeout: Annotated[float, Option(help="The seconds after which an import or a run counts as hung.")] = 600,
     repro: Annotated[Path, Option(help="The folder for the reproducer of a kernel that does not pass.")] = Path(
         "peat-repro"
     ),
@@ -168,7 +168,8 @@ def check(
 
     Exits 0 for pass, 1 for imprecise or fail, 3 for inconclusive, and 2 for an error.
     """
-    from peat_lightning.cli.check import Request, run_check, sources
+    from peat_lightning.cli.check import run_check, sources
+    from peat_lightning.cli.request import Request
 
     families = _listed(vary)
     given = {

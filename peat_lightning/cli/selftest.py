@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning import __version__
+from peat_lightning.checks.kernel.check import check_kernel
 from peat_lightning.cli.check import EXIT_CODES
 from peat_lightning.cli.terminal import print_json
 from peat_lightning.ops.registry import OPS
@@ -17,8 +18,7 @@ from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.progress import progress_bar
 from peat_lightning.support.randomness import own_generator
 from peat_lightning.support.work import choose_device
-from peat_lightning.verdict.check import check_kernel
-from peat_lightning.verdict.verdict import NOTE
+from peat_lightning.verdict.findings import NOTE
 
 DTYPES = ("float32", "float16", "bfloat16")
 _TOO_LARGE = 1.03
@@ -80,7 +80,7 @@ def _row(op: str, dtype: str, device: torch.device) -> Row:
     for control, phase in _CONTROLS.items():
         findings = check(partial(control, partial(_in_fp64, function))).findings
         caught += any(finding.severity in ("fail", "imprecise") and finding.phase == phase for finding in findings)
-    return Row(op, dtype, verdict.status, detail, verdict._waivers, caught)
+    return Row(op, dtype, verdict.status, detail, verdict.waivers, caught)
 
 
 def _in_fp64(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

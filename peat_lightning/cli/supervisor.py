@@ -5,23 +5,19 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 from peat_lightning.support.messages import PeatError, one_line, print_warnings
+from peat_lightning.verdict.findings import Finding
 
-#: Told what the kernel is about to run on, and None when it has come back.
-Tell = Callable[[str | None], None]
-
-
-class Crash(NamedTuple):
-    #: What the kernel was running on, and what became of it.
-    subject: str
-    cause: str
+#: Told the finding that stands if the kernel never comes back, or what else of the user's is running, and then None.
+Tell = Callable[[Finding | str | None], None]
 
 
 def supervise(job: Callable[[Tell], Any], timeout: float) -> Any:
-    """What `job` returns, or a `Crash`. `timeout` is for each run of the kernel."""
+    """What `job` returns, or the finding that the kernel ended it. `timeout` is for each run of the user's code."""
     torch = sys.modules.get("torch")
     has_threads = torch is not None and (torch.get_num_threads() > 1 or torch.cuda.is_initialized())
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" and not has_threads else "spawn")
@@ -38,13 +34,16 @@ def supervise(job: Callable[[Tell], Any], timeout: float) -> Any:
 
 
 def _follow(child: Any, pipe: Connection, timeout: float) -> Any:
-    running = last = None
+    running: Finding | str | None = None
+    last = None
     while True:
         # The child's own workers may keep the pipe open after it has died.
         ready = multiprocessing.connection.wait([pipe, child.sentinel], timeout if running else 1)
         if not ready and running:
             pipe.close()
-            return Crash(running, f"it did not come back within --timeout {timeout:g} s")
+            if isinstance(running, str):
+                raise PeatError(f"{running} did not finish within --timeout {timeout:g} s; mend it, or give more time")
+            return replace(running, message=f"{running.message}, it did not come back within --timeout {timeout:g} s")
         if not ready and child.is_alive():
             continue
         try:
@@ -52,7 +51,7 @@ def _follow(child: Any, pipe: Connection, timeout: float) -> Any:
         except EOFError:
             kind = "ended"
         if kind == "running":
-            running, last = content, content or last
+            running, last = content, content if isinstance(content, Finding) else last
         elif kind == "ended":
             return _crash(child, running, last)
         elif kind == "error":
@@ -61,13 +60,14 @@ def _follow(child: Any, pipe: Connection, timeout: float) -> Any:
             return content
 
 
-def _crash(child: Any, running: str | None, last: str | None) -> Crash:
+def _crash(child: Any, running: object, last: Finding | None) -> Finding:
     child.join(5)
     code = child.exitcode or 0
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with code {code}"
     if last is None:
         raise PeatError(f"the process {how} before the kernel ran, while its file was imported or the reference ran")
-    return Crash(last, f"the process {how}" + ("" if running else " just after it ran, as when it corrupts the heap"))
+    when = "" if running else " just after it ran, as when it corrupts the heap"
+    return replace(last, message=f"{last.message}, the process {how}{when}")
 
 
 def _child(job: Callable[[Tell], Any], pipe: Connection) -> None:

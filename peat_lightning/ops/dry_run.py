@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.in_range import in_range_on
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass, run
 from peat_lightning.support.randomness import own_generator
@@ -19,7 +20,7 @@ _SCALED_GRADIENT = 2.0**12
 _FEW_ELEMENTS = 8
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     returned: Any
     outputs: Results
     #: The outputs that have a gradient, and the arguments that were changed in place, as they are afterwards.
@@ -31,7 +32,7 @@ def is_leaf_error(error: BaseException) -> bool:
     return "leaf Variable" in str(error) and "in-place" in str(error)
 
 
-def rehearse(call: Call, *, backward: bool = True) -> Rehearsal:
+def dry_run(call: Call, *, backward: bool = True) -> DryRun:
     """Raises whatever the reference does. A built-in op runs in FP32, which every device has a kernel for."""
     wide = call.to(torch.float32) if isinstance(call.op, BuiltinOp) else call
     operands = wide.differentiable if backward else []
@@ -40,7 +41,8 @@ def rehearse(call: Call, *, backward: bool = True) -> Rehearsal:
         copied = {name: like(t, t) if name in call.op.written(call) else t.detach() for name, t in wide.tensors.items()}
         copies = wide.replace(copied)
         versions = {name: 0 if name in writable else version_of(tensor) for name, tensor in copies.tensors.items()}
-        return Pass(copies, operands, writable=writable), versions
+        with in_range_on(call.device):
+            return Pass(copies, operands, writable=writable), versions
 
     try:
         ran, versions = attempt(())
@@ -55,14 +57,14 @@ def rehearse(call: Call, *, backward: bool = True) -> Rehearsal:
         and (version_of(tensor) > versions[name] or not same_bits(tensor.detach(), wide[name]))
     }
     differentiable = [name for name, output in ran.outputs.items() if output.requires_grad]
-    return Rehearsal(ran.returned, {name: t.detach() for name, t in ran.outputs.items()}, differentiable, updated)
+    return DryRun(ran.returned, {name: t.detach() for name, t in ran.outputs.items()}, differentiable, updated)
 
 
-def drawn_gradients(call: Call, rehearsal: Rehearsal, seed: int = 0) -> Call:
+def drawn_gradients(call: Call, ran: DryRun, seed: int = 0) -> Call:
     """The call with a dO for each output that has a gradient. It differs by element, and is never just 1."""
     generator, drawn = own_generator(seed), {}
-    for name in rehearsal.differentiable:
-        output = rehearsal.outputs[name]
+    for name in ran.differentiable:
+        output = ran.outputs[name]
         kind = torch.complex64 if output.is_complex() else torch.float32
         if output.numel() > _FEW_ELEMENTS:
             values = torch.randn(output.shape, generator=generator, dtype=kind, device="cpu")
@@ -93,10 +95,11 @@ def loss_scaled(call: Call, dtypes: dict[str, torch.dtype], *, only_down: bool =
 
 
 def _largest_gradient(call: Call) -> float:
-    try:
-        results = run(call.to(torch.float32))
-    except RuntimeError:  # it casts to FP16 itself, and cannot take anything else
-        results = run(call)
+    with in_range_on(call.device):
+        try:
+            results = run(call.to(torch.float32))
+        except RuntimeError:  # it casts to FP16 itself, and cannot take anything else
+            results = run(call)
     gradients = [*call.grad_outputs.values(), *(results[operand.gradient] for operand in call.differentiable)]
     return max((_largest(gradient) for gradient in gradients if gradient.numel()), default=0.0)
 

@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from peat_lightning.ops.blueprint import Blueprint, enclosed_functions
@@ -124,3 +126,35 @@ def plain_function(target: Callable[..., Any]) -> Callable[..., Any]:
     is_wrapper = isinstance(target, nn.Module) and not target.state_dict() and type(target).__name__ == "Func"
     enclosed = enclosed_functions(type(target)) if is_wrapper else []  # type: ignore[arg-type]
     return enclosed[0] if len(enclosed) == 1 else target
+
+
+class AppliedFunction:
+    """An `autograd.Function`, whose `apply` may take no keywords."""
+
+    def __init__(self, function: type[torch.autograd.Function]) -> None:
+        self.function, self.__name__ = function, function.__name__
+        parameters = list(inspect.signature(function.forward).parameters.values())
+        has_context = function.setup_context is torch.autograd.Function.setup_context
+        takes_context = has_context and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
+        self.__signature__ = inspect.Signature(parameters[takes_context:])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Its backward pass returns a gradient for each parameter, so those with defaults are passed too.
+        (bound := self.__signature__.bind(*args, **kwargs)).apply_defaults()
+        return self.function.apply(*bound.args, **bound.kwargs)
+
+
+def as_function(given: Any, role: str) -> Callable[..., Any]:
+    if isinstance(given, type) and issubclass(given, torch.autograd.Function):
+        return AppliedFunction(given)
+    if isinstance(given, type) and issubclass(given, nn.Module):
+        raise PeatError(f"{role}={given.__name__} is a class; pass an instance of it")
+    if not callable(given):
+        raise PeatError(f"{role}={given!r} is not a function")
+    return given
+
+
+def name_of(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else plain_function(function)
+    name = getattr(function, "__name__", type(function).__name__)
+    return name if name.isidentifier() else "function"

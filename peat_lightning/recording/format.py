@@ -89,6 +89,8 @@ class SampleEntry(Struct, omit_defaults=True):
     #: Python's values in memory, and encoded on disk.
     settings: dict[str, Any]
     device: Annotated[str, Meta(pattern=r"^[a-z]+$")]
+    #: Of a call on an accelerator, the tensors that lay on the CPU.
+    on_cpu: tuple[str, ...] = ()
     autocast: FloatName | None = None
     #: What autocast made of a built-in op's operands: a dtype, or None if it left them alone.
     cast: FloatName | UnsetType | None = UNSET

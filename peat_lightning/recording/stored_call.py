@@ -81,6 +81,7 @@ class StoredCall:
 
     def load(self, device: torch.device) -> Call:
         call = self._call(lambda entry: self.tensor(entry, device))
+        call = call.replace({name: call[name].cpu() for name in call.tensors.keys() & self.entry.on_cpu})
         return call.but(random_state=seeded_state(device)) if self.entry.random else call
 
     def outline(self) -> Call:

@@ -20,7 +20,6 @@ from peat_lightning.report.page import Part
 from peat_lightning.report.verdict_figures import verdict_figures
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.names import slug
-from peat_lightning.verdict.models.model_verdict import ModelVerdict
 from peat_lightning.verdict.verdict import Verdict
 
 Result: TypeAlias = pd.DataFrame | Verdict
@@ -66,7 +65,7 @@ def _verdict_parts(verdict: Verdict) -> Iterator[Part]:
     if verdict.findings:
         yield page.folded("Every finding", pd.DataFrame(map(vars, verdict.findings), dtype=object))
     yield from verdict_figures(verdict)
-    if len(verdict.profile) and not isinstance(verdict, ModelVerdict):  # the paper's tables are of layers over steps
+    if len(verdict.profile) and not verdict.coverage.modules:  # the paper's tables are of layers over steps
         yield from _profile_parts(verdict.profile)
 
 

@@ -8,7 +8,6 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.ticker import MaxNLocator
 
 from peat_lightning.report.drawing import Picture, grid, label, layer_axis, legend, log_scale, marker_size
-from peat_lightning.verdict.models.model_verdict import ModelVerdict
 from peat_lightning.verdict.verdict import Verdict
 
 _MAX_MAPS = 4
@@ -19,7 +18,7 @@ def verdict_figures(verdict: Verdict) -> Iterator[Picture]:
     if verdict._error_maps:
         yield _error_maps(verdict)
     if len(verdict.profile):
-        picture = _budget_by_module(verdict) if isinstance(verdict, ModelVerdict) else _budget_by_layer(verdict)
+        picture = _budget_by_module(verdict) if verdict.coverage.modules else _budget_by_layer(verdict)
         yield from [picture] * (verdict.profile["layer"].nunique() > 1)
 
 
@@ -55,7 +54,7 @@ def _budget_by_layer(verdict: Verdict) -> Picture:
     return Picture("budget_by_layer", "Budget used", "Each layer's worst element in the recorded calls.", figure)
 
 
-def _budget_by_module(verdict: ModelVerdict) -> Picture:
+def _budget_by_module(verdict: Verdict) -> Picture:
     worst = verdict.profile.groupby(["layer", "op"], sort=False)["budget_used"].max().reset_index()
     figure, axes = grid(1, 1, 4.2)
     for kind, rows in worst.groupby("op", sort=False):

@@ -12,7 +12,10 @@ BYTE_PREFIXES = "KMGTPEZY"
 
 
 class PeatError(ValueError):
-    """Bad input. The message is one line, and names the value and the remedy."""
+    """Bad input. The message is one line, and names the value and the remedy.
+
+    check_kernel(kernel, op="liner", args=args)  # PeatError: op='liner' is not known; choose from 'linear', ...
+    """
 
 
 class PeatWarning(UserWarning):

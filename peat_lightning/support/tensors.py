@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from peat_lightning.support.randomness import own_generator
+
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """How many elements of storage a strided tensor reaches over."""
@@ -65,3 +67,13 @@ def fp64_device(device: torch.device) -> torch.device:
 
 def in_fp64(tensor: Tensor) -> Tensor:
     return tensor.to(fp64_device(tensor.device)).double()
+
+
+def is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def uniform_noise(shape: tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor:
+    """In (-0.5, 0.5), and the same on every device."""
+    values = torch.rand(shape, generator=own_generator(seed), dtype=torch.float32, device="cpu")
+    return values.sub_(0.5).to(device)

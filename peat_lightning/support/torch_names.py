@@ -5,18 +5,20 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_unflatten"]
+__all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 #: Wrappers that torch.compile, checkpointing and FSDP put into modules' names.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -230,3 +232,12 @@ def plain_name(name: str) -> str:
 
 #: The public switch refuses once torch's test utilities are imported.
 read_cudnn_tf32, write_cudnn_tf32 = torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32
+
+
+def is_library_file(path: str) -> bool:
+    """Whether code in it is torch's, NumPy's or Python's own, and so no user's."""
+    libraries = (Path(torch.__file__).parent, Path(np.__file__).parent)
+    is_standard = Path(path).is_relative_to(Path(inspect.__file__).parent) and not any(
+        part.endswith("-packages") for part in Path(path).parts
+    )
+    return is_standard or path.startswith("<frozen") or any(map(Path(path).is_relative_to, libraries))

@@ -28,10 +28,10 @@ def choose_device(device: Device, recorded: str) -> torch.device:
         chosen = torch.device(device)
         if chosen.type == "cuda" and chosen.index is None and "LOCAL_RANK" in os.environ:
             chosen = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(torch.cuda.device_count(), 1))
-        torch.zeros(1, device=chosen).item()
+        (probe := torch.zeros(1, device=chosen)).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise PeatError(f"device={device!r} cannot be used ({one_line(error)[:160]}); try 'cpu'") from None
-    return chosen
+    return probe.device
 
 
 def map_samples(
@@ -40,12 +40,10 @@ def map_samples(
     """The results in the items' order. If `distributed`, each process does a share, and each gets them all."""
     if not distributed:
         return _map(job, items, progress)
-    if not dist.is_initialized():
-        raise PeatError("distributed=True needs a process group; call torch.distributed.init_process_group first")
-    size = dist.get_world_size()
+    own, size = own_share(items, distributed=True), dist.get_world_size()
     share: list[Result] | str
     try:
-        share = _map(job, items[dist.get_rank() :: size], progress)
+        share = _map(job, own, progress)
     except Exception as error:  # the other processes are waiting for this one's answer
         share = one_line(error)
     shares: list[Any] = [None] * size
@@ -73,3 +71,11 @@ def replaying(sample: object) -> Iterator[None]:
         raise
     except Exception as error:
         raise PeatError(f"{sample} cannot be replayed ({one_line(error)}); leave that layer or step out") from error
+
+
+def own_share(items: Sequence[Item], *, distributed: bool) -> Sequence[Item]:
+    if not distributed:
+        return items
+    if not dist.is_initialized():
+        raise PeatError("distributed=True needs a process group; call torch.distributed.init_process_group first")
+    return items[dist.get_rank() :: dist.get_world_size()]

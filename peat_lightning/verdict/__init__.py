@@ -1,1 +1,1 @@
-"""Our verdict on a kernel, or on what a device computed."""
+"""The one way to a verdict: cases are run, judged and explained. `decide.py` is where to start."""

@@ -1,25 +1,35 @@
 """What it means when a kernel raises, exits or kills the process."""
 
+import dis
 import faulthandler
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from types import FunctionType
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.support.messages import one_line
+from peat_lightning.support.torch_names import is_library_file
+from peat_lightning.verdict.case import Breach
+from peat_lightning.verdict.findings import Finding, Label
 
 Result = TypeVar("Result")
 
-#: Told what the kernel is about to run on, and then None. A supervising process learns from it what killed its child.
-watchdog: ContextVar[Callable[[str | None], None] | None] = ContextVar("watchdog", default=None)
+#: Told the finding that stands if the kernel never comes back, and then None. A supervising process listens.
+watchdog: ContextVar[Callable[[Finding | None], None] | None] = ContextVar("watchdog", default=None)
 
+_HOME = str(Path(__file__).parents[1])
+_RAISE = dis.opmap["RAISE_VARARGS"]
+#: How a device says that it has no kernel for a call.
+_NO_KERNEL = re.compile(r"no (available )?kernel|not implemented for|not supported|unsupported|out of memory", re.I)
 _POISON = re.compile(
     r"illegal (memory access|instruction|address)|device-side assert|misaligned address|launch failure|memory fault",
     re.IGNORECASE,
@@ -29,19 +39,12 @@ _POISON = re.compile(
 class DeviceError(RuntimeError):
     """The device failed. Nothing after it can be trusted, so it is never taken for a refusal."""
 
-    def __init__(self, subject: str, cause: str) -> None:
-        super().__init__(subject, cause)
-        self.subject, self.cause = subject, cause
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
 
     def __str__(self) -> str:
-        return f"on {self.subject}, {self.cause}"
-
-
-class Breach(NamedTuple):
-    kind: str
-    phase: str
-    output: str | None
-    message: str
+        return self.finding.message
 
 
 def synchronise(device: torch.device) -> None:
@@ -49,19 +52,81 @@ def synchronise(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def breach_for(error: BaseException, phase: str, device: torch.device, subject: str) -> Breach:
+def _crash(label: Label, subject: str) -> Finding:
+    return label.finding("crash", "fail", f"on {subject}")
+
+
+def breach_for(
+    error: BaseException, phase: str, device: torch.device, label: Label, subject: str, again: Callable[[], object]
+) -> Breach:
+    """`again` repeats the run that raised."""
     text, where = one_line(error)[:300], "" if phase == "fwd" else " in the backward pass"
     if isinstance(error, SystemExit):
         return Breach(
             "crash", phase, None, f"it tried to end the process{where}, with code {error.code!r}, on {subject}"
         )
     if _POISON.search(str(error)) or not _still_works(device):
-        raise DeviceError(subject, f"the device failed{where}: {text}") from error
+        raise DeviceError(_crash(label, f"{subject}, the device failed{where}: {text}")) from error
     if "returned an invalid gradient" in text or "incorrect number of gradients" in text:
         return Breach("shape", phase, None, text)
     if is_leaf_error(error):
         return Breach("mutation", phase, None, f"it tried to change an input in place ({text})")
-    return Breach("refusal", phase, None, f"it raised{where} on {subject}: {text}")
+    cause = _root_cause(error)
+    if type(error).__name__ == "InterpreterError" and is_library_file(_frames(cause)[-1].filename):
+        return Breach("untried", phase, None, f"Triton's interpreter cannot run it ({one_line(cause)[:100]})")
+    # The caller does not choose dO, so a backward pass cannot refuse what its forward pass took.
+    if isinstance(error, torch.OutOfMemoryError) or (phase == "fwd" and _is_deliberate(cause, again)):
+        return Breach("refusal", phase, None, f"it raised{where} on {subject}: {text}")
+    own = [frame for frame in _frames(cause) if not is_library_file(frame.filename)]
+    line = f" (at {own[-1].filename}:{own[-1].lineno})" if own and not own[-1].filename.startswith(_HOME) else ""
+    return Breach("crash", phase, None, f"it crashed{where} on {subject}: {text}{line}", waiver="refusal")
+
+
+def _frames(error: BaseException) -> traceback.StackSummary:
+    return traceback.extract_tb(error.__traceback__)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Torch's compiler and Triton's interpreter wrap what the kernel's own code raised."""
+    is_wrapper = type(error).__name__ == "InterpreterError" or is_library_file(_frames(error)[-1].filename)
+    return _root_cause(error.__cause__) if is_wrapper and error.__cause__ and error.__cause__.__traceback__ else error
+
+
+def _is_deliberate(error: BaseException, again: Callable[[], object]) -> bool:
+    """An `assert` or a `raise` of the kernel's own, or a device's clean refusal. Anything else is an accident."""
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    if code.co_code[last.tb_lasti] == _RAISE and not is_library_file(code.co_filename):
+        return True
+    if code.co_name in ("_check_with", "_assert") or isinstance(error, NotImplementedError):  # as `torch._check`
+        return True
+    if type(error) is not RuntimeError:
+        return False
+    is_custom_op = getattr(last.tb_frame.f_locals.get("self"), "_qualified_op_name", "aten::").split(":")[0] != "aten"
+    return bool(_NO_KERNEL.search(str(error))) or is_custom_op or _is_from_an_extension(again)
+
+
+def _is_from_an_extension(again: Callable[[], object]) -> bool:
+    """`TORCH_CHECK` in the user's C++ raises just as a shape mismatch in torch does. A profiler sees whose it was."""
+    modules: list[str] = []
+
+    def watch(frame: Any, event: str, function: Any) -> None:
+        if event == "c_exception":
+            modules.append(getattr(function, "__module__", None) or "torch")
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        again()
+    except RuntimeError:
+        return bool(modules) and modules[-1].partition(".")[0] not in ("torch", "numpy", *sys.stdlib_module_names)
+    except Exception:
+        return False
+    finally:
+        sys.setprofile(before)
+    return False
 
 
 def _still_works(device: torch.device) -> bool:
@@ -71,7 +136,7 @@ def _still_works(device: torch.device) -> bool:
         return False
 
 
-def supervised(subject: str, action: Callable[[], Result]) -> Result:
+def supervised(subject: str, action: Callable[[], Result], label: Label | None = None) -> Result:
     """Runs `action` in a frame that is named for `subject`, so that the traceback of a crash or a hang says it."""
 
     def frame(action: Callable[[], Result]) -> Result:
@@ -85,7 +150,7 @@ def supervised(subject: str, action: Callable[[], Result]) -> Result:
                 faulthandler.enable(sys.__stderr__)  # type: ignore[arg-type]
                 leaving.callback(faulthandler.disable)
         if tell := watchdog.get():
-            tell(subject)
+            tell(_crash(label or Label(), subject))
             leaving.callback(tell, None)
         return named(action)
 

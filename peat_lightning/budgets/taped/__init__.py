@@ -1,1 +1,1 @@
-"""The machinery of the replayed budget: a tape of ATen calls, and its replays, exact or with noise."""
+"""Tapes a reference's ATen calls, and runs them again in another dtype."""

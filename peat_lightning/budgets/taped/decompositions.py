@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 #: Fused ops that torch's core set leaves whole. An older torch may lack some.
 _FUSED = """
-    _softmax _log_softmax logsumexp native_layer_norm native_layer_norm_backward native_group_norm
+    logsumexp native_layer_norm native_layer_norm_backward native_group_norm
     native_group_norm_backward native_batch_norm native_batch_norm_backward _native_batch_norm_legit
     _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_no_update batch_norm_backward
     _fused_rms_norm _fused_rms_norm_backward _weight_norm_interface gelu gelu_backward elu linalg_vector_norm
@@ -35,6 +35,8 @@ _WHOLE = """
     new_zeros new_ones fill masked_fill select_backward slice_backward stack tril triu roll im2col col2im
     empty_like new_empty _unsafe_index _unsafe_view _scaled_dot_product_flash_attention_for_cpu
 """
+#: A row whose largest logit is this or less is hidden whole by a mask.
+_MASKED = -1e4
 
 
 def decomposition(op: OpOverload) -> Callable[..., Any]:
@@ -69,6 +71,8 @@ def _table() -> dict[OpOverload, Callable[..., Any]]:
         aten._index_put_impl_.default: _index_put_in_place,
         aten._scaled_mm.default: _scaled_mm,
         **({aten._grouped_mm.default: _grouped_mm} if hasattr(aten, "_grouped_mm") else {}),
+        aten._softmax.default: partial(_softmax, logarithm=False),
+        aten._log_softmax.default: partial(_softmax, logarithm=True),
         aten._softmax_backward_data.default: _softmax_backward,
     }
 
@@ -106,6 +110,24 @@ def _var_mean(
     freedom = max(_count(x, dim) - (1 if correction is None else correction), 0)
     variance = (x - mean).abs().square().sum(dim, keepdim) / freedom
     return variance.to(x.real.dtype), mean.view(variance.shape).to(x.dtype)
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool, *, logarithm: bool) -> Any:
+    """A fused kernel saves the log-sum-exp in FP32, whose rounding grows with the logits and moves their whole row.
+
+    So it is computed twice here. The difference is zero in the answer, and that rounding in each noisy draw.
+    """
+    if not x.numel():
+        return NotImplemented
+    values = _computed(x).contiguous()
+    peak = values.amax(dim, True)
+    shifted = values - peak
+    weights = shifted.exp()
+    total = weights.sum(dim, True)
+    log_total, held = total.log(), peak.masked_fill(peak <= _MASKED, 0)
+    slip = ((log_total + held) - (log_total + held)) / 2
+    result = shifted - (log_total + slip) if logarithm else weights / (total * slip.exp())
+    return result if half_to_float else result.to(x.dtype)
 
 
 def _softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch.dtype) -> Tensor:

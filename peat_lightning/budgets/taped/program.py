@@ -13,7 +13,7 @@ from peat_lightning.support.torch_names import storage_address
 
 class Program:
     def __init__(self, tape: Tape, results: dict[str, Place]) -> None:
-        self.results, self.outermost = results, tape.outermost
+        self.results, self.outermost, self.untaped = results, tape.outermost, tape.untaped
         needed = {place.storage for place in results.values()}
         #: Each call, with the storages that are needed no more after it.
         self.steps: list[tuple[TapedCall, set[int]]] = []
@@ -67,7 +67,7 @@ class Program:
             if is_as_taped and values.numel() > LARGE_STORAGE and 0 not in place.stride:
                 return view_of(values[None], place).to(working(place.dtype))  # a model's weights are never all widened
             rows = waiting.pop(place.storage).to(working(values.dtype), copy=is_changed)[None]
-            memory.load(place.storage, arithmetic.constant(rows, values.dtype), values.dtype)
+            memory.load(place.storage, arithmetic.constant(place.storage, rows, values.dtype), values.dtype)
             return memory.read(place)
 
         for index, (call, finished) in enumerate(self.steps):

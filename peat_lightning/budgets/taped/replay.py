@@ -23,7 +23,7 @@ class Arithmetic(Protocol):
     sees_exact_casts: bool
     alters_constants: bool
 
-    def constant(self, rows: Tensor, dtype: torch.dtype) -> Tensor: ...
+    def constant(self, storage: int, rows: Tensor, dtype: torch.dtype) -> Tensor: ...
 
     def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]: ...
 
@@ -33,7 +33,7 @@ class Exact:
 
     sees_exact_casts = alters_constants = False
 
-    def constant(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    def constant(self, storage: int, rows: Tensor, dtype: torch.dtype) -> Tensor:
         return rows
 
     def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
@@ -66,6 +66,21 @@ def evaluate(call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
         return [blank(place, 1) for place in call.outputs]
     values = _batched(call, operands)
     return [_as_stored(call, place, value) for place, value in zip(call.outputs, values, strict=True)]
+
+
+def evaluate_draws(call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
+    """A draw whose noise took an operand out of the op's domain is left blank, and the others in its batch are not."""
+    try:
+        return evaluate(call, operands)
+    except (RuntimeError, IndexError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or "memory" in str(error):
+            raise
+    if (draws := max(map(len, operands), default=1)) == 1:
+        return [blank(place, 1) for place in call.outputs]
+    turns = [
+        evaluate_draws(call, [operand[draw % len(operand), None] for operand in operands]) for draw in range(draws)
+    ]
+    return [torch.cat(values) for values in zip(*turns, strict=True)]
 
 
 def blank(place: Place, draws: int) -> Tensor:

@@ -1,9 +1,12 @@
 """Tapes the reference's own run, in its own dtypes: they say where rounding is allowed."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partialmethod
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,10 +19,12 @@ from peat_lightning.budgets.taped.memory import Place, leaves, mapped, real, rou
 from peat_lightning.budgets.taped.pieces import on_changed, pieces_of
 from peat_lightning.support.messages import PeatError, one_line
 from peat_lightning.support.randomness import has_drawn_since, own_randomness, random_state
+from peat_lightning.support.tensors import fp64_device, in_fp64
 from peat_lightning.support.torch_names import (
     DispatchMode,
     OpOverload,
     as_written,
+    is_library_file,
     name_of,
     storage_address,
     without_libraries,
@@ -52,6 +57,9 @@ class Tape(DispatchMode):
         self.constants: dict[int, Tensor] = {}
         #: The storages that the reference's own ops returned, as against their insides.
         self.outermost: set[int] = set()
+        #: The first line that took floats out of torch as a list or an array.
+        self.untaped: str | None = None
+        self._home = cache(fp64_device)
         self._storages: dict[int, tuple[int, StorageWeakRef]] = {}
         self._borrowed: set[int] = set()
         self._depth = 0
@@ -60,7 +68,10 @@ class Tape(DispatchMode):
         self._outer = ""
 
     def record(self, run: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], dict[str, Place]]:
-        with _plain_ops(), self:
+        exits: dict[str, Any] = {
+            name: partialmethod(_noting, self, getattr(Tensor, name)) for name in ("tolist", "numpy")
+        }
+        with _plain_ops(), patch.multiple(Tensor, **exits), self:
             results = run()
         results = {name: result.detach().to_dense() for name, result in results.items()}
         places = {name: self._place(result) for name, result in results.items()}
@@ -111,7 +122,7 @@ class Tape(DispatchMode):
             for tensor in tensors:
                 self._place(tensor)
             return op(*args, **kwargs)
-        arguments = mapped(self._place, Tensor, (args, kwargs))
+        arguments = mapped(self._home, torch.device, mapped(self._place, Tensor, (args, kwargs)))
         targets = leaves(Tensor, [args[i] if i < len(args) else kwargs.get(key) for i, key in written_parameters(op)])
         written = [next(i for i, tensor in enumerate(tensors) if tensor is target) for target in targets]
         for storage in {self._place(target).storage for target in targets} & self._borrowed:
@@ -132,9 +143,9 @@ class Tape(DispatchMode):
         if isinstance(result, float):
             call.kept = result
         elif self._outer in ("to", "_to_copy") and not is_from_data and call.decides and not rounds(places[0].dtype):
-            call.kept = [tensor.clone() for tensor in outputs]  # an index made from sizes alone, as T5's buckets are
+            call.kept = self._at_home(outputs, copy=True)  # an index made from sizes alone, as T5's buckets are
         elif torch.Tag.dynamic_output_shape in op.tags and name != "index" and not name.startswith("linalg"):
-            call.kept = [tensor.clone() for tensor in outputs]
+            call.kept = self._at_home(outputs, copy=True)
         measured = measured and call.kept is None and any(rounds(tensor.dtype) for tensor in outputs)
         is_renaming = name == "_to_copy" and not measured
         for piece, wheres in [(call, None)] if is_renaming else pieces_of(call):
@@ -150,12 +161,13 @@ class Tape(DispatchMode):
         call = TapedCall(
             torch.ops.aten.clone.default, [[place], {}], [place], [], [self._place(result, made=True)], [0]
         )
-        if tensor.is_floating_point() and tensor.double().nan_to_num().mul(8).frac().any():
+        if tensor.is_floating_point() and in_fp64(tensor).nan_to_num().mul(8).frac().any():
             call.losses, call.literal = [Loss()], True
         self.calls.append(call)
         return result
 
     def _measure(self, call: TapedCall, tensors: list[Tensor], outputs: list[Tensor]) -> None:
+        tensors, outputs = self._at_home(tensors), self._at_home(outputs)
         try:
             with working_in(torch.float64):
                 exact = on_changed(call, tensors, _widened, call.run)
@@ -168,6 +180,10 @@ class Tape(DispatchMode):
             wider = [i for i, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.itemsize >= 4]
             call.unheld = tuple(i for i in wider if not torch.equal(tensors[i].to(self.dtype), tensors[i]))
 
+    def _at_home(self, tensors: list[Tensor], copy: bool = False) -> list[Tensor]:
+        """On the device that replays them, which is the CPU if their own has no FP64."""
+        return [tensor.to(self._home(tensor.device), copy=copy) for tensor in tensors]
+
     def _place(self, tensor: Tensor, made: bool = False) -> Place:
         storage, address = tensor.untyped_storage(), storage_address(tensor)
         if address not in self._storages:
@@ -176,11 +192,18 @@ class Tape(DispatchMode):
             if not made and rounds(tensor.dtype):
                 self._from_data.add(number)
             if not made:
-                values = tensor.new_empty(0, dtype=real(tensor.dtype)).set_(storage)
+                values = tensor.new_empty(0, dtype=real(tensor.dtype)).set_(storage).to(self._home(tensor.device))
                 self.constants[number] = values if len(values) > LARGE_STORAGE else values.clone()
                 self._borrowed.update([number] * (len(values) > LARGE_STORAGE))
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
-        return Place(self._storages[address][0], storage.nbytes(), tensor.dtype, tensor.device, *layout)
+        return Place(self._storages[address][0], storage.nbytes(), tensor.dtype, self._home(tensor.device), *layout)
+
+
+def _noting(tensor: Tensor, tape: Tape, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if rounds(tensor.dtype) and tape.untaped is None:
+        frame = next(f for f in reversed(traceback.extract_stack()[:-1]) if not is_library_file(f.filename))
+        tape.untaped = f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")
+    return method(tensor, *args, **kwargs)
 
 
 def _draws(op: OpOverload, args: Any, kwargs: Any) -> bool:

@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+from peat_lightning.checks.kernel.adapters import as_kernel
+from peat_lightning.checks.kernel.check import check_subjects
+from peat_lightning.checks.options import Options, parse_allowance
+from peat_lightning.checks.subjects import from_recording
 from peat_lightning.faults.swap import Swap
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
@@ -19,10 +23,6 @@ from peat_lightning.runtime.intercept.layers import ModelLayers, Target
 from peat_lightning.runtime.intercept.quiet import quietly
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.support.messages import warn
-from peat_lightning.verdict.check import check_subjects
-from peat_lightning.verdict.kernels import as_kernel
-from peat_lightning.verdict.options import Options, parse_allow
-from peat_lightning.verdict.subjects import from_recording
 from peat_lightning.verdict.variations.sequences import INTERLEAVED
 from peat_lightning.verdict.verdict import Verdict
 
@@ -33,7 +33,7 @@ STATUS_CODES = {"pass": 0, "inconclusive": 1, "imprecise": 2, "fail": 3}
 class ActiveSwap(Intervention):
     def __init__(self, swap: Swap, label: str, model: ModelLayers, run: Run) -> None:
         super().__init__(swap, label, model, run, every=1)
-        self.swap, self._allow, self.is_harmful = swap, parse_allow(swap.allow), not swap.shadow
+        self.swap, self._allowance, self.is_harmful = swap, parse_allowance(swap.allow), not swap.shadow
         self._op = self.targets[0].op
         self._kernel = as_kernel(swap.kernel, self._op)
         self._output_dtypes: dict[tuple[Any, ...], torch.dtype] = {}
@@ -77,7 +77,7 @@ class ActiveSwap(Intervention):
             return None
         backward = any(call.entry.grad_outputs for call in chosen)
         options = Options(
-            torch.device(chosen[0].entry.device), backward=backward, allow=self._allow, vary=(INTERLEAVED,)
+            torch.device(chosen[0].entry.device), backward=backward, allowance=self._allowance, vary=(INTERLEAVED,)
         )
         subjects = [from_recording(call, options) for call in chosen]
         with compiling_again():

@@ -80,6 +80,7 @@ class StepCapture:
         tensors = {name: self.sink.put(tensor) for name, tensor in call.tensors.items()}
         settings = {name: value for name, value in call.arguments.items() if name not in tensors}
         entry = SampleEntry(layer, call.op.name, index, tensors, settings, call.device.type)
+        entry.on_cpu = tuple(name for name, t in call.tensors.items() if t.is_cpu) if entry.device != "cpu" else ()
         if call.autocast:
             entry.autocast, entry.cast = dtype_name(call.autocast), cast and dtype_name(cast)  # type: ignore[assignment]
         if not isinstance(call.op, BuiltinOp):

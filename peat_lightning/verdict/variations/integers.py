@@ -12,7 +12,9 @@ from torch import Tensor
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.trees import Slot
-from peat_lightning.verdict.variations.variation import Variation, noise, rehearsed, varied
+from peat_lightning.support.tensors import uniform_noise
+from peat_lightning.support.torch_names import DispatchMode, as_written, tree_leaves
+from peat_lightning.verdict.variations.variation import Variation, accepted, varied
 
 IGNORED = -100
 
@@ -76,19 +78,25 @@ def integers(call: Call) -> Iterator[Variation]:
             shares = [(1.2, 0.35, 1.0, 0.15, 0.6)[index % 5] for index in range(len(parts_of(value, meaning)))]
             others = [*shares[:1], *shares[2:]]
             single = sum(others) / max(total - 1, 1)
-            for label, own in (
-                (f"uneven {name}", shares),
-                (f"a zero in {name}", [others[0], 0, *others[1:]]),
-                (f"a part of length 1 in {name}", [others[0], single, *others[1:]]),
+            for key, label, own in (
+                ("uneven", f"uneven {name}", shares),
+                ("zero", f"a zero in {name}", [others[0], 0, *others[1:]]),
+                ("single", f"a part of length 1 in {name}", [others[0], single, *others[1:]]),
             ):
                 if len(shares) > 1:
-                    yield Variation(label, partial(varied, call, {name: shared_out(value, meaning, own, total)}))
+                    yield Variation(
+                        f"value.{key}[{name}]",
+                        label,
+                        partial(varied, call, {name: shared_out(value, meaning, own, total)}),
+                    )
         elif meaning is Meaning.OTHER and isinstance(value, Tensor) and is_integral(value) and value.numel() > 1:
-            yield Variation(f"a zero in {name}", partial(_with_zero, call, name))
-            yield Variation(f"{IGNORED} in {name}", partial(with_ignored, call, name))
-            yield Variation(f"an unused value in {name}", partial(_without_a_value, call, name))
+            yield Variation(f"value.zero[{name}]", f"a zero in {name}", partial(_with_zero, call, name))
+            yield Variation(f"value.ignored[{name}]", f"{IGNORED} in {name}", partial(with_ignored, call, name))
+            yield Variation(
+                f"value.unused[{name}]", f"an unused value in {name}", partial(_without_a_value, call, name)
+            )
         if meaning is Meaning.OTHER and (uneven := _uneven(call, name)):
-            yield Variation(f"uneven {name}", partial(varied, call, uneven))
+            yield Variation(f"value.uneven[{name}]", f"uneven {name}", partial(varied, call, uneven))
 
 
 def label_tensors(call: Call) -> list[str]:
@@ -129,18 +137,20 @@ def _without_a_value(call: Call, name: str) -> Call | None:
 
 def with_ignored(call: Call, name: str) -> Call | None:
     """Only where the reference knows the value. Elsewhere it is an index from the end, which no kernel promises."""
-    chosen = noise(call[name].shape, call[name].device) > 0.2
-    refuses_others = rehearsed(call.replace({name: call[name].masked_fill(chosen, IGNORED + 1)})) is None
-    if not (refuses_others or _mentions_ignored(call)) or not chosen.any():
-        return None
-    return varied(call, {name: call[name].masked_fill(chosen, IGNORED)})
+    chosen = uniform_noise(call[name].shape, call[name].device) > 0.2
+    with as_written(), _Numbers() as seen:
+        accepted(call)
+    return varied(call, {name: call[name].masked_fill(chosen, IGNORED)}) if seen.has_ignored and chosen.any() else None
 
 
-def _mentions_ignored(call: Call) -> bool:
-    function, signature = call.op.function, getattr(call.op, "signature", None)
-    defaults = [parameter.default for parameter in signature.parameters.values()] if signature else []
-    constants = getattr(getattr(function, "__code__", None), "co_consts", ())
-    return any(type(value) is int and value == IGNORED for value in (*call.arguments.values(), *defaults, *constants))
+class _Numbers(DispatchMode):
+    """Sees whether the reference hands the value to any op, as a comparison or as an `ignore_index`."""
+
+    has_ignored = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_ignored |= any(type(leaf) is int and leaf == IGNORED for leaf in tree_leaves((args, kwargs)))
+        return op(*args, **kwargs or {})
 
 
 def _uneven(call: Call, name: str) -> dict[str, Any]:
@@ -154,3 +164,6 @@ def _uneven(call: Call, name: str) -> dict[str, Any]:
         uneven = [numbers[0] + 499, *numbers[1:]]
         return {name: value.new_tensor(uneven) if isinstance(value, Tensor) else uneven}
     return {}
+
+
+VARIES = {"value": integers}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from peat_lightning.ops.call import Call
 from peat_lightning.support.tensors import with_strides
-from peat_lightning.verdict.variations.variation import Judged, Variation, free_tensors, groups, rehearsed, varied
+from peat_lightning.verdict.variations.variation import Variation, accepted, free_tensors, groups, varied
 
 Layout = Callable[[Tensor], Tensor]
 #: In elements. Both keep the 16-byte alignment that any view of whole rows has.
@@ -55,34 +55,31 @@ def _expanded(tensor: Tensor, dim: int) -> Tensor:
     return tensor.narrow(dim, 0, 1).contiguous().expand_as(tensor) if tensor.dim() and tensor.numel() else tensor
 
 
-_EACH: Mapping[str, Layout] = {
-    "a sliced {}": _sliced,
-    "a transposed {}": _transposed,
-    "a permuted {}": _permuted,
-    "padded rows in {}": _padded_rows,
-    "a storage offset in {}": _offset,
+_EACH: Mapping[str, tuple[str, Layout]] = {
+    "sliced": ("a sliced {}", _sliced),
+    "transposed": ("a transposed {}", _transposed),
+    "permuted": ("a permuted {}", _permuted),
+    "padded_rows": ("padded rows in {}", _padded_rows),
+    "offset": ("a storage offset in {}", _offset),
 }
-_ALL: Mapping[str, Layout] = {
-    "contiguous operands": _dense,
-    "transposed operands": _transposed,
-    "channels-last operands": _channels_last,
-}
+_ALL: Mapping[str, Layout] = {"contiguous": _dense, "transposed": _transposed, "channels-last": _channels_last}
 
 
 def layouts(call: Call) -> Iterator[Variation]:
     named = groups(call, lambda name, tensor: tensor.numel() > 1)
-    for name, layout in _ALL.items():
-        yield Variation(name, partial(_laid_out, call, layout, list(call.tensors), True), Judged.AS_BEFORE)
+    for key, layout in _ALL.items():
+        make = partial(_laid_out, call, layout, list(call.tensors), True)
+        yield Variation(f"layout.{key.replace('-', '_')}", f"{key} operands", make, keeps_answer=True)
     for label, members in (*named.items(), ("dO", [])):
-        for name, layout in _EACH.items():
-            yield Variation(
-                name.format(label), partial(_laid_out, call, layout, members, not members), Judged.AS_BEFORE
-            )
-    yield Variation("an expanded dO", partial(_with_gradients, call, partial(_expanded, dim=-1)))
-    yield Variation("the dO of a sum", partial(_with_gradients, call, lambda t: t.new_ones(()).expand_as(t)))
+        for key, (name, layout) in _EACH.items():
+            make = partial(_laid_out, call, layout, members, not members)
+            yield Variation(f"layout.{key}[{label}]", name.format(label), make, keeps_answer=True)
+    yield Variation("layout.expanded[dO]", "an expanded dO", partial(_with_gradients, call, partial(_expanded, dim=-1)))
+    of_sum = partial(_with_gradients, call, lambda t: t.new_ones(()).expand_as(t))
+    yield Variation("layout.of_sum[dO]", "the dO of a sum", of_sum)
     inputs = [name for name in call.tensors if name in free_tensors(call) and call[name].dim() > 1]
     for name in [o.argument for o in call.operands if o.argument in inputs and o.phase == "input_grad"][:3]:
-        yield Variation(f"an expanded {name}", partial(_with_expanded, call, name))
+        yield Variation(f"layout.expanded[{name}]", f"an expanded {name}", partial(_with_expanded, call, name))
 
 
 def _laid_out(call: Call, layout: Layout, names: Sequence[str], with_gradients: bool) -> Call | None:
@@ -91,7 +88,7 @@ def _laid_out(call: Call, layout: Layout, names: Sequence[str], with_gradients: 
         changed = changed.but(grad_outputs={n: layout(t) if t.dim() else t for n, t in call.grad_outputs.items()})
     before, after = ([*each.tensors.values(), *each.grad_outputs.values()] for each in (call, changed))
     is_new = list(map(_layout_of, before)) != list(map(_layout_of, after))
-    return changed if is_new and (not names or rehearsed(changed)) else None
+    return changed if is_new and (not names or accepted(changed)) else None
 
 
 def _layout_of(tensor: Tensor) -> list[int]:
@@ -106,3 +103,6 @@ def _with_gradients(call: Call, change: Layout) -> Call | None:
 
 def _with_expanded(call: Call, name: str) -> Call | None:
     return varied(call, {name: _expanded(call[name], 0)}) if len(call[name]) > 1 else None
+
+
+VARIES = {"layout": layouts}

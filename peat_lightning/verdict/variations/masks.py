@@ -8,7 +8,8 @@ from torch import Tensor
 
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import FunctionOp
-from peat_lightning.verdict.variations.variation import Variation, free_tensors, is_real, varied
+from peat_lightning.support.tensors import is_real
+from peat_lightning.verdict.variations.variation import Variation, free_tensors, varied
 
 #: An additive mask hides with this or less.
 _HIDDEN = -1e4
@@ -19,7 +20,11 @@ def masks(call: Call) -> Iterator[Variation]:
         for fill in _fills(name, tensor) if tensor.dim() and name not in free_tensors(call) else ():
             for side in ("left", "right"):
                 label = f"{side} padding in {name}" + (f", as {fill}" if isinstance(fill, bool) else "")
-                yield Variation(label, partial(_padded, call, name, fill, side))
+                yield Variation(
+                    f"value.{side}_padding[{name}]" + "=True" * (fill is True),
+                    label,
+                    partial(_padded, call, name, fill, side),
+                )
 
 
 def _fills(name: str, tensor: Tensor) -> list[bool | float]:
@@ -38,3 +43,6 @@ def _padded(call: Call, name: str, fill: bool | float, side: str) -> Call | None
     padded = mask.masked_fill(hidden if side == "left" else hidden.flip(0), fill)
     padded = padded.where((padded != fill).any(-1, keepdim=True), mask)
     return None if torch.equal(padded, mask) else varied(call, {name: padded})
+
+
+VARIES = {"value": masks}

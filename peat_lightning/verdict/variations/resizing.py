@@ -11,6 +11,7 @@ from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass
+from peat_lightning.support.tensors import uniform_noise
 from peat_lightning.support.torch_names import DispatchMode, tree_leaves
 from peat_lightning.verdict.variations.integers import (
     Meaning,
@@ -21,7 +22,7 @@ from peat_lightning.verdict.variations.integers import (
     parts_of,
     shared_out,
 )
-from peat_lightning.verdict.variations.variation import free_tensors, noise, rehearsed
+from peat_lightning.verdict.variations.variation import accepted, free_tensors, if_possible
 
 #: A tensor's name, and one of its dimensions.
 Axis = tuple[str, int]
@@ -55,7 +56,8 @@ def resized(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | Non
 
     A setting that equals an old length, as `normalized_shape` does, follows if the reference needs it to.
     """
-    if (changed := _with_tensors(call, lengths, only)) is None or rehearsed(changed):
+    changed = _with_tensors(call, lengths, only)
+    if changed is None or if_possible(accepted, changed) is not None:
         return changed
     own = (
         call.arguments.keys()
@@ -63,7 +65,7 @@ def resized(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | Non
         - ({"stride", "padding", "dilation"} if isinstance(call.op, Conv) else set())
     )
     followed = {name: _following(changed[name], lengths) for name in own if changed[name] is call[name]}
-    return changed if rehearsed(changed := changed.replace(followed)) else None
+    return changed if if_possible(accepted, changed := changed.replace(followed)) else None
 
 
 def with_length(call: Call, length: int, new: int) -> Call | None:
@@ -112,7 +114,7 @@ def _with_shape(tensor: Tensor, shape: list[int], *, is_free: bool) -> Tensor:
         else:
             tensor = torch.cat([tensor] * -(-length // tensor.shape[dim]), dim).narrow(dim, 0, length)
     if grown and is_free:
-        tensor = (tensor * (0.8 + 0.4 * noise(tensor.shape, tensor.device))).to(tensor.dtype)
+        tensor = (tensor * (0.8 + 0.4 * uniform_noise(tensor.shape, tensor.device))).to(tensor.dtype)
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -4,32 +4,44 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from peat_lightning.ops.call import Call
-from peat_lightning.support.tensors import like, same_bits
-from peat_lightning.verdict.crashes import Breach
-from peat_lightning.verdict.measure import measure
-from peat_lightning.verdict.trial import Attempt
-from peat_lightning.verdict.variations.variation import Judged, Variation, free_tensors, groups, is_real, noise, varied
+from peat_lightning.support.tensors import is_real, like, same_bits, uniform_noise
+from peat_lightning.verdict.case import Breach
+from peat_lightning.verdict.judge.measure import measure
+from peat_lightning.verdict.run import Attempt, overwritten
+from peat_lightning.verdict.variations.variation import Variation, accepted, free_tensors, groups, varied
 
-INTERLEAVED = "two forward passes before the backward passes"
-REFILLED = "tensors changed in place since the last call"
-NO_GRAD = "no_grad"
+INTERLEAVED, REFILLED = "sequence.interleaved", "sequence.refilled"
 
 
 def sequences(call: Call) -> Iterator[Variation]:
-    yield Variation(INTERLEAVED, lambda: call, Judged.AS_BEFORE, interleaved)
-    yield Variation(REFILLED, lambda: varied(other_values(call)), procedure=refilled)
+    name = "two forward passes before the backward passes"
+    yield Variation(INTERLEAVED, name, partial(_with_a_second, call), keeps_answer=True, procedure=_interleaved)
+    name = "tensors changed in place since the last call"
+    yield Variation(REFILLED, name, lambda: _with_a_second(varied(other_values(call))), procedure=_refilled)
     if not call.grad_outputs:
         return
-    yield Variation(NO_GRAD, lambda: call.but(grad_outputs={}), Judged.AS_BEFORE)
-    yield Variation("a second backward pass", lambda: call, Judged.AS_BEFORE, _backward_twice)
+    yield Variation("sequence.no_grad", "no_grad", lambda: call.but(grad_outputs={}), keeps_answer=True)
+    name = "a second backward pass"
+    yield Variation("sequence.second_backward", name, lambda: call, keeps_answer=True, procedure=_backward_twice)
     wanted = {operand.argument for operand in call.differentiable}
     named = groups(call, lambda name, _: name in wanted)
     for label, members in named.items() if len(named) > 1 else ():
-        yield Variation(f"a frozen {label}", partial(_frozen, call, members), Judged.AS_BEFORE)
+        yield Variation(
+            f"sequence.frozen[{label}]", f"a frozen {label}", partial(_frozen, call, members), keeps_answer=True
+        )
     for label, members in named.items() if len(named) > 2 else ():
-        yield Variation(f"a gradient for {label} alone", partial(_frozen, call, wanted - {*members}), Judged.AS_BEFORE)
+        yield Variation(
+            f"sequence.alone[{label}]",
+            f"a gradient for {label} alone",
+            partial(_frozen, call, wanted - {*members}),
+            keeps_answer=True,
+        )
     for name in list(call.grad_outputs)[:4] if len(call.grad_outputs) > 1 else ():
-        yield Variation(f"only {name} used", partial(call.but, grad_outputs={name: call.grad_outputs[name]}))
+        yield Variation(
+            f"sequence.only[{name}]",
+            f"only {name} used",
+            partial(call.but, grad_outputs={name: call.grad_outputs[name]}),
+        )
 
 
 def other_values(call: Call) -> Call:
@@ -38,22 +50,27 @@ def other_values(call: Call) -> Call:
     changed = {
         name: t for name, t in call.tensors.items() if is_real(t) and t.numel() > 1 and (name in free or not free)
     }
-    factors = {n: 0.7 + 0.5 * noise(t.shape, t.device) if n in free else 0.5 for n, t in changed.items()}
+    factors = {n: 0.7 + 0.5 * uniform_noise(t.shape, t.device) if n in free else 0.5 for n, t in changed.items()}
     return call.replace({name: like((t * factors[name]).to(t.dtype), t) for name, t in changed.items()})
 
 
-def interleaved(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
+def _with_a_second(call: Call) -> Call:
+    accepted(other_values(call))
+    return call
+
+
+def _interleaved(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
     """As two layers with one kernel run. Scratch space that they share is written over before it is read."""
     second = another(other_values(attempt.call))
     attempt.forward()
     second.forward()
-    if overwritten := attempt.trial.overwritten():
-        attempt.trial.results[overwritten[0]] = attempt.trial.returned[overwritten[0]].clone()
+    for name in overwritten(attempt.returned, attempt.outcome.results):
+        attempt.outcome.results[name] = attempt.returned[name].clone()
     second.backward()
     attempt.backward()
 
 
-def refilled(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
+def _refilled(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
     """As after an optimizer's step. A cached copy of a weight is stale."""
     call = attempt.call
     attempt.refill(other_values(call))
@@ -75,17 +92,21 @@ def _backward_twice(attempt: Attempt, another: Callable[[Call], Attempt]) -> Non
         if "retain_graph" not in str(error):
             raise
         return
-    first, breaches = dict(attempt.trial.results), list(attempt.trial.breaches)
+    first, breaches = dict(attempt.outcome.results), list(attempt.outcome.breaches)
     try:
         attempt.backward()
-        changed = {n: t for n, t in attempt.trial.results.items() if n in first and not same_bits(t, first[n])}
-        wrong = [name for name, result in changed.items() if measure(result, name, attempt.reference).excess]
+        changed = {n: t for n, t in attempt.outcome.results.items() if n in first and not same_bits(t, first[n])}
+        wrong = [name for name, result in changed.items() if measure(result, name, attempt.expected).is_fault]
         problem = wrong and f"a second backward pass through the same graph gives another {wrong[0]}"
-    except RuntimeError:
+    except Exception:
+        attempt.is_in_backward = False
         problem = "a second backward pass through the same graph raises"
     notes = [Breach("second_backward", "input_grad", None, problem)] if problem else []
-    attempt.trial.results, attempt.trial.returned, attempt.trial.breaches = first, {}, [*breaches, *notes]
+    attempt.outcome.results, attempt.returned, attempt.outcome.breaches = first, {}, [*breaches, *notes]
 
 
 def _frozen(call: Call, names: Sequence[str] | set[str]) -> Call:
     return call.but(constants=call.constants | {*names})
+
+
+VARIES = {"sequence": sequences}

@@ -12,7 +12,7 @@ from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import run
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.verdict.variations.integers import IGNORED, is_integral, label_tensors, lengths_in, with_ignored
-from peat_lightning.verdict.variations.variation import Variation, rehearsed, varied
+from peat_lightning.verdict.variations.variation import Variation, accepted, varied
 
 #: Words that stand for each other.
 _CHOICES = (("mean", "sum", "none", "batchmean"), ("none", "tanh"))
@@ -26,11 +26,19 @@ def settings(call: Call) -> Iterator[Variation]:
     for name, (value, annotation) in _settings_of(call).items():
         if isinstance(value, Blueprint):
             mode = "eval" if value.attributes.get("training") else "training"
-            yield Variation(f"the module in {mode} mode", partial(_if_it_matters, call, name, _in_mode(value, mode)))
-        for label, other in _others(call, name, value, annotation):
-            yield Variation(label, partial(_if_it_matters, call, name, other))
+            yield Variation(
+                f"option.mode={mode}",
+                f"the module in {mode} mode",
+                partial(_if_it_matters, call, name, _in_mode(value, mode)),
+            )
+        for key, label, other in _others(call, name, value, annotation):
+            yield Variation(key, label, partial(_if_it_matters, call, name, other))
             for labels in label_tensors(call)[:1]:  # each term of a loss must leave the ignored rows out
-                yield Variation(f"{label} and {IGNORED} in {labels}", partial(_with_both, call, labels, name, other))
+                yield Variation(
+                    f"{key}+value.ignored[{labels}]",
+                    f"{label} and {IGNORED} in {labels}",
+                    partial(_with_both, call, labels, name, other),
+                )
 
 
 def never_given(call: Call) -> list[str]:
@@ -53,10 +61,11 @@ def _settings_of(call: Call) -> dict[str, tuple[Any, Any]]:
     return {name: (value, known[name].annotation if name in known else None) for name, value in given.items()}
 
 
-def _others(call: Call, name: str, value: Any, annotation: Any) -> Iterator[tuple[str, Any]]:
+def _others(call: Call, name: str, value: Any, annotation: Any) -> Iterator[tuple[str, str, Any]]:
     for other in _other_values(call, name, value, annotation):
         is_named = isinstance(other, bool | str) or not isinstance(call.op, BuiltinOp)
-        yield f"{name}={other!r}" if is_named else f"another {name}", other
+        key = f"{name}={other!r}" if is_named else name
+        yield f"option.{key}", key if is_named else f"another {name}", other
 
 
 def _other_values(call: Call, name: str, value: Any, annotation: Any) -> list[Any]:
@@ -104,17 +113,18 @@ def _if_it_matters(call: Call, name: str, value: Any) -> Call | None:
     )
     if isinstance(call.op, BuiltinOp) and call.op.may_be_random(changed):
         return None
-    before, after = rehearsed(call), rehearsed(changed)
-    if before is None or after is None:
-        return None
+    before, after = accepted(call), accepted(changed)
     results = [{**each.outputs, **each.updated} for each in (before, after)]
     is_same = all(name in results[1] and same_bits(tensor, results[1][name]) for name, tensor in results[0].items())
     is_mode = isinstance(value, Blueprint) or name == "training"
     found = varied(changed)
-    if found is None or is_mode or not is_same:
+    if is_mode or not is_same:
         return found
     try:  # as `padding_idx` does, it may change only a gradient
         ours, theirs = run(found), run(call)
     except RuntimeError:
         return None
     return None if all(name in ours and same_bits(ours[name], theirs[name]) for name in theirs) else found
+
+
+VARIES = {"option": settings}

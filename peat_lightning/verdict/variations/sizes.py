@@ -8,9 +8,11 @@ import torch
 
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.support.tensors import is_real
+from peat_lightning.verdict.case import CannotJudge
 from peat_lightning.verdict.variations.integers import lengths_in
 from peat_lightning.verdict.variations.resizing import Axis, resizable_lengths, resized, with_length, work_of
-from peat_lightning.verdict.variations.variation import Variation, free_tensors, is_real, varied
+from peat_lightning.verdict.variations.variation import Variation, free_tensors, if_possible, varied
 
 #: Variations run on a copy that is cropped to this much work, and grow to no more than the second. See `work_of`.
 MOST_WORK, MOST_GROWN_WORK = 2**19, 2**21
@@ -19,12 +21,11 @@ _LEAST_LENGTH = 64
 #: A long axis is odd, and longer than any usual block.
 _LONG, _GROWTH = 4099, 16
 _MOST_LENGTHS, _MOST_AXES = 6, 8
-LONGER = "a much longer"
 
 
-def cropped(call: Call) -> Call:
-    """The call itself if it is small enough, or cannot be cropped."""
-    return varied(small) or call if (small := _cropped_to(call, MOST_WORK)) is not call else call
+def cropped(call: Call) -> Call | None:
+    """None if the call is small enough, or cannot be cropped."""
+    return if_possible(varied, small) if (small := _cropped_to(call, MOST_WORK)) is not call else None
 
 
 def _cropped_to(call: Call, most: int, spared: int | None = None, least: int = _LEAST_LENGTH) -> Call:
@@ -49,20 +50,20 @@ def _cropped_to(call: Call, most: int, spared: int | None = None, least: int = _
 def sizes(call: Call) -> Iterator[Variation]:
     lengths = sorted(resizable_lengths(call), reverse=True)[:_MOST_LENGTHS]
     for length in lengths:
-        axes = _axes_named(call, length)
+        name, tensor = next((name, tensor) for name, tensor in call.tensors.items() if length in tensor.shape)
+        key, axes = f"[{name}:{tensor.shape.index(length)}]", f"axis {tensor.shape.index(length)} of {name}"
         odd = length - 1 if length % 2 == 0 and length > 2 else 3 if length == 2 else None
-        yield Variation(f"{axes} of length 1", partial(_single, call, length))
-        for new in filter(None, dict.fromkeys((2 if length > 2 else None, odd))):
-            yield Variation(f"{axes} of length {new}", partial(_resized, call, length, new))
-        yield Variation(f"{LONGER} {axes}", partial(_grown, call, length), is_large=True)
+        yield Variation(f"size.one{key}", f"{axes} of length 1", partial(_single, call, length))
+        for kind, new in (("two", 2 if length > 2 else None), ("odd", odd)):
+            yield from (
+                [Variation(f"size.{kind}{key}", f"{axes} of length {new}", partial(_resized, call, length, new))]
+                if new
+                else ()
+            )
+        yield Variation(f"size.longer{key}", f"a much longer {axes}", partial(_grown, call, length), is_large=True)
     if call.input.dim() > 1 and len(call.input) in lengths:
-        yield Variation("no rows", partial(_empty, call))
+        yield Variation("size.empty", "no rows", partial(_empty, call))
     yield from _broadcasts(call)
-
-
-def _axes_named(call: Call, length: int) -> str:
-    name, tensor = next((name, tensor) for name, tensor in call.tensors.items() if length in tensor.shape)
-    return f"axis {tensor.shape.index(length)} of {name}"
 
 
 def _resized(call: Call, length: int, new: int) -> Call | None:
@@ -71,7 +72,7 @@ def _resized(call: Call, length: int, new: int) -> Call | None:
 
 def _single(call: Call, length: int) -> Call | None:
     """An axis of 1 broadcasts, so the reference's consent counts only if it takes another length too."""
-    return _resized(call, length, 1) if with_length(call, length, 2 if length > 2 else 3) else None
+    return varied(with_length(call, length, 2 if length > 2 else 3) and with_length(call, length, 1))
 
 
 def _empty(call: Call) -> Call | None:
@@ -97,7 +98,9 @@ def _grown(call: Call, length: int) -> Call | None:
             break
         sizes.append(step)
         grown.append(longer)
-    return varied(grown[-1]) if len(grown) > 1 else None
+    if len(grown) == 1 and with_length(small, length, 2 * length + 1):
+        raise CannotJudge("it would be too much work")
+    return varied(grown[-1] if len(grown) > 1 else None)
 
 
 def _order(works: list[int], sizes: list[int]) -> int:
@@ -112,10 +115,12 @@ def _broadcasts(call: Call) -> Iterator[Variation]:
         return
     shared = [name for name, t in call.tensors.items() if t.dim() > 2 and len(t) == 1 and name not in call.parameters]
     if len(first) == 1:
-        yield Variation("several samples", partial(_for_each_sample, call, shared, 3))
+        yield Variation("size.samples", "several samples", partial(_for_each_sample, call, shared, 3))
     for name in [name for name in shared if name not in free][:1] if len(first) > 1 else ():
         alike = [other for other in shared if call[other].shape == call[name].shape and is_real(call[other])]
-        yield Variation(f"a {name} for each sample", partial(_for_each_sample, call, alike, len(first)))
+        yield Variation(
+            f"size.samples[{name}]", f"a {name} for each sample", partial(_for_each_sample, call, alike, len(first))
+        )
 
 
 def _for_each_sample(call: Call, names: list[str], samples: int) -> Call | None:
@@ -138,8 +143,16 @@ def shapes(call: Call) -> Iterator[Variation]:
                 if not taken & {*chosen} and resized(call, lengths, chosen):
                     taken |= {*chosen}
                     label = " and ".join(f"axis {dim} of {name}" for name, dim in chosen)
-                    yield Variation(f"another length in {label} alone", partial(_apart, call, lengths, chosen))
+                    key = ",".join(f"{name}:{dim}" for name, dim in chosen)
+                    yield Variation(
+                        f"shape.apart[{key}]",
+                        f"another length in {label} alone",
+                        partial(_apart, call, lengths, chosen),
+                    )
 
 
 def _apart(call: Call, lengths: Mapping[int, int], axes: tuple[Axis, ...]) -> Call | None:
     return varied(resized(call, lengths, axes))
+
+
+VARIES = {"size": sizes, "shape": shapes}

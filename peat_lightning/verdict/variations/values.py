@@ -10,9 +10,10 @@ from torch import Tensor
 
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
-from peat_lightning.verdict.variations.variation import Judged, Variation, free_tensors, groups, is_real, noise, varied
+from peat_lightning.support.tensors import in_fp64, is_real, uniform_noise
+from peat_lightning.verdict.case import CannotJudge
+from peat_lightning.verdict.variations.variation import Variation, free_tensors, groups, if_possible, varied
 
-SHIFTED_MEAN, TIES = "a shifted mean", "ties between"
 #: Root mean squares, as powers of two. At 2^9 squares overflow FP16, and `exp` overflows FP32. At 2^-10 `eps` counts.
 _LARGE, _SMALL = (9, 6, 3), (-10, -6)
 #: As far as the dtype still resolves the spread.
@@ -25,24 +26,29 @@ Change = Callable[[Tensor], Tensor | None]
 def values(call: Call) -> Iterator[Variation]:
     free, state = free_tensors(call), call.op.state if isinstance(call.op, BuiltinOp) else ()
     for label, names in groups(call, lambda name, t: name not in state and _can_be_scaled(t, name in free)).items():
-        yield Variation(f"a much larger {label}", partial(_rescaled, call, names, _LARGE))
-        yield Variation(f"a much smaller {label}", partial(_rescaled, call, names, _SMALL))
+        yield Variation(f"value.larger[{label}]", f"a much larger {label}", partial(_rescaled, call, names, _LARGE))
+        yield Variation(f"value.smaller[{label}]", f"a much smaller {label}", partial(_rescaled, call, names, _SMALL))
     if constant := [name for name in call.tensors if name in free and _is_constant(call[name])]:
         # A young norm's weight is all ones and its bias all zeros, and a kernel could ignore both.
-        yield Variation("other parameters", partial(_changed, call, constant, _roughened))
+        yield Variation("value.rough_parameters", "other parameters", partial(_changed, call, constant, _roughened))
     for label, names in groups(call, lambda name, tensor: name in free and tensor.numel() > 1).items():
-        yield Variation(f"a zero row in {label}", partial(_changed, call, names, _with_zero_row))
+        yield Variation(
+            f"value.zero_row[{label}]", f"a zero row in {label}", partial(_changed, call, names, _with_zero_row)
+        )
         if call[names[0]].dim() > 1 and call.phase_of(_gradient(call, names[0])) == "input_grad":
-            yield Variation(f"an outlier channel in {label}", partial(_changed, call, names, _with_outlier))
+            yield Variation(
+                f"value.outlier[{label}]",
+                f"an outlier channel in {label}",
+                partial(_changed, call, names, _with_outlier),
+            )
     if first := next((name for name, tensor in call.tensors.items() if tensor is call.input and name in free), None):
-        yield Variation(f"{SHIFTED_MEAN} in {first}", partial(_changed, call, [first], _shifted))
-        yield Variation(f"a NaN in {first}", lambda: call.replace({first: _with_nan(call[first])}), Judged.FOR_NAN)
+        yield Variation(
+            f"value.shifted_mean[{first}]", f"a shifted mean in {first}", partial(_changed, call, [first], _shifted)
+        )
     yield from _ties(call, free)
-    if gradients := {name: tensor for name, tensor in call.grad_outputs.items() if is_real(tensor)}:
-        rough = {name: _roughened(tensor) for name, tensor in gradients.items() if _is_constant(tensor)}
-        yield Variation("a dO that differs by element", lambda: _with_gradients(call, rough) if rough else None)
-        poisoned = {name: _with_nan(tensor) for name, tensor in gradients.items()}
-        yield Variation("a NaN in dO", partial(_with_gradients, call, poisoned), Judged.FOR_NAN)
+    if rough := {name: _roughened(t) for name, t in call.grad_outputs.items() if is_real(t) and _is_constant(t)}:
+        make = partial(call.but, grad_outputs={**call.grad_outputs, **rough})
+        yield Variation("value.rough[dO]", "a dO that differs by element", make)
 
 
 def _gradient(call: Call, argument: str) -> str:
@@ -54,7 +60,8 @@ def _ties(call: Call, free: set[str]) -> Iterator[Variation]:
     pairs = [pair for pair in combinations(plain, 2) if call[pair[0]].shape == call[pair[1]].shape and free & {*pair}]
     for pair in pairs[:2] if not isinstance(call.op, BuiltinOp) else ():
         ours, other = pair if pair[0] in free else pair[::-1]
-        yield Variation(f"{TIES} {ours} and {other}", partial(_changed, call, [ours], partial(_tied, call[other])))
+        make = partial(_changed, call, [ours], partial(_tied, call[other]))
+        yield Variation(f"value.ties[{ours},{other}]", f"ties between {ours} and {other}", make, is_exact=True)
 
 
 def _can_be_scaled(tensor: Tensor, is_free: bool) -> bool:
@@ -78,14 +85,18 @@ def _changed(call: Call, names: Sequence[str], change: Change) -> Call | None:
 
 def _rescaled(call: Call, names: Sequence[str], powers: Sequence[int]) -> Call | None:
     """By a power of two, which rounds nothing. It goes as far as the reference stays finite."""
-    size = math.sqrt(sum(float(call[name].double().square().mean()) for name in names) / len(names))
+    size = math.sqrt(sum(float(in_fp64(call[name]).square().mean()) for name in names) / len(names))
     for power in powers if 0 < size < math.inf else ():
         exponent = power - round(math.log2(size))
         if exponent * power <= 0:
             return None
-        scaled = {name: (call[name].double() * 2.0**exponent).to(call[name].dtype) for name in names}
-        if all(tensor.isfinite().all() for tensor in scaled.values()) and (found := varied(call, scaled, finite=True)):
+        scaled = {name: (in_fp64(call[name]) * 2.0**exponent).to(call[name]) for name in names}
+        if all(tensor.isfinite().all() for tensor in scaled.values()) and (
+            found := if_possible(varied, call, scaled, finite=True)
+        ):
             return found
+    if 0 < size < math.inf:
+        raise CannotJudge("the reference is not finite there")
     return None
 
 
@@ -94,7 +105,7 @@ def _is_constant(tensor: Tensor) -> bool:
 
 
 def _roughened(tensor: Tensor) -> Tensor:
-    draws = noise(tensor.shape, tensor.device)
+    draws = uniform_noise(tensor.shape, tensor.device)
     return (tensor * (1 + draws) if tensor.any() else draws).to(tensor.dtype)
 
 
@@ -112,22 +123,13 @@ def _with_outlier(tensor: Tensor) -> Tensor | None:
 
 
 def _shifted(tensor: Tensor) -> Tensor | None:
-    if tensor.numel() < 2 or not 0 < (spread := float(tensor.double().std())) < math.inf:
+    if tensor.numel() < 2 or not 0 < (spread := float(in_fp64(tensor).std())) < math.inf:
         return None
-    return (tensor.double() * 2.0 ** -round(math.log2(spread)) + _SHIFTS.get(tensor.dtype, _HALF_SHIFT)).to(
-        tensor.dtype
-    )
+    return (in_fp64(tensor) * 2.0 ** -round(math.log2(spread)) + _SHIFTS.get(tensor.dtype, _HALF_SHIFT)).to(tensor)
 
 
 def _tied(other: Tensor, tensor: Tensor) -> Tensor:
-    return tensor.where(noise(tensor.shape, tensor.device) < 0.25, other.to(tensor.dtype))
+    return tensor.where(uniform_noise(tensor.shape, tensor.device) < 0.25, other.to(tensor))
 
 
-def _with_nan(tensor: Tensor) -> Tensor:
-    changed = tensor.clone(memory_format=torch.contiguous_format)
-    changed.view(-1)[tensor.numel() // 2 :][:1] = math.nan
-    return changed
-
-
-def _with_gradients(call: Call, changed: dict[str, Tensor]) -> Call:
-    return call.but(grad_outputs={**call.grad_outputs, **changed})
+VARIES = {"value": values}

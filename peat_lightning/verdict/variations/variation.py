@@ -3,35 +3,35 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.dry_run import Rehearsal, drawn_gradients, loss_scaled, rehearse
-from peat_lightning.support.randomness import own_generator
-from peat_lightning.verdict.trial import Procedure, once
+from peat_lightning.ops.dry_run import DryRun, drawn_gradients, dry_run, loss_scaled
+from peat_lightning.support.tensors import is_real
+from peat_lightning.verdict.case import CannotJudge
+from peat_lightning.verdict.run import Procedure, once
 
 #: A call with more arguments than this has its parameters, and then the rest, varied together.
 _MOST_GROUPS = 6
-
-
-class Judged(Enum):
-    #: Against a reference of its own, against the unvaried call's, or only for whether its NaN comes through.
-    ANEW, AS_BEFORE, FOR_NAN = auto(), auto(), auto()
+Made = TypeVar("Made")
 
 
 class Variation(NamedTuple):
+    #: Its family, a dot, what it does and to what: `layout.transposed[gate]`. Logic reads this, and people the name.
+    id: str
     name: str
-    #: None if there is no such call, or the reference refuses it. It draws from no state, and so gives the same again.
+    #: None if there is no such call, as a vector has no transpose. Raises `CannotJudge` if the reference refuses it.
+    #: It draws from no state, and so gives the same again.
     make: Callable[[], Call | None]
-    judged: Judged = Judged.ANEW
+    #: Whether the unvaried call's answers hold for it.
+    keeps_answer: bool = False
     procedure: Procedure = once
-    family: str = ""
     #: Whether the kernel takes long on it, and so runs only once.
     is_large: bool = False
+    #: Whether its point lies in exact values, as that of a tie does.
+    is_exact: bool = False
 
 
 def groups(call: Call, wanted: Callable[[str, Tensor], bool]) -> dict[str, list[str]]:
@@ -53,57 +53,46 @@ def _is_in_list(call: Call, name: str) -> bool:
     return name not in call.form.positional and name.endswith("]")
 
 
-def is_real(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1
-
-
 def free_tensors(call: Call) -> set[str]:
     """Those that have a gradient can hold any values. Any other may have a structure, as a RoPE table or a mask has."""
     wanted = call.requires_grad | {operand.argument for operand in call.differentiable}
     return {name for name, tensor in call.tensors.items() if name in wanted and is_real(tensor)}
 
 
-def noise(shape: torch.Size | tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor:
-    """Uniform in (-0.5, 0.5), and the same on every device."""
-    values = torch.rand(shape, generator=own_generator(seed), dtype=torch.float32, device="cpu")
-    return values.sub_(0.5).to(device)
-
-
-def rehearsed(call: Call) -> Rehearsal | None:
-    """None if the reference refuses the call."""
+def accepted(call: Call) -> DryRun:
+    """The reference's own run. No call of ours reaches the kernel, or the device, without one."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if not call.input.is_cpu and any(_may_index(tensor) for tensor in call.tensors.values()):
-                rehearse(call.map(Tensor.cpu), backward=False)  # a bad index would poison a GPU
-            return rehearse(call, backward=bool(call.grad_outputs))
-    except Exception:
+            return dry_run(call, backward=bool(call.grad_outputs))
+    except Exception as error:
+        raise CannotJudge(f"the reference raises {type(error).__name__} there") from error
+
+
+def if_possible(make: Callable[..., Made], *args: Any, **kwargs: Any) -> Made | None:
+    try:
+        return make(*args, **kwargs)
+    except CannotJudge:
         return None
 
 
-def _may_index(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64)
-
-
-def varied(call: Call | None, changes: Mapping[str, object] = {}, *, finite: bool = False) -> Call | None:
-    """The changed call, with a dO that fits it. None if the reference refuses it, or gives a NaN.
-
-    If it must be `finite`, an infinity counts as one.
-    """
-    if call is None or (rehearsal := rehearsed(call := call.replace(changes))) is None:
-        return None
-    results = [*rehearsal.outputs.values(), *rehearsal.updated.values()]
+def varied(call: Call | None, changes: Mapping[str, object] = {}, *, finite: bool = False) -> Call:
+    """The changed call, with a dO that fits it. The reference must give no NaN, and if `finite` no infinity."""
+    if call is None:
+        raise CannotJudge("the reference takes no such size")
+    ran = accepted(call := call.replace(changes))
+    results = [*ran.outputs.values(), *ran.updated.values()]
     if not results or any((~t.float().isfinite() if finite and is_real(t) else t.isnan()).any() for t in results):
-        return None
+        raise CannotJudge("the reference is not finite there")
     if not call.grad_outputs:
         return call
-    used = [name for name in rehearsal.differentiable if name in call.grad_outputs] or rehearsal.differentiable
-    drawn, before = drawn_gradients(call, rehearsal._replace(differentiable=used)).grad_outputs, call.grad_outputs
+    used = [name for name in ran.differentiable if name in call.grad_outputs] or ran.differentiable
+    drawn, before = drawn_gradients(call, ran._replace(differentiable=used)).grad_outputs, call.grad_outputs
     if all(name in before and before[name].shape == tensor.shape for name, tensor in drawn.items()):
         call = call.but(grad_outputs={name: before[name] for name in drawn})
     else:
         call = call.but(grad_outputs=drawn, loss_scale=1.0)
     try:
         return loss_scaled(call, {name: tensor.dtype for name, tensor in drawn.items()}, only_down=call.loss_scale <= 1)
-    except RuntimeError:  # it has no backward pass for this call
-        return None
+    except RuntimeError as error:
+        raise CannotJudge("the reference has no backward pass there") from error

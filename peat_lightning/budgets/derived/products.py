@@ -1,0 +1,78 @@
+"""The rounding budget of ops whose every output element is a dot product: linear layers and convolutions."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from peat_lightning.budgets.answer import answer
+from peat_lightning.budgets.budget import Budget, Terms
+from peat_lightning.budgets.derived.fp32_range import held_by_fp32, scale_toward
+from peat_lightning.budgets.derived.rounding import Rounding
+from peat_lightning.ops.builtin.conv import Conv
+from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.op import OUTPUT
+from peat_lightning.ops.running import run
+
+#: A transform's intermediates are a few times larger than the results that they cancel to.
+_TRANSFORM_GROWTH = 4
+#: The largest dO is put here, so that the squares of far smaller ones still fit FP32.
+_GRADIENT_SIZE = 2.0**30
+
+
+def product_terms(call: Call, whole: Call, rounding: Rounding) -> dict[str, Terms]:
+    answers = answer(call)
+    sized = _with_steps(call, whole, rounding) if rounding.scaled_step else call
+    absolute, squares = _sizes_in_fp32(sized, answers) or _sizes(sized)
+    channel_dim = 1 - call["weight"].dim() if isinstance(call.op, Conv) else -1
+    counts = _term_counts(whole)
+
+    def budget(name: str, value: Tensor, absolute: Tensor, squares: Tensor) -> Budget:
+        root = squares.clamp_(min=0).sqrt_()
+        summation = rounding.dot_product(counts[name], value, absolute, root)
+        if rounding.transformed and (plane := tuple(range(channel_dim + 1, 0))) and name != "dB":
+            summation = _TRANSFORM_GROWTH * summation.amax(plane, keepdim=True).expand_as(value)
+        limit = rounding.result(value).add_(summation)
+        if name == OUTPUT and (bias := call["bias"]) is not None:  # the product may be rounded before the bias is added
+            limit.add_((value - bias.reshape(-1, *[1] * (-1 - channel_dim))).abs_(), alpha=rounding.unit)
+        return Budget(limit, summation, root)
+
+    return {name: Terms(t, [absolute[name], squares[name]], partial(budget, name)) for name, t in answers.items()}
+
+
+def _with_steps(call: Call, whole: Call, rounding: Rounding) -> Call:
+    """An operand may lose up to its format's smallest step. It counts as one so large that rounding takes as much."""
+
+    def enlarged(tile: Tensor, tensor: Tensor) -> Tensor:
+        step, sizes = 2 * rounding.scaled_step * float(tensor.abs().amax()), tile.abs()  # a scale may leave a bit spare
+        return sizes.clamp(max=step).div_(rounding.operand_unit).clamp_(min=sizes)
+
+    gradients = {name: enlarged(tile, whole.grad_outputs[name]) for name, tile in call.grad_outputs.items()}
+    return call.replace({n: enlarged(call[n], whole[n]) for n in ("input", "weight")}).but(grad_outputs=gradients)
+
+
+def _sizes(call: Call) -> tuple[Results, Results]:
+    """The sum of each element's terms' magnitudes, and of their squares."""
+    return run(call.map(Tensor.abs)), run(call.map(Tensor.square))
+
+
+def _sizes_in_fp32(call: Call, answers: Results) -> tuple[Results, Results] | None:
+    """None if FP32's range does not hold them."""
+    scale = scale_toward(_GRADIENT_SIZE, call.grad_output)
+    absolute, squares = _sizes(
+        call.but(grad_outputs={n: t * scale for n, t in call.grad_outputs.items()}).to(torch.float32)
+    )
+    if not all(held_by_fp32(squares[name], answers[name]) for name in answers):
+        return None
+    for sums, factor in ((absolute, 1 / scale), (squares, 1 / scale**2)):
+        sums |= {name: t.double() if name == OUTPUT else t.double().mul_(factor) for name, t in sums.items()}
+    return absolute, squares
+
+
+def _term_counts(call: Call) -> dict[str, int]:
+    weight = call["weight"]
+    filters = len(weight) if weight.dim() > 1 else 1
+    positions = 0 if call.grad_output is None else call.grad_output.numel() // filters
+    input_channels = weight.shape[min(weight.dim() - 1, 1)] * call.arguments.get("groups", 1)
+    terms = weight.numel() // filters + 1
+    return {OUTPUT: terms, "dA": weight.numel() // input_channels, "dW": positions, "dB": positions}

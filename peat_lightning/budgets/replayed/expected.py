@@ -1,0 +1,106 @@
+"""What any function should give."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from peat_lightning.budgets.allowance import Allowance
+from peat_lightning.budgets.budget import Budget
+from peat_lightning.budgets.expected import Expected
+from peat_lightning.budgets.plain_arithmetic import keeping_denormals
+from peat_lightning.budgets.replayed.draws import Replayed
+from peat_lightning.budgets.replayed.running_sums import floors
+from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.dry_run import dry_run
+from peat_lightning.ops.running import Pass, under_autocast
+from peat_lightning.support.flags import full_fp32
+from peat_lightning.support.tensors import like
+
+
+class ReplayedExpected(Expected):
+    is_replayed = True
+
+    def __init__(self, call: Call, allowance: Allowance) -> None:
+        with under_autocast(call.device, None), full_fp32(call.device), keeping_denormals():
+            ran = dry_run(call, backward=bool(call.grad_outputs))
+            super().__init__(call, allowance, ran.outputs.values())
+            self.updated = list(ran.updated)
+            del ran
+            copies = call.map(lambda tensor: like(tensor, tensor))
+            self._replayed = Replayed(
+                lambda: self._run(copies),
+                dtype=self.dtype,
+                strict=allowance.strict,
+                allowed_unit=self.allowed_unit,
+                scaled_step=self.scaled_step,
+                flush_denormals="flush_denormals" in allowance.allow,
+                backward_stable=allowance.backward_stable,
+                seed=allowance.seed,
+            )
+        if call.op.shares_globals:
+            self._replayed.copy_constants(but=[*copies.tensors.values(), *copies.grad_outputs.values()])
+        self.untaped = self._replayed.untaped
+        nominal, self.has_products = self._replayed.nominal, self._replayed.has_products
+        self.forms = {name: torch.empty_like(result, device="meta") for name, result in nominal.items()}
+        self.integers = {n: t.to(self.answers[n].device) for n, t in nominal.items() if t.dtype == torch.int64}
+        self._out_of_range = [name for name, result in nominal.items() if _overflows(result, self.answers[name])]
+        nominal.clear()
+        self._floors = floors(call, self.answers) if self.dtype != torch.float64 else {}
+        self._budgets: dict[str, Budget] = {}
+
+    @property
+    def answers(self) -> Results:
+        return self._replayed.answers
+
+    @property
+    def budgets(self) -> dict[str, Budget]:
+        if not self._budgets:
+            self._budgets = {name: self._widened(name, own) for name, own in self._replayed.budgets().items()}
+        return self._budgets
+
+    @property
+    def is_provisional(self) -> bool:
+        return self._replayed.is_provisional
+
+    def firm_up(self) -> None:
+        self._budgets = {}
+        self._replayed.firm_up()
+
+    def further_draws(self) -> Iterator[None]:
+        while self.is_provisional:
+            self.firm_up()
+        self.budgets  # noqa: B018 - they are made from the first draws alone
+        return self._replayed.further_draws()
+
+    def surer_budget(self, name: str) -> Budget:
+        first = self.budgets[name]
+        if first.draws is None:  # it is the sum of two results'
+            return first
+        limit = self._replayed.latest_limit(name).add_(self._floors.get(name, 0.0))
+        return first._replace(limit=limit.clamp_(min=first.limit))
+
+    def _widened(self, name: str, budget: Budget) -> Budget:
+        if floor := self._floors.get(name):
+            draws = budget.draws and budget.draws._replace(limit=budget.draws.limit + floor)
+            budget = budget._replace(limit=budget.limit + floor, summation=budget.summation + floor, draws=draws)
+        return budget if self.allowance.margin == 1 else budget._replace(limit=self.allowance.margin * budget.limit)
+
+    def _run(self, call: Call) -> Results:
+        operands = call.differentiable if call.grad_outputs else []
+        ran = Pass(call, operands, writable=[o.argument for o in operands if o.argument in self.updated])
+        results = ran.outputs | {name: ran.call[name] for name in self.updated}
+        for operand, gradient in zip(operands, ran.backward(call.grad_outputs).values(), strict=True):
+            results[operand.gradient] = torch.zeros_like(call[operand.argument]) if gradient is None else gradient
+        return results
+
+
+def _overflows(nominal: Tensor, exact: Tensor) -> bool:
+    """An infinity that both runs give, as in a masked logit, is an answer like any other. A NaN is none."""
+    if not nominal.is_floating_point() or not exact.numel():
+        return False
+    nominal = nominal.to(exact.device).to(nominal.dtype if nominal.itemsize > 1 else torch.float32)
+    if math.isfinite(float(exact.sum()) + float(nominal.sum())):
+        return False
+    return bool(exact.isnan().any() or (exact.isfinite() != nominal.isfinite()).any())

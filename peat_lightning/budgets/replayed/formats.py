@@ -1,0 +1,47 @@
+"""The formats that a kernel may work in."""
+
+from dataclasses import dataclass
+
+import torch
+
+from peat_lightning.budgets.budget import FP32_UNIT
+from peat_lightning.budgets.taped.memory import real, unit_of
+
+#: Under a waiver, smaller tensors are statistics, which no kernel holds in less than bf16.
+_STATISTIC_SIZE, _STATISTIC_UNIT = 256, 2.0**-8
+
+
+@dataclass(frozen=True)
+class Formats:
+    dtype: torch.dtype
+    strict: bool = False
+    allowed_unit: float = 0.0
+    flush_denormals: bool = False
+    #: Whether a kernel need only be right for inputs within FP32's rounding of the given ones.
+    backward_stable: bool = False
+    #: The smallest step of a product's operands, as a share of their largest magnitude.
+    scaled_step: float = 0.0
+
+    @property
+    def working_unit(self) -> float:
+        """Of a kernel's own arithmetic. For FP64 it also covers the answer's rounding."""
+        return 2.0**-51 if self.dtype == torch.float64 else FP32_UNIT
+
+    @property
+    def unit(self) -> float:
+        return max(unit_of(self.dtype), self.allowed_unit, self.working_unit)
+
+    @property
+    def has_narrow_sums(self) -> bool:
+        """Whether the waiver is that of the kernel's own dtype."""
+        return self.allowed_unit == unit_of(self.dtype)
+
+    def held_in(self, dtype: torch.dtype) -> torch.dtype:
+        return real(dtype) if real(dtype).itemsize == 2 and not self.strict else torch.float32
+
+    def step(self, dtype: torch.dtype) -> float:
+        info = torch.finfo(dtype)
+        return info.smallest_normal * (1 if self.flush_denormals else info.eps)
+
+    def waived(self, size: int) -> float:
+        return self.allowed_unit if size >= _STATISTIC_SIZE else min(self.allowed_unit, _STATISTIC_UNIT)

@@ -1,0 +1,104 @@
+"""Computes the answer, and notes on the way what the draws need to know of it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from peat_lightning.budgets.budget import FP32_UNIT, root_mean_square
+from peat_lightning.budgets.replayed.formats import Formats
+from peat_lightning.budgets.replayed.nested_sums import NestedSums
+from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
+from peat_lightning.budgets.taped.memory import rounds, unit_of
+from peat_lightning.budgets.taped.pieces import on_changed
+from peat_lightning.budgets.taped.replay import Exact, evaluate
+
+#: Most elements of so small a result can be near zero by chance, or by design as a centred advantage's mean is.
+_FEW = 16
+
+
+class Survey(Exact):
+    sees_exact_casts = True  # it follows the terms of a sum through them
+
+    def __init__(self, formats: Formats, calls: Sequence[TapedCall], *, is_large: bool) -> None:
+        self.formats, self._is_large = formats, is_large
+        holds = formats.dtype.itemsize == 2 and not formats.strict
+        self._nested, self._last = NestedSums(calls if holds else ()), len(calls) - 1
+        #: By call: the error of each output beyond its last rounding, and the true operands of a decision.
+        self.spreads: dict[int, list[Tensor]] = {}
+        self.decided_on: dict[int, list[Tensor]] = {}
+        #: The calls on an accelerator that get integers which noise may move, and so perhaps out of range.
+        self.with_noisy_indices: set[int] = set()
+        self._undecided: set[int] = set()
+        #: By storage, for those of few elements: the size of the terms that were summed to make it.
+        self.terms: dict[int, float] = {}
+        #: The share by which a matrix unit may shrink the longest product, if its terms have one sign.
+        self.shrinkage = 0.0
+
+    def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
+        values, kind, roots = super().call(index, call, operands), kind_of(call.op), None
+        if call.decides or any(place.storage in self._undecided for place in call.inputs):
+            self._undecided.update(place.storage for place in call.outputs)
+        indices = (p for p in call.inputs if p.dtype in (torch.int32, torch.int64) and p.device.type != "cpu")
+        if any(place.storage in self._undecided for place in indices):
+            self.with_noisy_indices.add(index)
+        if call.decides:
+            self.decided_on[index] = [operand.clone() for operand in operands]
+        elif call.inexact and kind in (Kind.SUM, Kind.PRODUCT):
+            roots = [square.sqrt_() for square in _on(call, operands, _squared)]
+            self.spreads[index] = self._sum_spreads(call, operands, values, roots)
+        elif call.inexact and kind is Kind.OPAQUE:
+            self.spreads[index] = [self._opaque_spread(value) for value in values]
+        if (inner := self._nested.inner_terms(call, operands, roots)) is not None and call.inexact:
+            self.spreads[index][0].add_(inner, alpha=unit_of(self.formats.dtype))
+        if self._is_large and index in self.spreads:  # they are kept for every draw, and need few digits
+            self.spreads[index] = [spread.bfloat16() for spread in self.spreads[index]]
+        if index == self._last:
+            self._nested = NestedSums(())  # the draws need none of its tensors
+        for position, place in enumerate(call.outputs):
+            if place.size <= _FEW and rounds(place.dtype):
+                carried = self._carried_terms(call, operands, values[position])
+                self.terms[place.storage] = max(carried, root_mean_square(roots[position])) if roots else carried
+        return values
+
+    def _sum_spreads(
+        self, call: TapedCall, operands: list[Tensor], values: list[Tensor], roots: list[Tensor]
+    ) -> list[Tensor]:
+        plain = call.name in ("mm", "bmm")
+        counts = [roots[0].new_tensor(operands[0].shape[-1])] if plain else _on(call, operands, torch.ones_like)
+        spreads = []
+        for value, count, root in zip(values, counts, roots, strict=True):
+            growth = count.sqrt()
+            if kind_of(call.op) is Kind.PRODUCT and self.formats.unit > FP32_UNIT:
+                growth = growth + count / 32  # matrix units truncate the running sum every few terms
+                self.shrinkage = max(self.shrinkage, float(count.max()) / 4 * FP32_UNIT)
+            spread = value.abs().mul_(0.7).add_(root, alpha=2).mul_(growth * self.formats.working_unit)
+            if self.formats.has_narrow_sums:  # some sixteen partial sums, each rounded and then added in the dtype
+                spread.add_(value.abs().mul_(0.5).add_(root, alpha=1.5), alpha=self.formats.allowed_unit)
+            spreads.append(spread.nan_to_num_(0.0, 0.0))
+        return spreads
+
+    def _opaque_spread(self, value: Tensor) -> Tensor:
+        """It may spread its rounding over all that it computes."""
+        sizes = value.abs().double().nan_to_num_(0.0, 0.0)
+        return sizes.square().mean().sqrt() * 2 * self.formats.working_unit * (sizes > 0)
+
+    def _carried_terms(self, call: TapedCall, operands: list[Tensor], value: Tensor) -> float:
+        """An addition keeps its operands' terms. Any other op scales them as it scales the value."""
+        floats = [(place, x) for place, x in zip(call.inputs, operands, strict=True) if rounds(place.dtype)]
+        if call.name in ("add", "sub") or kind_of(call.op) is Kind.SUM:
+            return max((self.terms.get(place.storage) or root_mean_square(x) for place, x in floats), default=0.0)
+        known = [(terms, root_mean_square(x)) for place, x in floats if (terms := self.terms.get(place.storage))]
+        return max((terms / size for terms, size in known if size), default=0.0) * root_mean_square(value)
+
+
+def _squared(values: Tensor) -> Tensor:
+    return (values.abs() if values.is_complex() else values).square().nan_to_num_(0.0, 0.0)
+
+
+def _on(call: TapedCall, operands: list[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    values = on_changed(
+        call, operands, lambda x: change(x).to(x.dtype) if rounds(x.dtype) else x, partial(evaluate, call)
+    )
+    return [value.abs().double() for value in values]

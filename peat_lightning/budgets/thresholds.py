@@ -1,0 +1,27 @@
+"""The numbers that decide a verdict, each with what it rests on. `docs/budgets.md` has the model of rounding."""
+
+#: A limit is so many RMS deviations of the draws. Noise is `u` where true rounding errs by about 0.35 `u`, so this is
+#: some ten true deviations. `benchmarks/fused_ops.py` prints how much of it each correct kernel uses.
+MARGIN = 4
+#: 16 draws give a deviation to within 18%. 128 give it to within 6%, and show a decision that flips once in fifty.
+FIRST_DRAWS, MOST_DRAWS = 16, 128
+#: More draws are made if no more than this share of the elements is over, or this many. One flip moves a whole row.
+FEW_SHARE, FEW_ELEMENTS = 1 / 50, 8
+#: Among the million elements of a whole model, 16 draws underrate some by half. 128 would take eight times as long.
+WHOLE_MODEL_MARGIN = 2
+
+#: An aggregate may be so many standard errors off, which chance exceeds once in 16,000 tests.
+DEVIATIONS = 4
+#: The mean signed error that is allowed, in units of roundoff. Truncation leans by 0.72, and rounding by none.
+LEAN = 0.35
+
+#: An excess of up to so many budgets is asked about again. Correct kernels were seen at 1.04 to 1.4 on single seeds.
+NARROW = 2.0
+#: It stands if it comes back in so many of so many calls on fresh data. That turns odds of 1 in 100 into 1 in 3,400.
+COMES_BACK, FRESH_CALLS = 2, 3
+
+#: No error is called rounding that leaves fewer bits than this, or is so many FP32 budgets, unless a waiver admits it.
+#: An FP32 result that is rounded to bf16 keeps 8 bits, and is some 5,000 budgets off.
+LEAST_BITS, GROSS = 1, 2**14
+#: Rounding that a reference does in Python, out of the tape's sight, is taken to leave at least so many bits.
+LEAST_BITS_IN_DOUBT = 3

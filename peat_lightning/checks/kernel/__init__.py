@@ -1,0 +1,1 @@
+"""`check_kernel`: the cases of a function, a module or an `autograd.Function`."""

@@ -1,0 +1,224 @@
+"""A kernel's cases: each given call three times over, and then its variations."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from peat_lightning.budgets.allowance import Allowance
+from peat_lightning.budgets.choice import expect
+from peat_lightning.budgets.expected import Expected
+from peat_lightning.checks.kernel.adapters import misfit
+from peat_lightning.checks.options import Options
+from peat_lightning.checks.subjects import Subject
+from peat_lightning.ops.builtin.conv import Conv
+from peat_lightning.ops.call import Call
+from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.support.messages import one_line
+from peat_lightning.support.selection import spread
+from peat_lightning.support.tensors import same_bits
+from peat_lightning.verdict.case import CannotJudge, Case
+from peat_lightning.verdict.examine import Examined, examine
+from peat_lightning.verdict.findings import GIVEN, NOTE, Finding, Label, family_of
+from peat_lightning.verdict.judge.blindness import blind_results, without_blind_rows
+from peat_lightning.verdict.judge.measure import measured, settled
+from peat_lightning.verdict.judge.ruling import Ruling, unjudged
+from peat_lightning.verdict.run import Kernel, Runner
+from peat_lightning.verdict.variations.catalogue import variations_of
+from peat_lightning.verdict.variations.settings import never_given
+from peat_lightning.verdict.variations.sizes import cropped
+from peat_lightning.verdict.variations.variation import Variation
+
+#: Variations are tried on one call of each shape and setting, up to this many.
+MAX_VARIED_CALLS = 12
+#: A larger call is not replayed a second time only to say whether the pass is a strict one.
+_MOST_FOR_STRICTNESS = 2**20
+
+
+class KernelCases:
+    def __init__(self, kernel: Kernel, subjects: Sequence[Subject], options: Options) -> None:
+        self._runner, self._options = Runner(kernel), options
+        self.given = [
+            subject.case(index, partial(self._runner.run, label=subject.label(index)), options.allowance)
+            for index, subject in enumerate(subjects)
+        ]
+        self._varied = _representatives(subjects)
+
+    def follow(self, case: Case, vary: Collection[str] | None = None) -> Iterator[Examined]:
+        """Examines a given call's case, and those that follow from it."""
+        vary = (self._options.vary if case.label.call in self._varied else ()) if vary is None else vary
+        try:
+            first, call = self._as_given(case)
+            yield first
+            if first.expected and not first.ruling.is_stopped:
+                self._runner.known = first.results
+                yield from self._repeated(first, call)
+                yield from self._past_blindness(first)
+                first.ruling.is_strict = _is_strict(first)
+                yield from self._variations(first, call, vary) if vary else ()
+        finally:
+            self._runner.forget()
+
+    def find(self, finding: Finding) -> Examined:
+        """The case that a finding is about, made anew from its id."""
+        is_given = family_of(finding.variation_id) == GIVEN
+        examined = self.follow(self.given[finding.call], () if is_given else [finding.variation_id])
+        own = [each for each in examined if each.case.label.variation_id == finding.variation_id]
+        return next((each for each in own if each.ruling.findings), own[0])
+
+    def _as_given(self, case: Case) -> tuple[Examined, Call]:
+        call = case.load()
+        if case.label.step is not None and not call.input.numel():  # an expert that got no token
+            return Examined(case, Ruling(case.label)), call
+        first = _examined(case, call)
+        if _lacks_only_unasked_gradients(first.ruling, call):
+            call, load = call.as_asked(), case.load
+            first = _examined(replace(case, load=lambda: load().as_asked()), call, first.expected)
+        return first, call
+
+    def _repeated(self, first: Examined, call: Call) -> Iterator[Examined]:
+        for poison, key, words in ((False, "repeated", "a repeated call"), (True, "poisoned", "NaN in fresh memory")):
+            case = self._case(first.case, Variation(f"given.{key}", words, first.case.load), call, poison=poison)
+            again = _examined(case, call, first.expected, first.results)
+            for name, result in again.results.items() if not poison else ():
+                if name in first.results and not same_bits(result, first.results[name]):
+                    message = f"{name} differs between two calls on the same data"
+                    again.ruling.findings.append(
+                        case.label.finding("nondeterminism", NOTE, message, call.phase_of(name), name)
+                    )
+            yield again
+
+    def _past_blindness(self, first: Examined) -> Iterator[Examined]:
+        blind, given = first.ruling.blind, first.case
+        if blind and first.expected and (call := without_blind_rows(first.expected)):
+            variation = Variation("given.without_blind_rows", "no dO in the rows that cannot be judged", lambda: call)
+            seen = _examined(self._case(given, variation, call), call)
+            still = blind_results(seen.expected) if seen.expected else blind
+            for name in blind.keys() & seen.ruling.informative - still.keys():
+                if call.phase_of(name) != "fwd":
+                    del blind[name]
+            yield seen
+
+    def _variations(self, first: Examined, call: Call, vary: Collection[str]) -> Iterator[Examined]:
+        assert first.expected is not None
+        given = replace(first.case, usual_sizes={name: first.expected.size(name) for name in first.expected.forms})
+        base, crop = first, Variation("size.cropped", "a cropped copy", partial(cropped, call))
+        for base in self._tried(given, crop, call, first):
+            yield base
+        if base.expected is None or base.ruling.is_stopped:  # it takes only the sizes that it was given
+            base = first
+        call = call if base is first or base.expected is None else base.expected.call
+        if "option" in vary:
+            first.ruling.never_given = tuple(name for name in never_given(call) if self._takes(call, name))
+        for variation in variations_of(call, vary):
+            yield from self._tried(given, variation, call, base)
+
+    def _tried(self, given: Case, variation: Variation, unvaried: Call, base: Examined) -> Iterator[Examined]:
+        """NaN in fresh memory takes torch's deterministic mode, in which a kernel may go another way. So both run."""
+        try:
+            if (call := variation.make()) is None:
+                return
+            self._require_promise(call, unvaried)
+        except Exception as error:
+            reason = (
+                str(error) if isinstance(error, CannotJudge) else f"it could not be built ({one_line(error)[:150]})"
+            )
+            yield Examined(given, unjudged(_label(given, variation), reason))
+            return
+        expected, known = (base.expected, base.results) if variation.keeps_answer else (None, None)
+        for poison in (False,) if variation.is_large else (True, False):
+            yield (seen := _examined(self._case(given, variation, call, poison=poison), call, expected, known))
+            if seen.expected is None or seen.ruling.faults or seen.ruling.is_stopped:
+                return
+            expected, known = seen.expected, seen.results
+
+    def _case(self, given: Case, variation: Variation, call: Call, *, poison: bool = False) -> Case:
+        label, allowance = _label(given, variation), given.allowance
+        if family_of(variation.id) == "value" and not variation.keeps_answer:
+            # Extreme values bring out what costs training nothing: FP32's denormals flushed, and rounded inputs.
+            flushing = () if torch.float16 in (*call.dtypes, call.autocast) else ("flush_denormals",)
+            allowance = replace(allowance, allow=(*allowance.allow, *flushing), backward_stable=not variation.is_exact)
+        how = {"label": label, "procedure": variation.procedure}
+        has_control = family_of(variation.id) != GIVEN and not isinstance(call.op, BuiltinOp)
+        return replace(
+            given,
+            load=variation.make,  # type: ignore[arg-type]
+            run=partial(self._runner.run, poison=poison, **how),  # type: ignore[arg-type]
+            allowance=allowance,
+            label=label,
+            expect=_expect_of_ours,
+            control=partial(Runner(call.op.function).run, **how) if has_control else None,  # type: ignore[arg-type]
+        )
+
+    def _takes(self, call: Call, name: str) -> bool:
+        positional, keywords = call.form
+        return name in call.arguments or not misfit(self._runner.kernel, len(positional), (*keywords, name))
+
+    def _require_promise(self, call: Call, unvaried: Call) -> None:
+        allow = self._options.allowance.allow
+        if "mutation" in allow and _expanded(call) - _expanded(unvaried):
+            raise CannotJudge("a kernel that may write over its inputs has nowhere to write there")
+        if (
+            "winograd" in allow
+            and isinstance(call.op, Conv)
+            and call["weight"].shape[2:] != unvaried["weight"].shape[2:]
+        ):
+            raise CannotJudge("a transform is built for one size of filter")
+        if not all(self._takes(unvaried, name) for name in call.form.keywords):
+            raise CannotJudge("the kernel does not take that argument")
+
+
+def _label(given: Case, variation: Variation) -> Label:
+    return given.label._replace(variation_id=variation.id, variation=variation.name)
+
+
+def _examined(case: Case, call: Call, expected: Expected | None = None, known: dict | None = None) -> Examined:
+    """The call is at hand now. The case that is kept for later makes it anew."""
+    return examine(replace(case, load=lambda: call), expected, known)._replace(case=case)
+
+
+def _expect_of_ours(call: Call, allowance: Allowance) -> Expected:
+    """We chose this call, so whatever the reference makes of it is no error of the user's."""
+    try:
+        return expect(call, allowance)
+    except Exception as error:
+        raise CannotJudge(f"the reference cannot be replayed there ({one_line(error)[:150]})") from error
+
+
+def _expanded(call: Call) -> set[str]:
+    return {name for name, tensor in call.tensors.items() if tensor.numel() > 1 and 0 in tensor.stride()}
+
+
+def _lacks_only_unasked_gradients(ruling: Ruling, call: Call) -> bool:
+    """A kernel for frozen weights may have no dW, or refuse to give one."""
+    unasked = {o.gradient for o in call.differentiable if o.argument not in call.requires_grad}
+    missing = {finding.output for finding in ruling.findings if finding.kind == "missing_gradient"}
+    can_do_without = call.grad_outputs and 0 < len(unasked) < len(call.differentiable)
+    return bool(can_do_without and (ruling.is_stopped or missing) and missing <= unasked)
+
+
+def _is_strict(first: Examined) -> bool | None:
+    expected, measurements = first.expected, first.ruling.measurements.values()
+    if expected is None or expected.allowance.strict or expected.dtype.itemsize > 2 or first.ruling.faults:
+        return None
+    if any(measurement.is_far_from_strict for measurement in measurements):
+        return False
+    if sum(measurement.elements for measurement in measurements) > _MOST_FOR_STRICTNESS:
+        return None
+    strict = expect(expected.call, replace(expected.allowance, strict=True))
+    return not any(measured(own).is_fault for own in settled(first.results, strict).values())
+
+
+def _representatives(subjects: Sequence[Subject]) -> set[int]:
+    """The latest call of each kind, and one with a gradient if there is one."""
+    kinds = {}
+    for index, subject in sorted(
+        enumerate(subjects), key=lambda own: bool(own[1].stored and own[1].stored.entry.grad_outputs)
+    ):
+        entry = subject.stored and subject.stored.entry
+        # Inputs' shapes vary with the batch, so only the weights' count.
+        weights = entry and [t.shape for name, t in entry.tensors.items() if name in ("weight", *entry.parameters)]
+        plain = entry and {name: value for name, value in entry.settings.items() if name != "self"}
+        kinds[repr(entry and (list(entry.tensors), weights, plain))] = index
+    return {kinds[kind] for kind in spread(list(kinds), MAX_VARIED_CALLS)}

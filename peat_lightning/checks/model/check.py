@@ -1,0 +1,171 @@
+"""`check_model`: runs both models once, and then judges each module that the change touched, and the whole."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from peat_lightning.budgets.allowance import Allowance
+from peat_lightning.checks.model.cases import overwriting_harms, ruling_on, run_the_same_ops
+from peat_lightning.checks.model.constants import constant_parameters, moved
+from peat_lightning.checks.model.first_runs import Batch, fingerprint, watch_changed, watch_reference
+from peat_lightning.checks.model.parts import Part
+from peat_lightning.checks.model.patches import Patches
+from peat_lightning.checks.model.sides import Side, changed_ties, copy_of, is_compiled, names_in
+from peat_lightning.checks.model.summary import Ledger, summarise
+from peat_lightning.checks.model.visits import Visit, Watcher
+from peat_lightning.checks.options import Choices, parse_allowance
+from peat_lightning.checks.subjects import device_of
+from peat_lightning.ops.running import current_autocast
+from peat_lightning.support.flags import full_fp32, narrowing_flags
+from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support.progress import progress_bar
+from peat_lightning.support.torch_names import as_written, call_of, called_as, compiler_of
+from peat_lightning.support.work import Device, Progress, choose_device
+from peat_lightning.verdict.decide import checking_on
+from peat_lightning.verdict.findings import Label
+from peat_lightning.verdict.verdict import Verdict, asserting
+
+
+def check_model(
+    model: nn.Module,
+    change: Callable[[Any], Any],
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    allow: Choices = (),
+    device: Device = None,
+    progress: Progress = None,
+) -> Verdict:
+    """Judges `change(model)` against `model` on one batch, forward and backward, and blames the innermost module.
+
+    The model, its gradients, the random state and whatever `change` patches globally are as they were afterwards.
+
+    Args:
+        model: The reference, in the mode that you train it in. Its dropout is turned off.
+        change: Takes a copy of the model. Returns the changed one, or None after changing it in place.
+        args, kwargs: The batch. If the model returns a `loss`, the gradients are that loss's.
+        strict, allow: As for `check_kernel`.
+        device: The default is the model's.
+        progress: Called with the steps done and their total. The default is a bar, on a terminal.
+    """
+    _require_valid(model, change, args, kwargs)
+    chosen = choose_device(device or device_of(args, kwargs, model), "cpu")
+    allowance, flags = parse_allowance(allow, strict), list(narrowing_flags(chosen, torch.float32))
+    batch = Batch(tuple(args), dict(kwargs or {}), chosen, current_autocast(chosen))
+    with ExitStack() as inside:
+        inside.enter_context(checking_on(chosen))
+        inside.enter_context(full_fp32())  # TF32 that was on before is no fault of the change's
+        progress = progress or inside.enter_context(progress_bar("check_model"))
+        inside.callback(gc.collect)  # the two copies of the model lie in cycles
+        return summarise(_compare(model, change, batch, allowance, progress), allowance, chosen, flags)
+
+
+assert_model = asserting(check_model)
+
+
+def _require_valid(model: object, change: object, args: object, kwargs: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise PeatError(f"model is a {type(model).__name__}; give a module, or check a function with check_kernel")
+    if not callable(change) or isinstance(change, nn.Module):
+        raise PeatError(f"change is a {type(change).__name__}; give a function that takes a model and changes it")
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
+        raise PeatError("args must be a tuple, such as (x,), and kwargs a dict; give the batch as the model takes it")
+
+
+def _changed(reference: Side, change: Callable[[Any], Any], batch: Batch) -> Side:
+    model, patches, before = copy_of(reference.model), Patches(reference.model), fingerprint(reference, batch)
+    earlier = names_in(model)
+    try:
+        with patches.noted():
+            returned = change(model)
+    except Exception as error:
+        raise PeatError(f"change raised ({one_line(error)[:300]}); mend it") from error
+    if not isinstance(returned, nn.Module | None):
+        raise PeatError(f"change returned a {type(returned).__name__}; return the changed module, or None")
+    if fingerprint(reference, batch) != before:
+        raise PeatError(
+            "the reference computes something else since change ran, which altered a table, a flag or the original "
+            "model; have it change only the model that it is given, or functions and classes"
+        )
+    return Side(model if returned is None else returned, patches.applied, reference, earlier)
+
+
+def _compare(
+    model: nn.Module, change: Callable[[Any], Any], batch: Batch, allowance: Allowance, progress: Progress
+) -> Ledger:
+    copy = copy_of(model) if device_of(model) == batch.device else copy_of(model).to(batch.device)
+    reference = watch_reference(Side(copy, as_written), batch)
+    changed = _changed(reference.side, change, batch)
+    ledger = _watched(reference, changed, batch)
+    names = constant_parameters(reference.side, changed) if ledger.root else []
+    with moved(names, reference.side, changed):
+        if names:
+            ledger = _watched(watch_reference(reference.side, batch), changed, batch)
+            ledger.moved = names
+        del reference  # it holds a pass's activations
+        if ledger.root:
+            _judge(ledger, ledger.root, batch, allowance, progress)
+    return ledger
+
+
+def _watched(reference: Watcher, changed: Side, batch: Batch) -> Ledger:
+    """It has no root if the modules cannot be compared. Its findings then say why."""
+    ledger = Ledger(reference, changed)
+    ledger.findings += filter(None, [reference.not_finite])
+    ledger.findings += (
+        Label().finding("tie", "fail", text) for text in changed_ties(reference.side.model, changed.model)
+    )
+    if not ledger.findings and (watched := watch_changed(changed, reference, batch, ledger.findings)):
+        ledger.root = watched.root
+    return ledger
+
+
+def _judge(ledger: Ledger, root: Visit, batch: Batch, allowance: Allowance, progress: Progress) -> None:
+    reference, changed = ledger.reference, ledger.changed
+    whole = Part(reference.side, changed, root, is_whole=True)
+    _judge_modules(ledger, changed, root, allowance, progress)
+    if not ledger.has_blamed:  # otherwise the whole is wrong for a reason that is known
+        ledger.harms = bool(ledger.overwriters) and overwriting_harms(whole, ledger.overwriters)
+        if not ledger.harms or "mutation" in allowance.allow:
+            ledger.add(whole, *ruling_on(whole, len(ledger.modules), allowance))
+    if ledger.is_identical and not ledger.classes:
+        if fingerprint(reference.side, batch)[1] == fingerprint(changed, batch)[1] and run_the_same_ops(whole):
+            message = "the change left the computation as it was; see that it takes effect on the copy that it is given"
+            ledger.findings.append(Label().finding("unchanged", "inconclusive", message))
+    elif not ledger.whole_passes and (compiled := compiler_of(changed.model)):
+        with _in_blocks(*compiled):
+            blocks = Side(compiled[0], changed.world, reference.side)
+            if watched := watch_changed(blocks, reference, batch, []):
+                _judge_modules(ledger, blocks, watched.root, allowance, progress)
+
+
+def _judge_modules(ledger: Ledger, changed: Side, root: Visit, allowance: Allowance, progress: Progress) -> None:
+    visits = [visit for visit in root.innermost_first() if visit.twin and (visit.name or not is_compiled(visit.module))]
+    for done, visit in enumerate(visits):
+        part = Part(ledger.reference.side, changed, visit)
+        # A child that runs inside its parent would get it blamed too, unless the parent may make up for it.
+        if not any(ledger.is_wrong(child) and not child.is_doubtful for child in part.inside):
+            ledger.add(part, *ruling_on(part, len(ledger.modules), allowance))
+        if progress:
+            progress(done + 1, len(visits) + 1)
+
+
+@contextmanager
+def _in_blocks(model: nn.Module, compiler: Callable[[Any], Any]) -> Iterator[None]:
+    """In here the model's repeated blocks, and the layers outside them, are each compiled alone."""
+    with called_as(model, None), ExitStack() as compiled:
+        for block in dict.fromkeys(_blocks(model)):
+            compiled.enter_context(called_as(block, compiler(call_of(block))))
+        yield
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    lists = (nn.ModuleList, nn.Sequential)
+    for child in module.children():
+        is_block = isinstance(module, lists) and not isinstance(child, lists)
+        yield from [child] if is_block or not any(True for _ in child.children()) else _blocks(child)

@@ -1,0 +1,176 @@
+"""From the rulings on all cases to one verdict. It says what was not judged, and lets no pass rest on nothing."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from peat_lightning.budgets.allowance import Allowance
+from peat_lightning.faults.strike import PHASES
+from peat_lightning.verdict.findings import (
+    DEFAULT_FAMILIES,
+    GIVEN,
+    NOTE,
+    SEVERITIES,
+    Coverage,
+    Finding,
+    Label,
+    family_of,
+)
+from peat_lightning.verdict.judge.ruling import NUMERICAL, Ruling
+from peat_lightning.verdict.verdict import Verdict
+
+
+def conclude(
+    name: str, rulings: Sequence[Ruling], allowance: Allowance, device: torch.device, others: Iterable[Finding] = ()
+) -> Verdict:
+    """`others` are findings that belong to no one case."""
+    ranked = [(finding, ruling) for ruling in rulings for finding in ruling.findings]
+    ranked.sort(key=lambda pair: (pair[0].variation_id != GIVEN, pair[0].phase != "fwd", -pair[1].used_by(pair[0])))
+    findings, coverage = (
+        _distinct([*(finding for finding, _ in ranked), *others]),
+        _coverage(rulings, allowance, device),
+    )
+    if not coverage.elements and all(finding.severity == NOTE for finding in findings):
+        findings.append(Label().finding("untested", "inconclusive", "no element was judged"))
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    maps = {
+        _map_title(finding): excess.error_map
+        for finding, ruling in ranked
+        if finding in findings and finding.kind in NUMERICAL and (excess := ruling.excess_of(finding))
+    }
+    rows = [row for ruling in rulings for row in ruling.rows]
+    verdict = Verdict(name, findings, coverage, f"{name} {' and '.join(coverage.dtypes)}", (), rows, maps)
+    return replace(verdict, hints=tuple(_hints(verdict, rulings)))
+
+
+def _distinct(findings: Sequence[Finding]) -> list[Finding]:
+    """What a layer's given call shows is not repeated for its variations, unless one shows something worse."""
+
+    def problem(finding: Finding) -> tuple[object, ...]:
+        return finding.layer, finding.kind in NUMERICAL or finding.kind, finding.phase, finding.output
+
+    given = {(problem(finding), finding.severity) for finding in findings if finding.variation_id == GIVEN}
+    return [
+        finding
+        for finding in dict.fromkeys(findings)
+        if finding.variation_id == GIVEN
+        or not any((problem(finding), worse) in given for worse in SEVERITIES[: SEVERITIES.index(finding.severity) + 1])
+    ]
+
+
+def _map_title(finding: Finding) -> str:
+    title = f"{finding.output}" + (f" of {finding.layer}" if finding.layer else "")
+    title += f", step {finding.step}" if finding.step is not None else ""
+    return title + (f", {finding.variation}" if finding.variation_id != GIVEN else "")
+
+
+def _informative(ruling: Ruling) -> set[str]:
+    """A recording can wait for a later step, so there only the calls themselves count."""
+    return ruling.informative if ruling.label.is_given or ruling.label.step is None else set()
+
+
+def blind_findings(rulings: Sequence[Ruling]) -> Iterator[Finding]:
+    """A result that is wholly blind in all of a layer's calls cannot pass."""
+    calls = Counter(ruling.label.layer for ruling in rulings if ruling.label.is_given and ruling.measurements)
+    total = Counter((r.label.layer, name) for r in rulings for name, blind in r.blind.items() if blind.is_total)
+    first = {(ruling.label.layer, name): ruling for ruling in reversed(rulings) for name in reversed(ruling.blind)}
+    for (layer, name), ruling in reversed(first.items()):
+        message = (
+            f"{name} is not judged {ruling.blind[name].place}, where rounding leaves the reference no digit, "
+            "as in a row that a huge mask hides whole"
+        )
+        severity = "inconclusive" if total[layer, name] >= calls[layer] else NOTE
+        yield ruling.label.finding("blind", severity, message, ruling.phases[name], name)
+
+
+def untested_results(rulings: Sequence[Ruling], *, backward: bool) -> Iterator[Finding]:
+    """Nothing wrong was seen in these, but nor were they judged."""
+    yield from blind_findings(rulings)
+    given = [ruling for ruling in rulings if ruling.label.is_given]
+    phases = {name: ruling.phases[name] for ruling in given for name in ruling.measurements}
+    informative = {(ruling.label.layer, name) for ruling in rulings for name in _informative(ruling)}
+    zeros = sorted(phases.keys() - {name for _, name in informative})
+    is_recorded = any(ruling.label.step is not None for ruling in given)
+    for name in zeros:
+        where = "in every call, which shows nothing; record later steps" if is_recorded else "here, which shows little"
+        severity = "inconclusive" if is_recorded or len(zeros) == len(phases) else NOTE
+        yield Label().finding("untested", severity, f"{name} is all zeros {where}", phases[name], name)
+    for layer, name in dict.fromkeys((ruling.label.layer, name) for ruling in given for name in ruling.measurements):
+        if name not in zeros and (layer, name) not in informative:
+            message = f"{name} is all zeros in every call of this layer, which shows nothing"
+            yield Label(layer=layer).finding("untested", NOTE, message, phases[name], name)
+    is_explained = any(finding.severity != NOTE for ruling in rulings for finding in ruling.findings)
+    is_forward = set(phases.values()) == {"fwd"} and not any(ruling.only_updates for ruling in given)
+    if backward and is_forward and not is_explained:
+        message = "no gradient was judged; pass backward=False to judge the forward pass alone"
+        yield Label().finding("untested", "inconclusive", message)
+
+
+def _coverage(rulings: Sequence[Ruling], allowance: Allowance, device: torch.device) -> Coverage:
+    given, varied = ([r for r in rulings if r.label.is_given is wanted] for wanted in (True, False))
+    tested = {ruling.phases[name] for ruling in rulings for name in _informative(ruling)}
+    possible = {"fwd", *(phase for ruling in rulings for phase in ruling.phases.values())}
+    stopped = [ruling.label.variation for ruling in varied if ruling.is_stopped and not ruling.is_wrong]
+    tried = [r.label.variation for r in varied if r.is_wrong or not (r.is_stopped or r.obstacle)]
+    untried = {r.label.variation: r.obstacle for r in varied if r.obstacle and r.label.variation not in tried + stopped}
+    refused, unjudged = sum(r.is_stopped for r in given), sum(r.obstacle is not None for r in given)
+    judged, layers = len(given) - refused - unjudged, len({r.label.layer for r in given} - {None})
+    strict = {ruling.is_strict for ruling in given if ruling.measurements}
+    return Coverage(
+        calls=len(given),
+        judged=judged,
+        refused=refused,
+        unjudged=unjudged,
+        elements=sum(measurement.elements for ruling in given for measurement in ruling.measurements.values()),
+        layers=layers,
+        phases=tuple(phase for phase in PHASES if phase in tested),
+        untested=tuple(phase for phase in PHASES if phase in possible - tested),
+        dtypes=tuple(dict.fromkeys(dtype for ruling in given for dtype in ruling.dtypes)),
+        device=device.type,
+        variations=tuple(dict.fromkeys(tried)),
+        refused_variations=tuple(dict.fromkeys(stopped)),
+        untried_variations=untried,
+        allowed=allowance.allow,
+        estimated=any(ruling.is_replayed for ruling in given),
+        budget_used=max((m.used for ruling in given for m in ruling.measurements.values()), default=0.0),
+        is_upper_bound=any(ruling.is_provisional for ruling in given),
+        strict=True if allowance.strict or strict == {True} else False if False in strict else None,
+        never_given=tuple(dict.fromkeys(name for ruling in given for name in ruling.never_given)),
+        scope=(
+            f"{judged} of {len(given)} recorded calls judged in {layers} layers, {refused} refused"
+            if layers
+            else f"the given call was {'judged' if judged else 'judged in part' if tested else 'not judged'}",
+        ),
+    )
+
+
+def _hints(verdict: Verdict, rulings: Sequence[Ruling]) -> Iterator[str]:
+    faults, coverage = [finding for finding in verdict.findings if finding.severity != NOTE], verdict.coverage
+    if flags := {flag: None for r in rulings for flag, precision in r.flags.items() if precision in verdict.waivers}:
+        yield f"PyTorch's own kernels may compute so while this is on: {', '.join(flags)}"
+    if "tf32" in verdict.waivers and coverage.device == "cuda":
+        yield 'Triton\'s tl.dot uses TF32 unless it is given input_precision="ieee"'
+    if faults and "bfloat16" in coverage.dtypes and os.environ.get("TRITON_INTERPRET") == "1":
+        yield "Triton's interpreter truncates and miscomputes bfloat16 by itself; check float16 or float32 in it"
+    if faults and GIVEN not in (families := {family_of(finding.variation_id) for finding in faults}):
+        rest = [family for family in DEFAULT_FAMILIES if family not in families]
+        refuse = "have its forward pass assert that, or keep to" if any(f.phase == "fwd" for f in faults) else "keep to"
+        yield f"if the kernel never promised such calls, {refuse} vary={rest or False!r}"
+    recorded = [f for f in faults if f.kind in NUMERICAL and f.variation_id == GIVEN and f.step is not None]
+    if recorded := [finding for finding in recorded if finding.kind != "nonfinite"]:
+        yield from _signature(verdict, recorded)
+
+
+def _signature(verdict: Verdict, faults: Sequence[Finding]) -> Iterator[str]:
+    """The paper's Detector needs scores from a run's many steps."""
+    from peat_lightning.detector import FP16, classify
+
+    rows = verdict.profile[verdict.profile["layer"].isin({finding.layer for finding in faults})]
+    for row in classify(rows).head(1).itertuples() if len(rows := rows[rows["output"] == faults[0].output]) else ():
+        reason = row.evidence.partition(":")[0]
+        if row.signature == FP16 and faults[0].kind == "mismatch":
+            reason += ", so its scores alone would take this for a loss of precision"
+        yield f"the paper's signature for {faults[0].output}: {row.signature} ({reason})"

@@ -1,0 +1,121 @@
+"""What a verdict is made of: what was found, in which case, and what was looked at."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+NOTE = "note"
+#: From the worst down. The worst of a verdict's findings is its status.
+SEVERITIES = ("fail", "imprecise", "inconclusive", NOTE)
+#: The id of the call as it was given or recorded, and the family of the other runs of that very call.
+GIVEN = "given"
+#: The families of variations that a check tries by default.
+DEFAULT_FAMILIES = ("layout", "size", "value", "option", "sequence")
+
+
+def family_of(variation_id: str) -> str:
+    return variation_id.partition(".")[0]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong, or that could not be judged, in one case.
+
+    verdict.findings[0].kind, verdict.findings[0].variation_id  # 'mismatch', 'layout.transposed[gate]'
+    """
+
+    #: `mismatch`, `crash`, `nan_lost` and so on. `docs/checking-kernels.md` lists them.
+    kind: str
+    #: `fail`, `imprecise`, `inconclusive`, or `note`, which leaves the status alone.
+    severity: str
+    layer: str | None
+    phase: str | None
+    output: str | None
+    #: The variation in words, and under an id that does not change with those.
+    variation: str
+    message: str
+    step: int | None = None
+    variation_id: str = GIVEN
+    #: Which of the check's calls it is about, from 0.
+    call: int = 0
+    #: What `allow` would make it a note.
+    waivers: tuple[str, ...] = ()
+
+
+class Label(NamedTuple):
+    """Tells a case from the others in its check."""
+
+    call: int = 0
+    layer: str | None = None
+    step: int | None = None
+    variation_id: str = GIVEN
+    variation: str = "recorded"
+
+    @property
+    def is_given(self) -> bool:
+        return self.variation_id == GIVEN
+
+    @property
+    def where(self) -> str:
+        return "" if self.step is None else f", at step {self.step} of {self.layer!r}"
+
+    def finding(
+        self, kind: str, severity: str, message: str, phase: str | None = None, output: str | None = None
+    ) -> Finding:
+        place = self.layer, phase, output, self.variation
+        return Finding(kind, severity, *place, message, self.step, self.variation_id, self.call)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a check looked at, and what it could not.
+
+    verdict.coverage.variations, verdict.coverage.refused_variations, verdict.coverage.untried_variations
+    """
+
+    #: The calls that were chosen, and how many were judged, stopped by the kernel, or beyond judging.
+    calls: int = 0
+    judged: int = 0
+    refused: int = 0
+    unjudged: int = 0
+    #: The elements of those calls' results that were judged.
+    elements: int = 0
+    #: The recorded layers, or a model's changed modules. 0 for example arguments.
+    layers: int = 0
+    phases: tuple[str, ...] = ()
+    untested: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    device: str = ""
+    variations: tuple[str, ...] = ()
+    refused_variations: tuple[str, ...] = ()
+    #: Each variation that could not be built or judged, with the reason.
+    untried_variations: dict[str, str] = field(default_factory=dict, hash=False)
+    allowed: tuple[str, ...] = ()
+    #: Whether the budget was replayed from the op's reference, and not derived.
+    estimated: bool = False
+    #: The largest share of its budget that an element of a given call used.
+    budget_used: float = 0.0
+    #: Whether a large call passed after few draws, so that more would lower `budget_used`.
+    is_upper_bound: bool = False
+    #: Whether the calls pass under `strict=True`. None in FP32, and where that was not found out.
+    strict: bool | None = None
+    #: Optional arguments that stayed None in every variation.
+    never_given: tuple[str, ...] = ()
+    #: Of a model, each changed module's class, in the order in which they finish. None for other checks.
+    modules: dict[str, str] | None = field(default=None, hash=False)
+    #: In words: what was looked at, and what else a pass must say that it left out.
+    scope: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        counts = f"{len(self.variations)} variations judged, {len(self.refused_variations)} refused"
+        counts += f", {len(self.untried_variations)} not tried" if self.untried_variations else ""
+        parts = [
+            *self.scope,
+            f"phases {', '.join(self.phases) or 'none'}"
+            + (f" ({', '.join(self.untested)} untested)" if self.untested else ""),
+            *([f"{' and '.join(self.dtypes)} on {self.device}"] if self.dtypes else []),
+            *([counts] if self.modules is None else []),
+            *([f"allowed: {', '.join(self.allowed)}"] if self.allowed else []),
+            *(["the budget is an estimate, replayed from the reference"] if self.estimated else []),
+        ]
+        return "; ".join(parts)

@@ -1,0 +1,1 @@
+"""Decides between a pass and a fault, from results, answers and budgets alone."""

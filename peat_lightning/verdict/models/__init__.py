@@ -1,5 +1,0 @@
-"""`check_model`: which module did a change break?
-
-`sides` holds the two models, `visits` sees and pairs their modules' calls, `parts` cuts one module's own work out,
-and `check_model` judges each part that differs, and then the whole.
-"""

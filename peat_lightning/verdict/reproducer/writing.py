@@ -1,0 +1,98 @@
+"""Shrinks a failing case, and writes it to a folder."""
+
+import ast
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+
+from peat_lightning.ops.call import Call
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.names import slug
+from peat_lightning.verdict.case import Reruns
+from peat_lightning.verdict.examine import Examined, examine
+from peat_lightning.verdict.findings import Finding
+from peat_lightning.verdict.judge.ruling import NUMERICAL
+from peat_lightning.verdict.reproducer.script import MARK, Script
+from peat_lightning.verdict.reproducer.shrinking import shrunk
+
+#: A race need not show in every call.
+_CALLS = 3
+
+
+def write_reproducer(
+    given: Any, find: Callable[[Finding], Examined], finding: Finding, folder: Path, source: str | None
+) -> Path:
+    """`given` is the kernel as the user passed it."""
+    loading, shown = _loading(source or _source_of(given), folder), find(finding)
+    case, kinds = replace(shown.case, reruns=Reruns.SAME), NUMERICAL if finding.kind in NUMERICAL else [finding.kind]
+
+    def failure(call: Call) -> Examined | None:
+        runs = (examine(replace(case, load=lambda: call)) for _ in range(_CALLS))
+        return next(
+            (run for run in runs for f in run.ruling.findings if f.kind in kinds and f.output == finding.output), None
+        )
+
+    call = case.load()
+    if finding.kind != "nan_lost":
+        smallest = shrunk(call, lambda smaller: failure(smaller) is not None)
+        call, shown = (smallest, again) if (again := failure(smallest)) else (call, shown)
+    assert shown.expected is not None
+    test = _free_name(folder, re.sub(r"\W", "_", slug(call.op.name)))
+    script = Script(finding, call, shown.expected, shown.results, given)
+    text, stored = script.render(loading), script.stored
+    folder.mkdir(parents=True, exist_ok=True)
+    if test.exists():
+        test.with_suffix(".safetensors").unlink(missing_ok=True)
+    if stored:
+        test.with_suffix(".safetensors").write_bytes(save(stored))
+    test.write_text(text, "utf-8")
+    return test
+
+
+def _loading(source: str, folder: Path) -> list[str]:
+    """The lines that define `kernel`. The user's text enters them only as a literal or a checked name."""
+    where, name, arguments = _parts(source)
+    if not where.endswith(".py"):
+        return [f"kernel = import_module({where!r}).{name}{arguments}"]
+    relative = Path(os.path.relpath(Path(where).parent.resolve(), folder.resolve())).as_posix()
+    return [
+        f"sys.path.insert(0, str(Path(__file__).parent / {relative!r}))",
+        f"kernel = import_module({Path(where).stem!r}).{name}{arguments}",
+    ]
+
+
+def _parts(source: str) -> tuple[str, str, str]:
+    """A class may have the literal arguments that build it: `file.py:Model(16, 0.5)`."""
+    match = re.fullmatch(r"(.+):((?:[^\W\d]\w*\.)*[^\W\d]\w*)(\(.*\))?", source, re.DOTALL)
+    try:
+        arguments = ast.literal_eval(f"[{match[3][1:-1]}]") if match and match[3] else None
+    except (SyntaxError, ValueError):
+        match = None
+    if match is None:
+        raise PeatError(f"kernel={source!r} names no function; write module:function or file.py:function")
+    return match[1], match[2], "" if arguments is None else f"({repr(arguments)[1:-1]})"
+
+
+def _free_name(folder: Path, op: str) -> Path:
+    """An earlier reproducer is replaced. A file of the user's is not."""
+    names = (folder / f"test_{op}{f'_{index}' if index > 1 else ''}.py" for index in count(1))
+    return next(path for path in names if not path.exists() or path.read_bytes().startswith(MARK.encode()))
+
+
+def _source_of(kernel: Any) -> str:
+    name, module = getattr(kernel, "__qualname__", "<"), sys.modules.get(getattr(kernel, "__module__", ""))
+    if "<" in name or module is None:
+        raise PeatError(
+            "the kernel cannot be imported by its name; pass kernel='module:function' or 'file.py:function'"
+        )
+    if "." in module.__name__ or not hasattr(module, "__file__"):
+        return f"{module.__name__}:{name}"
+    return f"{inspect.getfile(module)}:{name}"
