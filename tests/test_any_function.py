@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 from transformers.modeling_outputs import CausalLMOutput
 
+from built_in import BUILT_IN, example_of
 from harness import NEEDS_TORCH_2_9, same_bits, seeded
 from peat_lightning import assert_kernel, check_kernel, write_report
 from peat_lightning.support.messages import PeatError
@@ -218,24 +219,6 @@ def test_every_mix_of_calls_and_truths(every_op):
         assert_kernel(in_fp32(F.linear), vary=False, dtype="bf16", **source)
         spoiled = check_kernel(lambda x, w, b: F.linear(x, on_gradient(w, torch.neg), b), vary=False, **source)
         assert wrong(spoiled) == {("mismatch", "grad of w" if "reference" in source else "dW")}
-
-
-BUILT_IN = {
-    "linear": [(64, 48), (40, 48), (40,)],
-    "conv1d": [(4, 8, 64), (8, 8, 3)],
-    "conv2d": [(4, 8, 12, 12), (8, 8, 3, 3)],
-    "conv3d": [(2, 4, 8, 8, 8), (8, 4, 3, 3, 3)],
-    "batch_norm": [(16, 64, 8), None, None, (64,), (64,), True],
-    "layer_norm": [(64, 96), [96], (96,), (96,)],
-    "rms_norm": [(64, 96), [96], (96,)],
-    "group_norm": [(16, 64, 8), 8, (64,), (64,)],
-    ATTENTION: [(2, 4, 32, 16)] * 3,
-}
-
-
-def example_of(op, dtype):
-    tensors = iter(drawn(*(shape for shape in BUILT_IN[op] if isinstance(shape, tuple)), dtype=dtype))
-    return [next(tensors) if isinstance(shape, tuple) else shape for shape in BUILT_IN[op]]
 
 
 def changed(op, change):

@@ -14,6 +14,7 @@ from torch import nn
 
 from command import peat
 from harness import EveryOp, Spy, examples, same_bits, scalars, seeded
+from layers import LAYERS
 from peat_lightning import (
     PEATCallback,
     PlaybackRecorder,
@@ -26,7 +27,6 @@ from peat_lightning import (
 )
 from peat_lightning.support.messages import PeatError, PeatWarning
 from peat_lightning.verdict.crashes import DeviceError
-from test_ops import LAYERS
 from zoo import faulty, parts
 from zoo.parts import in_fp32, on_gradient
 

@@ -9,29 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from peat_lightning.verdict.models import judging
 from torch import nn
 from transformers.models.llama import modeling_llama
 
 from harness import HAS_TRANSFORMERS_5, footprint, same_bits, seeded
+from llamas import BATCH, IDS, SIZES, blamed, llama
 from peat_lightning import check_model, write_report
 from peat_lightning.support.flags import read_flags
 from peat_lightning.support.messages import PeatError
 from zoo import model_changes as zoo
 from zoo.parts import on_gradient
-
-SIZES = {"hidden_size": 72, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-SIZES |= {"vocab_size": 99, "initializer_range": 0.15, "attn_implementation": "eager", "num_hidden_layers": 2}
-IDS = torch.randint(99, (2, 24), generator=torch.Generator().manual_seed(0))
-BATCH = {"input_ids": IDS, "labels": IDS}
-
-
-def llama(**settings):
-    return seeded(lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | settings)))
-
-
-def blamed(verdict):
-    return {finding.layer for finding in verdict.findings if finding.severity != "note"}
 
 
 def scaled(name, factor=1.05):

@@ -21,7 +21,7 @@ from peat_lightning import (
 )
 from peat_lightning.support.flags import narrowing_flags, read_flags, write_flags
 from peat_lightning.support.messages import PeatError
-from test_real_sizes import ATTENTION, drawn, reference_of, tiles_of
+from tiled import ATTENTION, drawn, expected_of, tiles_of
 from zoo import matrix_units as units
 from zoo.parts import Product, in_fp32, linear_through, split_k, truncated
 
@@ -128,7 +128,7 @@ def test_no_global_flag_changes_the_reference(truth, size, own_flags):
     args[0].data[0] *= 1e-40
     for flags in (nullcontext, every_flag):
         with tiles_of(size), flags():
-            reference = reference_of(truth, args)
+            reference = expected_of(truth, args)
             found.append((reference.answers, {name: budget.limit for name, budget in reference.budgets.items()}))
     torch.testing.assert_close(*found, rtol=0, atol=0)
 

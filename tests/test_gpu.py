@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from built_in import BUILT_IN, example_of
+from llamas import BATCH, blamed, llama
 from peat_lightning import assert_kernel, check_kernel, check_model
-from test_any_function import BUILT_IN, example_of
-from test_check_model import BATCH, blamed, llama
-from test_real_sizes import ATTENTION, drawn
+from tiled import ATTENTION, drawn
 from zoo import model_changes
 from zoo.public_bugs import KINDS, PUBLIC
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from command import peat
-from test_check_model import IDS, llama
+from llamas import IDS, llama
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()

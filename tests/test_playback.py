@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from harness import Spy, examples, seeded, top10
+from layers import LAYERS
 from literal import literal_playback
 from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Recording, Window, compare, playback
 from peat_lightning.faults.strike import ERRORS
 from peat_lightning.support.messages import PeatError, PeatWarning
-from test_ops import LAYERS
 
 
 def assert_agrees_with_algorithm_1(path, errors, **options):

@@ -1,7 +1,5 @@
 """Large calls are judged in tiles. With tiny tiles, small calls show that tiling changes no answer and no verdict."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,39 +8,13 @@ from hypothesis import strategies as st
 
 from judging import tampered
 from peat_lightning import check_kernel
-from peat_lightning.budgets import attention, products, replayed, room, tiles
-from peat_lightning.budgets.choice import expect
-from peat_lightning.budgets.taped import program, tape
-from peat_lightning.checks.options import Options
-from peat_lightning.checks.subjects import ReferenceOp, from_example
-from peat_lightning.ops.registry import OPS
+from peat_lightning.budgets import room, tiles
+from peat_lightning.budgets.derived import attention, products
 from peat_lightning.ops.running import run
 from peat_lightning.support.messages import PeatError
 from sizes import FusedLinearCrossEntropy, linear_cross_entropy
+from tiled import ATTENTION, drawn, expected_of, tiles_of
 from zoo.parts import in_fp32
-
-CPU, ATTENTION = torch.device("cpu"), "scaled_dot_product_attention"
-
-
-@contextmanager
-def tiles_of(size):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "HOST_TILE", size)
-        patch.setattr(replayed, "_LARGE", size)
-        for module in (tape, program):
-            patch.setattr(module, "LARGE_STORAGE", size // 4)
-        yield
-
-
-def drawn(*shapes, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(1)
-    return [torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
-
-
-def reference_of(truth, args, kwargs=None, **settings):
-    options, op = Options(CPU, **settings), OPS[truth] if isinstance(truth, str) else ReferenceOp(truth)
-    return expect(from_example(op, args, kwargs or {}, options).load(), options)
-
 
 CALLS = {
     "linear": lambda: ("linear", drawn((3, 21, 17), (45, 17), (45,))),
@@ -76,9 +48,9 @@ def test_blocks_cover_each_element_once_and_in_order(shape, most):
 @pytest.mark.parametrize("settings", [{}, {"allow": ("tf32", "flush_denormals")}], ids=["plain", "waived"])
 @pytest.mark.parametrize("name", CALLS)
 def test_a_derived_budget_is_the_same_in_tiles(name, settings):
-    whole = reference_of(*CALLS[name](), **settings)
+    whole = expected_of(*CALLS[name](), **settings)
     with tiles_of(200):
-        tiled = reference_of(*CALLS[name](), **settings)
+        tiled = expected_of(*CALLS[name](), **settings)
         assert tiled.is_streamed
         assert max(tile.answer.numel() for tile in tiled.tiles(["O"])) < tiled.forms["O"].numel() / 4
         answers, budgets = tiled.answers, tiled.budgets
@@ -99,11 +71,11 @@ def test_a_budget_in_fp32_is_that_in_fp64(spread, dtype, monkeypatch):
         ("linear", [rows, *drawn((9, 16), dtype=dtype)]),
     ]
     monkeypatch.setattr(attention, "_LEAST_FOR_FP32", 0)
-    narrow = [reference_of(*call).budgets for call in calls]
+    narrow = [expected_of(*call).budgets for call in calls]
     monkeypatch.setattr(attention, "_LEAST_FOR_FP32", 2**62)
     monkeypatch.setattr(products, "held_by_fp32", lambda *_: False)
     for ours, call in zip(narrow, calls, strict=True):
-        for result, budget in reference_of(*call).budgets.items():
+        for result, budget in expected_of(*call).budgets.items():
             torch.testing.assert_close(ours[result].limit, budget.limit, rtol=0.02, atol=1e-39)
 
 
@@ -119,9 +91,9 @@ def in_place_steps(x, weight, labels):
 def test_a_replay_is_the_same_in_pieces_and_with_draws_in_fp32(function, dtype):
     x, weight = drawn((40, 24), (70, 24), dtype=dtype)
     args = [x, (weight / 4).detach().requires_grad_(), torch.arange(40) * 7 % 70]
-    whole = reference_of(function, args)
+    whole = expected_of(function, args)
     with tiles_of(256):
-        tiled = reference_of(function, args)
+        tiled = expected_of(function, args)
         limits = [tiled.budgets]
         while tiled.is_provisional:
             tiled.firm_up()

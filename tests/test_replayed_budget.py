@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from judging import Judge, judge, tampered
 from peat_lightning.budgets.budget import Budget, swamped
-from peat_lightning.budgets.replayed.draws import Replayed, Unreplayable, exact_results
+from peat_lightning.budgets.replayed.draws import Replayed, exact_results
+from peat_lightning.budgets.taped.tape import Unreplayable
 from peat_lightning.verdict.judge.aggregates import is_blind, lean, slope_excess
 from zoo.fused_ops import FUSED_OPS, random_tensors
 from zoo.fused_ops_parts import in_fp32, through, truncated

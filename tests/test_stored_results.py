@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny
 from command import peat
 from harness import EveryOp, Net, Spy, examples, same_bits, seeded
+from layers import LAYERS
 from peat_lightning import (
     Fault,
     PEATCallback,
@@ -28,8 +29,7 @@ from peat_lightning import (
     compare,
 )
 from peat_lightning.support.messages import PeatError, PeatWarning
-from test_ops import LAYERS
-from test_setups import SETUPS
+from setups import SETUPS
 from zoo import parts
 
 pytestmark = pytest.mark.usefixtures("own_folder")
