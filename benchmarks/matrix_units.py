@@ -38,10 +38,10 @@ def checks(device, operands, length, data):
 def outcome(check):
     """The status, the waivers that the verdict names, and the share of the budget that is used with them."""
     first = check()
-    last = first if first.status == "pass" or not first._waivers else check(allow=first._waivers)
+    last = first if first.status == "pass" or not first.waivers else check(allow=first.waivers)
     if last.status != "pass":
         print(last, file=sys.stderr)
-    return first.status, first._waivers, last.coverage.budget_used if last.status == "pass" else None
+    return first.status, first.waivers, last.coverage.budget_used if last.status == "pass" else None
 
 
 def row_for(device, operands, lengths):

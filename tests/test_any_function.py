@@ -48,7 +48,7 @@ def test_results_carry_the_names_of_the_references_arguments(dtype):
     assert quick(bug.right, rope, bug.plain(), dtype=dtype).status == "pass"
     verdict = quick(spoils_k, rope, bug.plain(), dtype=dtype)
     assert wrong(verdict) == {("mismatch", "grad of k")}
-    assert "row 15 of each block of 16" in str(verdict)
+    assert "rows 15, 31 and others that lie a multiple of 16 apart" in str(verdict)
     assert list(verdict.profile["output"]) == ["output[0]", "output[1]", "grad of q", "grad of k"]
 
 
@@ -380,7 +380,7 @@ def test_the_diagnosis_and_the_report(tmp_path):
     assert narrow.status == "imprecise"
     assert float(str(narrow).split("about ")[1].split()[0]) == pytest.approx(11, abs=1.5)
     tail = quick(lambda *a: swiglu(*a) * (torch.arange(96) < 64), swiglu, args)
-    assert "the last 32 of 96 columns (the tail after blocks of 64)" in str(tail)
+    assert "the last 32 of 96 columns (perhaps the tail after blocks of 64)" in str(tail)
     assert "Map of the error" in write_report(tail, tmp_path / "r.html").read_text()
 
 

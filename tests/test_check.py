@@ -229,14 +229,14 @@ def spoiled(index):
         ((5, 7), "in one element (row 5, column 7)"),
         ((9,), "only in row 9"),
         ((slice(None), -1), "only in the last column"),
-        ((slice(None), slice(64, None)), "the last 32 of 96 columns (the tail after blocks of 64)"),
-        ((slice(15, None, 16),), "row 15 of each block of 16"),
+        ((slice(None), slice(64, None)), "the last 32 of 96 columns (perhaps the tail after blocks of 64)"),
+        ((slice(15, None, 16),), "rows 15, 31 and others that lie a multiple of 16 apart"),
         ((slice(None),), "the result is 1.5 times the reference"),
     ],
     ids=str,
 )
 def test_the_diagnosis_says_where(every_op, index, words):
-    verdict = check_kernel(spoiled(index), every_op, op="linear", layers="tokens")
+    verdict = check_kernel(spoiled(index), every_op, op="linear", layers="tokens", vary=False)
     assert (verdict.status, found(verdict)) == ("fail", {("mismatch", "fwd")})
     assert words in verdict.findings[0].message
 

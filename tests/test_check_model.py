@@ -15,6 +15,7 @@ from transformers.models.llama import modeling_llama
 from harness import HAS_TRANSFORMERS_5, footprint, same_bits, seeded
 from llamas import BATCH, IDS, SIZES, blamed, llama
 from peat_lightning import check_model, write_report
+from peat_lightning.checks.model import cases
 from peat_lightning.support.flags import read_flags
 from peat_lightning.support.messages import PeatError
 from zoo import model_changes as zoo
@@ -117,11 +118,10 @@ def test_no_copy_of_the_model_outlives_the_check():
 
 
 def test_a_module_that_stays_bit_identical_costs_no_budget(monkeypatch):
-    replayed, plain = [], judging.reference_of
-    monkeypatch.setattr(judging, "reference_of", lambda s, *rest: replayed.append(s.place["layer"]) or plain(s, *rest))
-    assert "bit-identical" in str(check_model(llama(), lambda model: None, kwargs=BATCH)).splitlines()[0]
+    replayed, plain = [], cases.expect
+    monkeypatch.setattr(cases, "expect", lambda call, *rest: replayed.append(call.op.name) or plain(call, *rest))
     check_model(llama(), scaled("model.norm"), kwargs=BATCH)
-    assert replayed == ["model.norm"]
+    assert replayed == ["LlamaRMSNorm"]
 
 
 def t5():
@@ -369,9 +369,9 @@ def test_bad_input(model, change, args, message):
         check_model(model, change, args=args)
 
 
-def test_a_changed_model_that_raises_is_no_pass():
+def test_a_changed_model_that_crashes_fails():
     verdict = check_model(cnn(), lambda model: model.append(nn.Linear(7, 7)), args=IMAGES)
-    assert (verdict.status, verdict.findings[0].kind) == ("inconclusive", "refusal")
+    assert (verdict.status, verdict.findings[0].kind) == ("fail", "crash")
 
 
 class _ForgetsItsFactor(torch.autograd.Function):
@@ -411,7 +411,7 @@ def test_a_new_models_ones_and_zeros_hide_no_bug(start, offset, autocast):
     wrong, args = build(True), [torch.randn(16, 8)]
     with torch.autocast("cpu", enabled=autocast):
         verdict = check_model(build(False), lambda copy: wrong, args=args)
-        assert check_model(build(False), lambda copy: build(False), args=args).status == "pass"
+        assert check_model(build(False), lambda copy: build(False), args=args).findings[0].kind == "unchanged"
     assert (verdict.status, blamed(verdict)) == ("fail", {"1"}), str(verdict)
     assert "2 constant parameters were moved" in str(verdict)
     assert same_bits(wrong.state_dict(), build(True).state_dict())

@@ -104,7 +104,7 @@ def test_an_awkward_reference_has_the_answer_that_it_gives_in_fp64(reference):
     y = reference(x)
     expected = {
         "output 0": y.detach(),
-        "grad 0": torch.autograd.grad(y, x, examine.reference.call.grad_output.double())[0],
+        "grad 0": torch.autograd.grad(y, x, examine.expected.call.grad_output.double())[0],
     }
     torch.testing.assert_close(examine.answers, expected, rtol=1e-9, atol=1e-9)
     assert examine(reference).passed
@@ -272,8 +272,8 @@ def test_a_smaller_error_never_costs_a_pass(seed, factor, noise, slope, shift, s
 
 def test_more_draws_come_once_and_only_widen():
     examine = Judge(swiglu, drawn((8, 8), (8, 8)))
-    surest = examine.reference.surest_budget("grad of args[0]")
-    assert torch.equal(examine.reference.surest_budget("grad of args[0]").limit, surest.limit)
+    surest = examine.expected.surest_budget("grad of args[0]")
+    assert torch.equal(examine.expected.surest_budget("grad of args[0]").limit, surest.limit)
     growth = surest.limit / examine.first["grad 0"].limit
     assert growth.min() == 1 < growth.max()
 
@@ -282,7 +282,7 @@ def test_more_draws_come_once_and_only_widen():
 def test_only_a_few_offenders_get_more_draws(wrong, draws_more):
     examine = Judge(swiglu, drawn((10, 100), (10, 100)))
     examine(tampered(swiglu, "output 0", lambda y: y + (torch.arange(1000).view(y.shape) < wrong)))
-    assert (examine.reference.surer_budget("output[0]").limit > examine.first["output 0"].limit).any() == draws_more
+    assert (examine.expected.surer_budget("output[0]").limit > examine.first["output 0"].limit).any() == draws_more
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)

@@ -13,7 +13,7 @@ from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass, alias
 from peat_lightning.support.flags import narrowing_flags
-from peat_lightning.support.messages import listing
+from peat_lightning.support.messages import listing, one_line
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.support.torch_names import without_recompile_limit
 from peat_lightning.verdict.case import Breach, Outcome
@@ -210,6 +210,9 @@ class Runner:
         except (Exception, SystemExit) as error:
             phase = "input_grad" if any(attempt.is_in_backward for attempt in attempts) else "fwd"
             breach = breach_for(error, phase, call.device, label, subject, lambda: procedure(begin(call), begin))
+            if breach.waiver and phase == "fwd" and not call.input.numel():
+                # Most good code cannot take an empty batch, as `view(n, -1)` cannot, and says so loudly.
+                breach = Breach("refusal", phase, None, f"it raised on {subject}: {one_line(error)[:300]}")
             if is_leaf_error(error) and not aliased:  # with allow="mutation", its results still need judging
                 judged = self._attempt(call, expected, label, procedure, aliased=True)
             judged.outcome.breaches.append(breach)
