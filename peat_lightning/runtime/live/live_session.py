@@ -175,7 +175,7 @@ class LiveSession(ObservingSession):
         verdicts = {}
         for swap in (fault for fault in self._faults if isinstance(fault, ActiveSwap)):
             with self.guard(f"{swap.swap} could not be judged"):
-                if verdict := swap.judge(calls):
+                if (verdict := swap.judge(calls)) is not None:
                     verdicts[swap.label] = verdict
         return verdicts
 
