@@ -9,7 +9,7 @@ from peat_lightning.budgets.choice import expect
 from peat_lightning.checks.options import Options, parse_allowance
 from peat_lightning.checks.subjects import ReferenceOp, from_example
 from peat_lightning.verdict.decide import checking_on
-from peat_lightning.verdict.judge.blindness import blind_results
+from peat_lightning.verdict.judge.aggregates import blind_results
 from peat_lightning.verdict.judge.measure import measure
 from peat_lightning.verdict.run import Runner
 

@@ -74,10 +74,8 @@ def classify(profile: pd.DataFrame, *, th1: float = 1.0, th2: float = 10.0) -> p
 
 def _judge(evidence: Evidence, th1: float, th2: float) -> tuple[str, str]:
     if math.isnan(evidence.xmax) or evidence.xmax == math.inf:
-        return (
-            AMBIGUOUS,
-            "the error is not finite" if evidence.xmax == math.inf else "the error, or the FP64 error, is zero",
-        )
+        is_infinite = evidence.xmax == math.inf
+        return AMBIGUOUS, "the error is not finite" if is_infinite else "the error, or the FP64 error, is zero"
     if evidence.xmax < 1:
         return ROUNDING, "no larger than FP32's own rounding"
     if evidence.observations < MIN_OBSERVATIONS:
@@ -105,13 +103,8 @@ def _evidence(profile: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         return table.groupby(by, dropna=False, sort=False)
 
     layers = layer_statistics(profile).eval("variation = std / mean")
-    table = grouped(layers).agg(
-        observations=("n", "max"),
-        xmin=("x", "min"),
-        xmax=("x", "max"),
-        rmin=("r", "min"),
-        variation=("variation", "median"),
-    )
+    extremes = {"observations": ("n", "max"), "xmin": ("x", "min"), "xmax": ("x", "max"), "rmin": ("r", "min")}
+    table = grouped(layers).agg(**extremes, variation=("variation", "median"))
     shares = grouped(profile.eval("mean_to_top10 = mean / top10"))["mean_to_top10"].median()
     table = table.reset_index().merge(shares.reset_index(), on=keys)
     if {"step", *METRICS} <= set(profile):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from judging import Judge, judge, tampered
 from peat_lightning.budgets.budget import Budget, swamped
 from peat_lightning.budgets.replayed.draws import Replayed, exact_results
+from peat_lightning.budgets.replayed.formats import Formats
 from peat_lightning.budgets.taped.tape import Unreplayable
 from peat_lightning.verdict.judge.aggregates import is_blind, lean, slope_excess
 from zoo.fused_ops import FUSED_OPS, random_tensors
@@ -58,7 +59,7 @@ def test_the_answer_is_fp64_whatever_the_reference_casts_to():
     def run():
         return {"y": (x.float() * x.float().pow(2).mean(-1, True).rsqrt()).to(BF16) * weight + torch.arange(32) / 3}
 
-    replayed = Replayed(run, dtype=BF16)
+    replayed = Replayed(run, Formats(BF16))
     np.testing.assert_allclose(replayed.answers["y"], expected, rtol=1e-12)
     np.testing.assert_allclose(exact_results(run)["y"], expected, rtol=1e-12)
     assert torch.equal(replayed.nominal["y"], run()["y"])
@@ -113,7 +114,7 @@ def test_an_awkward_reference_has_the_answer_that_it_gives_in_fp64(reference):
 
 def test_a_call_that_loses_nothing_gets_no_noise():
     (x,) = drawn((64, 8), grad=False)
-    budget = Replayed(lambda: {"y": (x.flip(0)[torch.arange(9)].float() * 2).to(BF16)}, dtype=BF16).budgets()["y"]
+    budget = Replayed(lambda: {"y": (x.flip(0)[torch.arange(9)].float() * 2).to(BF16)}, Formats(BF16)).budgets()["y"]
     assert not budget.draws.deviations.any()
 
 
@@ -321,10 +322,10 @@ def test_global_state_neither_changes_nor_matters():
             return {"y": (a @ b).softmax(-1)}
 
     (a, b), state = drawn((16, 16), (16, 16), dtype=torch.float32), torch.get_rng_state()
-    plain = Replayed(run, dtype=BF16)
+    plain = Replayed(run, Formats(BF16))
     limit = plain.budgets()["y"].limit
     with torch.autocast("cpu", torch.float16), torch.device("meta"):
-        disturbed = Replayed(run, dtype=BF16)
+        disturbed = Replayed(run, Formats(BF16))
         assert torch.equal(disturbed.budgets()["y"].limit, limit)
     torch.testing.assert_close(disturbed.answers["y"], (a.double() @ b.double()).softmax(-1), rtol=1e-12, atol=0)
     assert torch.equal(state, torch.get_rng_state())

@@ -35,22 +35,14 @@ def block_positions(profile: pd.DataFrame) -> pd.DataFrame:
     twins: dict[tuple, dict[str, int]] = {}
     for row in profile.drop_duplicates("layer").to_dict("records"):
         match = _BLOCK.fullmatch(row["layer"])
-        prefix, index, position = (
-            (part for part in match.groups() if part is not None) if match else (None, 0, row["layer"])
-        )
+        parts = filter(lambda part: part is not None, match.groups()) if match else (None, 0, row["layer"])
+        prefix, index, position = parts
         twins.setdefault((prefix, position, row["op"], *_shapes(row)), {})[row["layer"]] = int(index)
-    return pd.DataFrame(
-        [
-            {
-                "layer": layer,
-                "block": "" if prefix is None else prefix + _span(sorted(indices.values())),
-                "position": position,
-            }
-            for (prefix, position, *_), indices in twins.items()
-            for layer in indices
-        ],
-        columns=["layer", "block", "position"],
-    )
+    rows = []
+    for (prefix, position, *_), indices in twins.items():
+        block = "" if prefix is None else prefix + _span(sorted(indices.values()))
+        rows += [(layer, block, position) for layer in indices]
+    return pd.DataFrame(rows, columns=["layer", "block", "position"])
 
 
 def _shapes(row: dict) -> tuple[str, ...]:

@@ -26,9 +26,8 @@ def error_ranges(profile: pd.DataFrame, by: str = "op") -> pd.DataFrame:
         layers = layers.merge(block_positions(profile), on="layer")
     groups = layers.groupby([*error_keys(profile), *_LEVELS[by]], dropna=False, sort=False)
     extremes = {f"{name}{end}": (name, end) for name in ("x", "r") for end in ("min", "max")}
-    return groups.agg(
-        **extremes, mean=("mean", "mean"), std=("std", "mean"), layers=("layer", "size"), masked=("masked", "sum")
-    ).reset_index()
+    averages = {"mean": ("mean", "mean"), "std": ("std", "mean")}
+    return groups.agg(**extremes, **averages, layers=("layer", "size"), masked=("masked", "sum")).reset_index()
 
 
 def layer_statistics(profile: pd.DataFrame) -> pd.DataFrame:
@@ -37,12 +36,10 @@ def layer_statistics(profile: pd.DataFrame) -> pd.DataFrame:
     broken = ~np.isfinite(profile["top10"].astype(float))
     rows = profile.assign(kind=kinds(profile), broken=broken, relative=profile["relative"].mask(broken))
     groups = rows.groupby([*error_keys(profile), "layer", "op", "kind"], dropna=False, sort=False)
-    layers = groups.agg(
-        mean=("relative", "mean"), std=("relative", "std"), n=("relative", "count"), broken=("broken", "any")
-    ).reset_index()
+    spread = {"mean": ("relative", "mean"), "std": ("relative", "std"), "n": ("relative", "count")}
+    layers = groups.agg(**spread, broken=("broken", "any")).reset_index()
     layers.loc[layers["broken"], ["mean", "std"]] = np.inf
     masked = layers["mean"] == 0
     with np.errstate(divide="ignore"):
-        return layers.assign(
-            x=np.log10(layers["mean"].mask(masked)), r=2 * np.log10(layers["std"].mask(masked)), masked=masked
-        )
+        x, r = np.log10(layers["mean"].mask(masked)), 2 * np.log10(layers["std"].mask(masked))
+    return layers.assign(x=x, r=r, masked=masked)

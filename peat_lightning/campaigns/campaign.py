@@ -95,17 +95,15 @@ class _Worker:
         """In lines, since the trainer may have a progress bar of its own."""
         self._waiting = [other for other in self._waiting if not other.is_finished]
         done = self._total - len(self._waiting)
-        left = timedelta(
-            seconds=round((time.monotonic() - self._start) / (done - self._done_before) * len(self._waiting))
-        )
+        pace = (time.monotonic() - self._start) / (done - self._done_before)
+        left = timedelta(seconds=round(pace * len(self._waiting)))
         log.info(f"run {done} of {self._total}, {left} left: {job.description or 'clean'}, seed {job.seed}")
 
 
 def _named(faults: Any) -> dict[str, Fault]:
     """By what they are, so that adding or reordering faults keeps the finished runs."""
-    listed = (
-        list(faults.values() if isinstance(faults, Mapping) else faults) if isinstance(faults, Iterable) else [faults]
-    )
+    given = faults.values() if isinstance(faults, Mapping) else faults
+    listed = list(given) if isinstance(given, Iterable) else [given]
     if not listed or not all(isinstance(fault, Fault) for fault in listed):
         raise PeatError(f"faults={faults!r:.200} is not valid; give one Fault or more, as random_faults returns")
     if isinstance(faults, Mapping):

@@ -15,13 +15,8 @@ from peat_lightning.report.drawing import Picture, grid, label, legend
 from peat_lightning.runtime.live.warning_signs import SOON, Signs
 
 _HARMFUL = (*NONFINITE, *LATENT, CRASHED)
-_COLOURS = dict(
-    zip(
-        OUTCOMES,
-        ["#bbbbbb", "#56b4e9", "#000000", "#882255", "#e69f00", "#cc79a7", "#d55e00", "#009e73", "#332288", "w"],
-        strict=True,
-    )
-)
+_PALETTE = ("#bbbbbb", "#56b4e9", "#000000", "#882255", "#e69f00", "#cc79a7", "#d55e00", "#009e73", "#332288", "w")
+_COLOURS = dict(zip(OUTCOMES, _PALETTE, strict=True))
 _GROUPS = ("layer", "phase", "bit")
 _MOST_CURVES = 40
 
@@ -56,9 +51,8 @@ def predictions(fired: pd.DataFrame, limits: Signs) -> pd.DataFrame:
     signs = {name: [name] for name in Signs._fields} | {"either": list(Signs._fields)}
     rows = []
     for sign, names in signs.items():
-        harmed, unharmed = (
-            (own[names] > [getattr(limits, name) for name in names]).any(axis=1) for own in (latent, harmless)
-        )
+        bounds = [getattr(limits, name) for name in names]
+        harmed, unharmed = ((own[names] > bounds).any(axis=1) for own in (latent, harmless))
         shown = {"latent runs that it shows": harmed, "harmless runs that it shows": unharmed}
         counts = {title: f"{int(hits.sum())} of {len(hits)}" for title, hits in shown.items()}
         rows.append({"sign": sign, "clean runs stay below": getattr(limits, sign, np.nan), **counts})
@@ -92,13 +86,8 @@ def _rates_picture(fired: pd.DataFrame) -> Picture:
         counts = counts.reindex(columns=[*_HARMFUL, BENIGN, MASKED], fill_value=0)
         totals, places, bottom = counts.sum(axis=1).to_numpy(), np.arange(len(counts)), np.zeros(len(counts))
         for outcome in (outcome for outcome in counts if counts[outcome].any()):
-            axis.bar(
-                places,
-                share := counts[outcome].to_numpy() / totals,
-                bottom=bottom,
-                color=_COLOURS[outcome],
-                label=outcome,
-            )
+            share = counts[outcome].to_numpy() / totals
+            axis.bar(places, share, bottom=bottom, color=_COLOURS[outcome], label=outcome)
             bottom += share
         bounds = [wilson(*pair) for pair in zip(counts[list(_HARMFUL)].sum(axis=1), totals, strict=True)]
         axis.vlines(places, *np.array(bounds).T, color="#444444", linewidth=1)
@@ -121,15 +110,12 @@ def _loss_picture(table: pd.DataFrame, runs: Sequence[Record], clean: CleanRuns)
             axis.plot(curve := _smoothed(run), color=_COLOURS[outcome], linewidth=0.8)
             if run.fired_at in curve.index:
                 axis.plot(run.fired_at, curve.ffill()[run.fired_at], "kx", markersize=4, label="the strike", zorder=4)
-        axis.fill_between(
-            band.index, band.min(axis=1), band.max(axis=1), color="k", alpha=0.25, lw=0, zorder=3, label="clean runs"
-        )
+        edges = band.min(axis=1), band.max(axis=1)
+        axis.fill_between(band.index, *edges, color="k", alpha=0.25, lw=0, zorder=3, label="clean runs")
         axis.set(title=f"{outcome}: {len(own)}", xlabel="step", yscale="log" if band.min(axis=None) > 0 else "linear")
     axes[0, 0].set_ylabel("training loss")
     legend(figure)
-    caption = (
-        f"A running median. The band spans the clean seeds. At most {_MOST_CURVES} runs of each outcome are drawn."
-    )
+    caption = f"A running median. The band spans the clean seeds. Up to {_MOST_CURVES} runs of each outcome are drawn."
     return Picture("losses", "Loss against the clean band", caption, figure)
 
 

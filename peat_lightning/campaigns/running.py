@@ -36,9 +36,8 @@ def run_job(train: Train, job: Job, faults_to_come: Sequence[Fault]) -> Record:
     callbacks = [Watcher(job.folder, record, faults_to_come), *([injector] if injector else [])]
     try:
         with _alone(), _quiet(), _noting_fatal_signals(job):
-            returned = supervised(
-                f"{job.description or 'a clean run'}, seed {job.seed}", lambda: train(callbacks, job.seed)
-            )
+            subject = f"{job.description or 'a clean run'}, seed {job.seed}"
+            returned = supervised(subject, lambda: train(callbacks, job.seed))
     except (Exception, SystemExit) as error:
         if job.fault is None or isinstance(error, PeatError) or _is_interruption(error):
             raise

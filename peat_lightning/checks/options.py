@@ -14,11 +14,8 @@ from peat_lightning.verdict.judge.ruling import CONTRACT_WAIVERS
 Dtype = torch.dtype | str | None
 Choices = str | Sequence[str]
 
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-}
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WAIVERS = (*CONTRACT_WAIVERS, "flush_denormals", "winograd", *(name for name in PRECISIONS if name != "fp64"))
 FAMILIES = (*DEFAULT_FAMILIES, "shape")
 

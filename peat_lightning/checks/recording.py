@@ -16,9 +16,9 @@ from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.selection import Names
-from peat_lightning.support.work import Device, Progress, choose_device
+from peat_lightning.support.work import Device, Progress, Work, choose_device
 from peat_lightning.verdict.case import Breach, CannotJudge, Case, Outcome, Reruns
-from peat_lightning.verdict.decide import decide
+from peat_lightning.verdict.decide import alone, decide
 from peat_lightning.verdict.verdict import Verdict
 
 _COMPILED = " (the eager kernels of a compiled run, and not what torch.compile made; check_model judges that)"
@@ -49,14 +49,9 @@ def check_recording(
             "record with PlaybackRecorder(..., results=True), or name a kernel to check"
         )
     options = Options(choose_device(device, calls[0].entry.device), allowance=parse_allowance(allow, strict))
-    verdict = decide(
-        ", ".join(dict.fromkeys(call.entry.op for call in calls)),
-        [_case(index, call, options) for index, call in enumerate(calls)],
-        options.device,
-        backward=any(call.entry.grad_outputs for call in calls),
-        progress=progress,
-        distributed=distributed,
-    )
+    name, backward = ", ".join(dict.fromkeys(c.entry.op for c in calls)), any(c.entry.grad_outputs for c in calls)
+    cases = [_case(index, call, options) for index, call in enumerate(calls)]
+    verdict = decide(name, cases, options.device, backward, Work(progress, distributed), alone)
     coverage = replace(verdict.coverage, device=calls[0].entry.device)
     return replace(verdict, coverage=coverage, title=verdict.title + _COMPILED * archive.manifest.compiled)
 
@@ -66,9 +61,7 @@ def _case(index: int, stored: StoredCall, options: Options) -> Case:
 
     def expect(call: Call, allowance: Allowance) -> Expected:
         if stored.entry.random or stored.op.may_be_random(stored.outline()) != call.op.may_be_random(call):
-            raise CannotJudge(
-                "it drew random numbers, which are not stored; turn its dropout off, or leave the layer out"
-            )
+            raise CannotJudge("it drew random numbers, which are not stored; turn its dropout off, or leave it out")
         try:
             return subject.expect(call, allowance)
         except Unreplayable as error:

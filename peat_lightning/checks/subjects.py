@@ -43,9 +43,8 @@ class Subject:
 
     def case(self, index: int, run: Run, allowance: Allowance) -> Case:
         columns = self.stored.place if self.stored else {}
-        return Case(
-            self.load, run, allowance, self.label(index), expect=self.expect, columns=columns, in_fp32=self._in_fp32
-        )
+        label = self.label(index)
+        return Case(self.load, run, allowance, label, expect=self.expect, columns=columns, in_fp32=self._in_fp32)
 
     def expect(self, call: Call, allowance: Allowance) -> Expected:
         try:
@@ -208,19 +207,11 @@ def _under_reference(call: Call, reference: ReferenceOp) -> Call:
     roles: dict[int, Operand] = {id(call[operand.argument]): operand for operand in call.differentiable}
     bound = _bound(reference, call.args, call.kwargs)
     own = {name: roles[id(tensor)] for name, tensor in bound.tensors.items() if id(tensor) in roles}
-    return (
-        bound.but(
-            requires_grad=frozenset(own) | bound.requires_grad,
-            parameters=frozenset(name for name, role in own.items() if role.phase == "weight_grad") | bound.parameters,
-            grad_outputs={
-                reference.output + name.removeprefix(call.op.output): t for name, t in call.grad_outputs.items()
-            },
-            loss_scale=call.loss_scale,
-            autocast=call.autocast,
-        )
-        .map(Tensor.detach)
-        .as_asked()
-    )
+    weights = {name for name, role in own.items() if role.phase == "weight_grad"}
+    gradients = {reference.output + name.removeprefix(call.op.output): t for name, t in call.grad_outputs.items()}
+    bound = bound.but(requires_grad=bound.requires_grad | {*own}, parameters=bound.parameters | weights)
+    bound = bound.but(grad_outputs=gradients, loss_scale=call.loss_scale, autocast=call.autocast)
+    return bound.map(Tensor.detach).as_asked()
 
 
 def _require_something_to_judge(call: Call, ran: DryRun, options: Options) -> None:

@@ -15,9 +15,9 @@ from peat_lightning.cli.outputs import Outputs
 from peat_lightning.cli.request import Answer, Request
 from peat_lightning.cli.supervisor import Tell
 from peat_lightning.cli.terminal import shared_work
-from peat_lightning.ops.trees import map_leaves
+from peat_lightning.ops.trees import named_tensors
 from peat_lightning.support.messages import PeatError, listing, one_line, warn
-from peat_lightning.support.progress import is_leader
+from peat_lightning.support.work import is_leader
 from peat_lightning.verdict.crashes import DeviceError, watchdog
 from peat_lightning.verdict.findings import Finding
 from peat_lightning.verdict.verdict import Verdict
@@ -50,10 +50,7 @@ def _verdict(request: Request, work: dict[str, Any]) -> tuple[Verdict, str | Non
     """Also the kernel's source, as a reproducer names it."""
     options = request.options
     if request.kernel is None:
-        given = [
-            *(options.keys() - _FOR_STORED_RESULTS),
-            *(name for name in ("reference", "args") if getattr(request, name)),
-        ]
+        given = [*(options.keys() - _FOR_STORED_RESULTS), *(n for n in ("reference", "args") if getattr(request, n))]
         if given:
             raise PeatError(
                 f"--{given[0].replace('_', '-')} is for a kernel; name one, or drop it to judge stored results"
@@ -65,9 +62,8 @@ def _verdict(request: Request, work: dict[str, Any]) -> tuple[Verdict, str | Non
     if request.recording is None and request.args is None:
         raise PeatError("there are no calls to judge; give --args with a function that makes them, or a recording")
     arguments = _arguments(request.args) if request.args else {}
-    return check_kernel(
-        kernel, request.recording, reference=reference or None, **arguments, **options, **work
-    ), request.kernel
+    verdict = check_kernel(kernel, request.recording, reference=reference or None, **arguments, **options, **work)
+    return verdict, request.kernel
 
 
 @contextmanager
@@ -91,12 +87,8 @@ def _arguments(source: str) -> dict[str, Any]:
     made = _made_by(_loaded(source), source)
     if isinstance(made, Mapping):
         return {"kwargs": made}
-    if (
-        isinstance(made, tuple)
-        and len(made) == 2
-        and isinstance(made[0], tuple | list)
-        and isinstance(made[1], Mapping)
-    ):
+    is_pair = isinstance(made, tuple) and len(made) == 2
+    if is_pair and isinstance(made[0], tuple | list) and isinstance(made[1], Mapping):
         return {"args": made[0], "kwargs": made[1]}
     return {"args": made if isinstance(made, tuple | list) else (made,)}
 
@@ -124,17 +116,12 @@ def _kernelbench(request: Request, work: dict[str, Any]) -> tuple[Verdict, str]:
         return _made_by(getattr(load_module(file), name), f"{file}:{name}", *arguments)
 
     settings, inputs = made(problem, "get_init_inputs"), made(problem, "get_inputs")
-    options: dict[str, Any] = {
-        "backward": False,
-        "device": "cuda" if torch.cuda.is_available() else "cpu",
-    } | request.options
-    reference, kernel = (
-        made(*source, *settings).to(options["device"]) for source in ((problem, "Model"), (solution, "ModelNew"))
-    )
+    options: Any = {"backward": False, "device": "cuda" if torch.cuda.is_available() else "cpu"} | request.options
+    reference = made(problem, "Model", *settings).to(options["device"])
+    kernel = made(solution, "ModelNew", *settings).to(options["device"])
     if options["backward"]:
-        inputs = map_leaves(
-            lambda _, x: x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x, inputs, ""
-        )
+        for tensor in named_tensors(inputs, "").values():
+            tensor.requires_grad_(tensor.is_floating_point())
     verdict = check_kernel(kernel, reference=reference, args=inputs, **options, **work)
     return verdict, f"{solution}:ModelNew({repr(list(settings))[1:-1]})"
 

@@ -11,7 +11,7 @@ from peat_lightning.recording.format import TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor
 from peat_lightning.support.messages import PeatError, describe_coverage, format_bytes, listing
 from peat_lightning.support.names import printable
-from peat_lightning.support.progress import progress_bar
+from peat_lightning.support.work import progress_bar
 
 
 def show_info(path: Path, *, as_json: bool) -> None:
@@ -23,17 +23,11 @@ def show_info(path: Path, *, as_json: bool) -> None:
         contents = {"nbytes": recording.nbytes, "steps": recording.step_numbers, "layers": layers, "damaged": damaged}
         print_json({"path": path, **fields, **contents})
     else:
+        flaw = "" if manifest.faults else f", but {manifest.flaws[0]}" if manifest.flaws else ", so it is a golden run"
         _print_lines(
             f"{path}: format version {manifest.version}, {format_bytes(recording.nbytes)}",
             f"steps: {listing(recording.step_numbers, most=20) or 'none finished yet'}",
-            f"faults: {'; '.join(manifest.faults) or 'none'}"
-            + (
-                ", so it is a golden run"
-                if not manifest.flaws
-                else ""
-                if manifest.faults
-                else f", but {manifest.flaws[0]}"
-            ),
+            f"faults: {'; '.join(manifest.faults) or 'none'}{flaw}",
             "made with: " + ", ".join(f"{name} {value}" for name, value in manifest.environment.items()),
         )
         if manifest.covered is not None:

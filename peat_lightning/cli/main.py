@@ -32,10 +32,8 @@ def _import_ops(modules: list[str] | None) -> None:
         load_module(module)
 
 
-Imports = Annotated[
-    list[str] | None,
-    Option("--import", metavar="MODULE", callback=_import_ops, help="A module or file.py that calls register_op."),
-]
+_IMPORT_HELP = "A module or file.py that calls register_op."
+Imports = Annotated[list[str] | None, Option("--import", metavar="MODULE", callback=_import_ops, help=_IMPORT_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 
 
@@ -45,12 +43,11 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+
+
 @app.callback()
-def peat(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def peat(version: Annotated[bool, _VERSION] = False) -> None:
     """Judge training kernels with no tolerance to pick, and study their errors on real training."""
 
 
@@ -65,9 +62,7 @@ def info(recording: RecordingPath, json: Json = False, imports: Imports = None) 
 @app.command()
 def playback(
     recording: RecordingPath,
-    errors: Annotated[
-        list[str] | None, Option("--errors", help="Error models, separated by commas. Default: fp64,fp16,rv,rz.")
-    ] = None,
+    errors: Annotated[list[str] | None, Option(help="Error models. Default: fp64,fp16,rv,rz.")] = None,
     layers: Layers = None,
     op: Ops = None,
     steps: Steps = None,
@@ -94,9 +89,8 @@ def playback(
     names = _listed(errors or ["fp64,fp16,rv,rz"])
     outputs = Outputs(out, report, tensorboard, json).or_beside(recording, "playback")
     draws = {"num_pos": num_pos, "trials": trials, "seed": seed, "bit": bit, "steps": steps or None}
-    run_playback(
-        recording, outputs, by, all_sites, errors=names, layers=layers or None, op=op or None, device=device, **draws
-    )
+    scope = {"layers": layers or None, "op": op or None, "device": device}
+    run_playback(recording, outputs, by, all_sites, errors=names, **scope, **draws)
 
 
 @app.command()
@@ -128,35 +122,23 @@ def check(
     first: Annotated[str, Argument(metavar="[RECORDING]", help="The folder that PlaybackRecorder wrote.")],
     second: Annotated[str | None, Argument(metavar="[KERNEL]", help="module:name or file.py:name.")] = None,
     reference: Annotated[str | None, Option(help="What is right, as module:name or file.py:name.")] = None,
-    args: Annotated[
-        str | None, Option(metavar="MAKER", help="A function that returns example arguments, as a tuple or a dict.")
-    ] = None,
+    args: Annotated[str | None, Option(metavar="MAKER", help="A function that returns example arguments.")] = None,
     op: Annotated[str | None, Option(help="The op that the kernel computes, such as linear.")] = None,
     dtype: Annotated[str | None, Option(help="float32, float16 or bfloat16. Default: what each call has.")] = None,
     param_dtype: Annotated[str | None, Option(help="Another dtype for the parameters.")] = None,
     device: Device = None,
     layers: Layers = None,
     steps: Steps = None,
-    backward: Annotated[
-        bool | None, Option(help="Judge the gradients too. Default: yes, but not for KernelBench.")
-    ] = None,
+    backward: Annotated[bool | None, Option(help="Judge gradients too. Default: yes, but not KernelBench's.")] = None,
     strict: Annotated[bool, Option("--strict", help="The kernel must stay in FP32 inside, and round once.")] = False,
-    vary: Annotated[
-        list[str] | None, Option(help="none, or some of layout, size, value, option, sequence and shape.")
-    ] = None,
-    allow: Annotated[
-        list[str] | None, Option(help="mutation, refusal, flush_denormals, winograd, or a precision such as tf32.")
-    ] = None,
+    vary: Annotated[list[str] | None, Option(help="none, or of layout, size, value, option, sequence, shape.")] = None,
+    allow: Annotated[list[str] | None, Option(help="A waiver that a verdict names, such as mutation or tf32.")] = None,
     timeout: Annotated[float, Option(help="The seconds after which an import or a run counts as hung.")] = 600,
-    repro: Annotated[Path, Option(help="The folder for the reproducer of a kernel that does not pass.")] = Path(
-        "peat-repro"
-    ),
+    repro: Annotated[Path, Option(help="The folder for a failing kernel's reproducer.")] = Path("peat-repro"),
     out: Out = None,
     report: Report = None,
     json: Json = False,
-    imports: Annotated[
-        list[str] | None, Option("--import", metavar="MODULE", help="A module or file.py that calls register_op.")
-    ] = None,
+    imports: Annotated[list[str] | None, Option("--import", metavar="MODULE", help=_IMPORT_HELP)] = None,
 ) -> None:
     """Judge a kernel, or the results that a recording stored, with no tolerance to pick.
 
@@ -172,28 +154,18 @@ def check(
     from peat_lightning.cli.request import Request
 
     families = _listed(vary)
-    given = {
-        "op": op,
-        "layers": layers or None,
-        "steps": steps or None,
-        "device": device,
-        "dtype": dtype,
-        "param_dtype": param_dtype,
-        "backward": backward,
-        "strict": strict or None,
-        "allow": _listed(allow),
-        "vary": False if families in (["none"], ["false"], ["False"]) else families,
-    }
+    given: dict[str, object] = {"op": op, "layers": layers or None, "steps": steps or None, "device": device}
+    given |= {"dtype": dtype, "param_dtype": param_dtype, "backward": backward, "strict": strict or None}
+    given |= {"allow": _listed(allow), "vary": False if families in (["none"], ["false"], ["False"]) else families}
     options = {name: value for name, value in given.items() if value is not None}
-    request = Request(
-        *sources(first, second, reference), reference, args, imports or [], repro, out, report, json, options
-    )
+    recording, kernel = sources(first, second, reference)
+    request = Request(recording, kernel, reference, args, imports or [], repro, out, report, json, options)
     raise typer.Exit(run_check(request, timeout))
 
 
 @app.command()
 def selftest(
-    device: Annotated[str | None, Option(help="Default: the accelerator, if there is one.")] = None, json: Json = False
+    device: Annotated[str | None, Option(help="Default: the GPU, if any.")] = None, json: Json = False
 ) -> None:
     """Judge this machine's own PyTorch kernels, and print a table for a bug report.
 

@@ -12,7 +12,7 @@ from peat_lightning.profiler.playback import playback
 from peat_lightning.profiler.profile_files import load_profile
 from peat_lightning.report import tables
 from peat_lightning.support.messages import PeatError, require_choice
-from peat_lightning.support.progress import is_leader
+from peat_lightning.support.work import is_leader
 
 
 def run_playback(recording: Path, outputs: Outputs, by: str, all_sites: bool, **options: Any) -> None:

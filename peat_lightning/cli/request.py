@@ -31,12 +31,9 @@ class Answer(NamedTuple):
     text: str
 
     @classmethod
-    def of(
-        cls, verdict: Verdict, request: Request, files: Mapping[str, Path | None] = {}, lines: Sequence[str] = ()
-    ) -> "Answer":
+    def of(cls, verdict: Verdict, request: Request, files: Mapping = {}, lines: Sequence[str] = ()) -> "Answer":
         """`files` were written beside it, and `lines` say so."""
         if request.as_json:
-            return cls(
-                verdict.status, json.dumps({**verdict.to_dict(), "reproducer": None, **files}, indent=2, default=str)
-            )
+            document = {**verdict.to_dict(), "reproducer": None, **files}
+            return cls(verdict.status, json.dumps(document, indent=2, default=str))
         return cls(verdict.status, "\n".join([str(verdict), *map(printable, lines)]))

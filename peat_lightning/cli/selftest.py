@@ -15,9 +15,8 @@ from peat_lightning.cli.terminal import print_json
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import graft
 from peat_lightning.support.flags import narrowing_flags
-from peat_lightning.support.progress import progress_bar
 from peat_lightning.support.randomness import own_generator
-from peat_lightning.support.work import choose_device
+from peat_lightning.support.work import choose_device, progress_bar
 from peat_lightning.verdict.findings import NOTE
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -66,10 +65,8 @@ def run_selftest(device: str | None, *, as_json: bool) -> int:
 
 def _row(op: str, dtype: str, device: torch.device) -> Row:
     generator, function = own_generator(1), OPS[op].function
-    args = [
-        torch.randn(given, generator=generator, device="cpu").requires_grad_() if isinstance(given, list) else given
-        for given in _ARGUMENTS[op]
-    ]
+    draw = partial(torch.randn, generator=generator, device="cpu", requires_grad=True)
+    args = [draw(given) if isinstance(given, list) else given for given in _ARGUMENTS[op]]
     check = partial(check_kernel, op=op, args=args, dtype=dtype, device=device, vary=False)
     verdict = check(function)
     faults = [finding for finding in verdict.findings if finding.severity != NOTE]

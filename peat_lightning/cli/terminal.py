@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from peat_lightning.support.progress import is_distributed, progress_bar
+from peat_lightning.support.work import is_distributed, progress_bar
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,7 +3,7 @@
 Draws come from `random.Random`, so a seed strikes the same elements on every device and leaves torch's RNG alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from random import Random
 
 import torch
@@ -82,10 +82,4 @@ def flipped_bit(old: Tensor, new: Tensor) -> list[int]:
     return [(mask % 2**width).bit_length() - 1 for mask in (old.view(integer) ^ new.view(integer)).tolist()]
 
 
-CORRUPTIONS: dict[str, Callable[[Tensor, list[int], Random, int | None], Tensor]] = {
-    "rv": _random_value,
-    "rz": _zero,
-    "rv_stealthy": _stealthy_value,
-    "bitflip": _bitflip,
-    "nan": _nan,
-}
+CORRUPTIONS = {"rv": _random_value, "rz": _zero, "rv_stealthy": _stealthy_value, "bitflip": _bitflip, "nan": _nan}

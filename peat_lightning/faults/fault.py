@@ -1,9 +1,11 @@
-"""`Fault`: what goes wrong, where and when."""
+"""`Fault` and `Swap`: what a `PEATCallback` does to a run, where and when."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+
+from torch import Tensor
 
 from peat_lightning.faults.corruption import CORRUPTIONS
 from peat_lightning.faults.strike import CUSTOM, ERRORS, PHASES, RESULT, CustomError
@@ -127,3 +129,39 @@ def as_ranks(ranks: int | Sequence[int] | None) -> tuple[int, ...] | None:
         return None
     listed = ranks if isinstance(ranks, Sequence) and ranks and not isinstance(ranks, str) else [ranks]
     return tuple(sorted({require_integer("ranks", rank, 0) for rank in listed}))
+
+
+@dataclass(frozen=True, repr=False)
+class Swap:
+    """Replaces an op's kernel in some layers, for `PEATCallback`, which judges it at each observed step.
+
+    Args:
+        kernel: A drop-in for the op's function in `torch.nn.functional`.
+        op: The op that it computes.
+        layers: Globs over module names. The default is every layer of that op.
+        window: When it is used. The default is the whole run.
+        shadow: Only judge it, and leave training untouched.
+        allow: What its verdict accepts, as for `check_kernel`.
+        ranks: The processes that use it. The default is all.
+    """
+
+    kernel: Callable[..., Tensor]
+    _: KW_ONLY
+    op: str
+    layers: str | Sequence[str] | None = None
+    window: Window | None = None
+    shadow: bool = False
+    allow: str | Sequence[str] = ()
+    ranks: int | Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.kernel):
+            raise PeatError(f"kernel={self.kernel!r} is not a function")
+        if not isinstance(self.op, str) or self.op == "all":
+            raise PeatError(f"op={self.op!r} is not valid; name the one op that the kernel computes, such as 'linear'")
+        check_scope(self.layers, self.op, self.window, self.ranks)
+
+    def __repr__(self) -> str:
+        given = ((key, value) for key, value in vars(self).items() if value not in (None, (), False))
+        settings = [f"{key}={value!r}" for key, value in given if key != "kernel"]
+        return f"Swap({getattr(self.kernel, '__name__', type(self.kernel).__name__)}, {', '.join(settings)})"

@@ -58,9 +58,8 @@ class Slicer:
             return None
         struck = next((operand.argument for operand in call.operands if operand.name == strike.operand), OUTPUT)
         target, output = (produced[0].argument, produced[0].gradient) if produced else (OUTPUT, OUTPUT)
-        axis = next(
-            (axis for axis in call.op.independent_axes(call) if axis.dims.get(struck) and axis.dims.get(target)), None
-        )
+        axes = (axis for axis in call.op.independent_axes(call) if axis.dims.get(struck) and axis.dims.get(target))
+        axis = next(axes, None)
         slicer = axis and cls(call, axis, strike, struck, target, output)
         return slicer if slicer and 2 * strike.num_pos <= slicer.length else None
 
@@ -82,10 +81,8 @@ class Slicer:
         ]
         put(sliced, places, torch.cat([draw.values for draw in live]))
         struck = clean.set(self._operand, sliced)
-        results = (
-            run_phases(call.to(dtype) if dtype else call, [self._phase], in_any_order=True)[self.output]
-            for call in (struck, clean)
-        )
+        calls = (call.to(dtype) if dtype else call for call in (struck, clean))
+        results = (run_phases(call, [self._phase], in_any_order=True)[self.output] for call in calls)
         parts = (result.split_with_sizes(counts, self._axis.dims[self._target][0]) for result in results)
         wheres = (self._index(self._target, self._coordinates(draw.keys)) for draw in live)
         return [Patch(*fields) for fields in zip(wheres, *parts, strict=True)]

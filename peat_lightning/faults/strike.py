@@ -38,9 +38,7 @@ class Strike:
     #: The elements to strike, in place of random ones.
     indices: tuple[tuple[int, ...], ...] | None = None
     #: Told of the tensor's shape, the struck positions, and their old and new values.
-    witness: Callable[["Strike", torch.Size, list[int], Tensor, Tensor], None] | None = field(
-        default=None, compare=False
-    )
+    witness: Callable[..., None] | None = field(default=None, compare=False)
 
     @property
     def is_precision(self) -> bool:
@@ -109,9 +107,7 @@ class Strike:
         return struck.detach().to(tensor)
 
 
-def derive_seed(
-    seed: int, *, step: int, layer: str, rank: int, site: tuple[str, str, str | None], draw: int, micro_batch: int = 0
-) -> int:
+def derive_seed(seed: int, *, step: int, layer: str, rank: int, site: tuple, draw: int, micro_batch: int = 0) -> int:
     """Stateless, so a checkpoint's second forward pass, a resumed run and playback all draw alike.
 
     `site` is the error, the phase and the operand.

@@ -1,6 +1,6 @@
 """What the kernels of some phases give when they are struck. Training and playback share it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -26,11 +26,8 @@ def run_phases(call: Call, phases: Collection[str], *, in_any_order: bool = Fals
 def of_phases(call: Call, results: Results, phases: Collection[str]) -> Results:
     """The floating results that a fault in these phases changes."""
     left_out = {o.gradient for o in call.operands if o.phase not in phases or not o.strikable}
-    return {
-        name: result
-        for name, result in results.items()
-        if result is not None and name not in left_out and call.phase_of(name) in phases and result.is_floating_point()
-    }
+    names = (name for name in results if name not in left_out and call.phase_of(name) in phases)
+    return {name: results[name] for name in names if results[name] is not None and results[name].is_floating_point()}
 
 
 def corrupted(call: Call, strikes: Sequence[Strike]) -> Call:
@@ -74,15 +71,11 @@ def is_on_result(strike: Strike, call: Call) -> bool:
 def struck_result(call: Call, phase: str, results: Collection[str]) -> str | None:
     """Of several results, it is the first output, or the first gradient that training asked for."""
     asked = sorted(call.produced_by([phase]), key=lambda operand: operand.argument not in call.requires_grad)
-    names = (
-        [operand.gradient for operand in asked] if phase != "fwd" else [n for n in results if call.phase_of(n) == phase]
-    )
+    names = [o.gradient for o in asked] if phase != "fwd" else [n for n in results if call.phase_of(n) == phase]
     return next((name for name in names if name in results), None)
 
 
-def with_struck_results(
-    call: Call, results: Results, strikes: Sequence[Strike], like: Results | None = None
-) -> Results:
+def with_struck_results(call: Call, results: Results, strikes: Sequence[Strike], like: Mapping = {}) -> Results:
     """An element is struck in the dtype that it has in `like`. All others keep their digits."""
     results = dict(results)
     for strike in strikes:

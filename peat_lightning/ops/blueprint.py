@@ -24,19 +24,14 @@ class OwnMethod:
     function: Any
 
 
+@dataclass(eq=False)
 class Blueprint:
-    """`kind` is a class, or in a recording its name, which is only ever looked up among the classes that exist."""
-
-    def __init__(
-        self,
-        kind: type[nn.Module] | str,
-        attributes: Mapping[str, Any],
-        parameters: Mapping[str, Slot | None],
-        buffers: Mapping[str, Slot | None],
-        children: Mapping[str, "Blueprint | None"],
-    ) -> None:
-        self.kind, self.attributes, self.parameters, self.buffers = kind, attributes, parameters, buffers
-        self.children = children
+    #: In a recording the class's name, which is only ever looked up among the classes that exist.
+    kind: type[nn.Module] | str
+    attributes: Mapping[str, Any]
+    parameters: Mapping[str, Slot | None]
+    buffers: Mapping[str, Slot | None]
+    children: Mapping[str, "Blueprint | None"]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Blueprint) and {**vars(self), "kind": self.name} == {**vars(other), "kind": other.name}
@@ -46,9 +41,7 @@ class Blueprint:
         return self.kind if isinstance(self.kind, str) else _class_name(self.kind)
 
     @classmethod
-    def of(
-        cls, module: nn.Module, prefix: str = "", *, as_it_is: bool = False
-    ) -> tuple["Blueprint", dict[str, Tensor]]:
+    def of(cls, module: nn.Module, prefix: str = "", as_it_is: bool = False) -> tuple["Blueprint", dict[str, Tensor]]:
         """Also its tensors, by their paths. A tied weight has the first of its paths.
 
         It computes as its classes do, unless `as_it_is` keeps the instances' forward hooks and own `forward`.
@@ -64,10 +57,8 @@ class Blueprint:
             return slots[id(value)] if isinstance(value, Tensor) else value
 
         def draw(part: nn.Module, prefix: str) -> Blueprint:
-            parameters, buffers = (
-                {name: slot(prefix + name, value) for name, value in table.items()}
-                for table in (part._parameters, part._buffers)
-            )
+            parameters = {name: slot(prefix + name, value) for name, value in part._parameters.items()}
+            buffers = {name: slot(prefix + name, value) for name, value in part._buffers.items()}
             attributes = {
                 name: OwnMethod(value.__func__)
                 if isinstance(value, MethodType) and value.__self__ is part
@@ -75,10 +66,7 @@ class Blueprint:
                 for name, value in without_overrides(part).items()
                 if name not in _MACHINERY or (as_it_is and name in _FORWARD_PATCHES)
             }
-            children = {
-                name: None if child is None else draw(child, f"{prefix}{name}.")
-                for name, child in part._modules.items()
-            }
+            children = {n: None if own is None else draw(own, f"{prefix}{n}.") for n, own in part._modules.items()}
             return cls(type(part), attributes, parameters, buffers, children)
 
         return draw(module, prefix), tensors
@@ -98,9 +86,7 @@ class Blueprint:
         vars(module).update({name: map_leaves(fill, value, name) for name, value in self.attributes.items()})
         module._parameters.update({name: fill(name, slot) for name, slot in self.parameters.items()})
         module._buffers.update({name: fill(name, slot) for name, slot in self.buffers.items()})
-        module._modules.update(
-            {name: None if child is None else child.build(tensors) for name, child in self.children.items()}
-        )
+        module._modules.update({name: fill(name, child) for name, child in self.children.items()})
         if type(module).__setstate__.__module__.startswith("torch.nn."):  # an RNN makes its list of weights again
             module.__setstate__(dict(vars(module)))
         return module

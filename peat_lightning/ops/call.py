@@ -169,9 +169,7 @@ class Call:
 
 
 def is_grad_output(operand: str | None) -> bool:
-    return operand is not None and (
-        operand == GRAD_OUTPUT or operand.startswith((GRAD_OUTPUT + "[", GRAD_OUTPUT + "."))
-    )
+    return operand == GRAD_OUTPUT or (operand or "").startswith((GRAD_OUTPUT + "[", GRAD_OUTPUT + "."))
 
 
 def filled(argument: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -50,12 +50,9 @@ def dry_run(call: Call, *, backward: bool = True) -> DryRun:
         if not is_leaf_error(error):
             raise
         ran, versions = attempt([operand.argument for operand in operands])
-    updated = {
-        name: tensor.detach()
-        for name, tensor in ran.call.tensors.items()
-        if name in call.op.written(call)
-        and (version_of(tensor) > versions[name] or not same_bits(tensor.detach(), wide[name]))
-    }
+    after = {name: t for name, t in ran.call.tensors.items() if name in call.op.written(call)}
+    is_written = {name: version_of(tensor) > versions[name] for name, tensor in after.items()}
+    updated = {n: t.detach() for n, t in after.items() if is_written[n] or not same_bits(t.detach(), wide[n])}
     differentiable = [name for name, output in ran.outputs.items() if output.requires_grad]
     return DryRun(ran.returned, {name: t.detach() for name, t in ran.outputs.items()}, differentiable, updated)
 

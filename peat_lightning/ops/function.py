@@ -58,24 +58,17 @@ class FunctionOp(Op):
 
     def parameters_among(self, tensors: Mapping[str, Tensor]) -> frozenset[str]:
         """Their gradients belong to the phase `weight_grad`."""
-        return frozenset(
-            name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter) or name in ("weight", "bias")
-        )
+        return frozenset(n for n, t in tensors.items() if isinstance(t, nn.Parameter) or n in ("weight", "bias"))
 
     def operands(self, call: Call) -> list[Operand]:
         names = [name for name, tensor in call.tensors.items() if tensor.is_floating_point() or tensor.is_complex()]
         first = call.form.positional[:1]
-        return [
-            Operand(
-                name,
-                name,
-                self.gradient_name(name),
-                "weight_grad" if name in call.parameters else "input_grad",
-                strikable=not call[name].is_complex(),
-                may_be_constant=(name,) != first or call[name].element_size() == 1,
-            )
-            for name in names
-        ]
+        operands = []
+        for name in names:
+            phase, is_real = "weight_grad" if name in call.parameters else "input_grad", not call[name].is_complex()
+            may_be_constant = (name,) != first or call[name].element_size() == 1
+            operands.append(Operand(name, name, self.gradient_name(name), phase, is_real, may_be_constant))
+        return operands
 
     def gradient_name(self, argument: str) -> str:
         return _PAPER_GRADIENTS.get(argument, f"d{argument}" if argument.isidentifier() else f"d({argument})")

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.ops.call import GRAD_OUTPUT, Call, Form, Operand, Results
-from peat_lightning.ops.shapes import row_axes
 from peat_lightning.support.torch_names import is_on_autocast_list
 
 #: The output of an op that returns one tensor, as every built-in op does.
@@ -138,3 +137,19 @@ class BuiltinOp(Op):
     def cast_by(self, autocast: torch.dtype | None, device: str, *, hand_written: bool = False) -> torch.dtype | None:
         """The dtype that autocast gives every operand. None where the op is on no list of this device's."""
         return autocast if autocast and is_on_autocast_list(self.name, device) else None
+
+
+def crop(tensor: Tensor | None, sizes: Sequence[int]) -> Tensor | None:
+    """The leading part of each of the first dimensions."""
+    return None if tensor is None else tensor[tuple(slice(size) for size in sizes)].contiguous()
+
+
+def row_axes(tensor: Tensor, columns: int) -> dict[str, int]:
+    return {"row": tensor.numel() // columns, "column": columns}
+
+
+def image_axes(tensor: Tensor, first: Sequence[str] = ("sample", "channel")) -> dict[str, int]:
+    spatial = tensor.dim() - len(first)
+    names = {1: ["position"], 2: ["row", "column"], 3: ["plane", "row", "column"]}.get(spatial, [])
+    names = names or [f"dimension {len(first) + dim}" for dim in range(spatial)]
+    return dict(zip([*first, *names], tensor.shape, strict=False))

@@ -76,9 +76,8 @@ class Pass:
             return dict.fromkeys(self._leaves)
         incoming = [grad_outputs[name].to(output.dtype) for name, output in outputs.items()]
         with under_autocast(self._device, None):
-            gradients = torch.autograd.grad(
-                list(outputs.values()), list(self._leaves.values()), incoming, retain_graph, allow_unused=True
-            )
+            leaves = list(self._leaves.values())
+            gradients = torch.autograd.grad(list(outputs.values()), leaves, incoming, retain_graph, allow_unused=True)
         return dict(zip(self._leaves, gradients, strict=True))
 
 

@@ -22,9 +22,8 @@ def pair_samples(golden: StepEntry, faulty: StepEntry) -> list[tuple[SampleEntry
         raise PeatError(f"the runs do not line up: they saw other batches at step {golden.step}; {_SAME_DATA}")
     comparable = []
     for ours, theirs in pairs:
-        name = next(
-            (key for key in ours.tensors if key in theirs.tensors and _shape(ours, key) != _shape(theirs, key)), None
-        )
+        shared = (key for key in ours.tensors if key in theirs.tensors)
+        name = next((key for key in shared if _shape(ours, key) != _shape(theirs, key)), None)
         if name is None:
             comparable.append((ours, theirs))
         elif digests:  # the same batch, routed otherwise, as among experts

@@ -11,7 +11,9 @@ from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.support.messages import PeatError, listing, warn
 from peat_lightning.support.selection import Names
-from peat_lightning.support.work import Device, Progress, choose_device, map_samples, replaying
+from peat_lightning.support.work import Device, Progress, Work, choose_device, replaying
+
+Pair = tuple[StoredCall, StoredCall]
 
 
 def compare(
@@ -34,16 +36,16 @@ def compare(
     chosen = choose_device(device, pairs[0][1].entry.device)
     ours.warn_unless_golden()
 
-    def job(pair: tuple[StoredCall, StoredCall]) -> list[tuple]:
+    def job(pair: Pair) -> list[tuple]:
         with replaying(pair[1]):
             return pack(Replay(pair[1], chosen).drift_rows(Replay(pair[0], chosen)))
 
     _warn_of_what_is_left_out(ours, theirs, pairs, all_layers=layers is None and op is None)
     with torch.inference_mode(False):
-        return unpack(map_samples(job, pairs, progress, distributed=distributed))
+        return unpack(Work(progress, distributed).map(job, pairs))
 
 
-def _pairs(golden: Archive, faulty: Archive, chosen: list[StoredCall]) -> list[tuple[StoredCall, StoredCall]]:
+def _pairs(golden: Archive, faulty: Archive, chosen: list[StoredCall]) -> list[Pair]:
     layers, wanted = dict.fromkeys(call.layer for call in chosen), {(call.layer, call.entry.op) for call in chosen}
     if not set(golden.layers) & set(layers):
         raise PeatError(
@@ -69,9 +71,7 @@ def _pairs(golden: Archive, faulty: Archive, chosen: list[StoredCall]) -> list[t
     return pairs
 
 
-def _warn_of_what_is_left_out(
-    golden: Archive, faulty: Archive, pairs: list[tuple[StoredCall, StoredCall]], *, all_layers: bool
-) -> None:
+def _warn_of_what_is_left_out(golden: Archive, faulty: Archive, pairs: list[Pair], *, all_layers: bool) -> None:
     layers, steps = {sample.layer for sample, _ in pairs}, {sample.step.step for sample, _ in pairs}
     calls = {sample.key for sample, _ in pairs}
     ops = {sample.entry.op for sample, _ in pairs}

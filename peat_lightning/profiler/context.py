@@ -11,20 +11,12 @@ Row = dict[str, Any]
 def call_context(call: Call) -> Row:
     """The columns that all rows of a call share, but for its place in the run."""
     named = call.get("weight")
-    weight = (
-        named if named is not None else next((call[name] for name in call.tensors if name in call.parameters), None)
-    )
+    weight = next((call[n] for n in call.tensors if n in call.parameters), None) if named is None else named
     activation = call.input
     context: Row = {"op": call.op.name}
     for name, tensor in (("weight", weight), ("activation", activation)):
         context |= dict(zip((f"{name}_mean", f"{name}_var", f"{name}_max"), moments(tensor), strict=True))
-    return context | {
-        "grad_output_max": moments(call.grad_output).largest / call.loss_scale,
-        "weight_shape": None if weight is None else "x".join(map(str, weight.shape)),
-        "input_shape": "x".join(map(str, activation.shape)),
-        "device": activation.device.type,
-        "fault": None,
-        "num_pos": 0,
-        "operand": None,
-        "trial": 0,
-    }
+    context["grad_output_max"] = moments(call.grad_output).largest / call.loss_scale
+    for name, tensor in (("weight_shape", weight), ("input_shape", activation)):
+        context[name] = None if tensor is None else "x".join(map(str, tensor.shape))
+    return context | {"device": activation.device.type, "fault": None, "num_pos": 0, "operand": None, "trial": 0}

@@ -18,7 +18,7 @@ from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.support.messages import PeatError, require_choice, require_integer
 from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.support.selection import Names
-from peat_lightning.support.work import Device, Progress, choose_device, map_samples, replaying
+from peat_lightning.support.work import Device, Progress, Work, choose_device, replaying
 
 Error = str | CustomError
 
@@ -68,7 +68,7 @@ def playback(
             return pack(row for template in templates for row in _rows(replay, template, trials, seed))
 
     with torch.inference_mode(False):
-        return unpack(map_samples(job, samples, progress, distributed=distributed))
+        return unpack(Work(progress, distributed).map(job, samples))
 
 
 def _templates(errors: Error | Sequence[Error], num_pos: int, bit: int | None) -> list[Strike]:
@@ -80,9 +80,8 @@ def _templates(errors: Error | Sequence[Error], num_pos: int, bit: int | None) -
     templates = []
     for index, error in enumerate(listed):
         if callable(error):
-            templates.append(
-                Strike(CUSTOM, "fwd", fault=f"{getattr(error, '__name__', CUSTOM)}-{index}", function=error)
-            )
+            name = getattr(error, "__name__", CUSTOM)
+            templates.append(Strike(CUSTOM, "fwd", fault=f"{name}-{index}", function=error))
         else:
             require_choice("errors", error, ERRORS)
             chosen_bit = require_integer("bit", bit, 0) if error == "bitflip" and bit is not None else None

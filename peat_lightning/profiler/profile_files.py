@@ -114,6 +114,4 @@ def _converted(cells: pd.Series, dtype: Any) -> pd.Series:
             f"column {cells.name!r} holds {found} in place of {_KINDS.get(dtype, 'a whole number')}; mend it"
         )
     # `to_numeric` may miss a float's last digit.
-    return (
-        stripped.where(values.notna()).astype("float64") if dtype == "float64" else values.astype(dtype or values.dtype)
-    )
+    return (stripped.where(values.notna()) if dtype == "float64" else values).astype(dtype or values.dtype)

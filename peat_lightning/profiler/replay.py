@@ -6,17 +6,10 @@ from functools import cached_property
 
 import torch
 
+from peat_lightning.faults import striking
 from peat_lightning.faults.slices import Slicer
 from peat_lightning.faults.strike import CUSTOM, PHASES, Strike
-from peat_lightning.faults.striking import (
-    corrupted,
-    is_on_result,
-    of_phases,
-    run_in_precision,
-    run_phases,
-    run_struck,
-    with_struck_results,
-)
+from peat_lightning.faults.striking import run_in_precision, run_phases, run_struck
 from peat_lightning.ops.call import Results
 from peat_lightning.profiler.context import Row, call_context
 from peat_lightning.profiler.scores import NO_ERROR, Scores, score
@@ -44,9 +37,8 @@ class Replay:
         """For strikes that differ only in their seeds."""
         if self.call.get(trials[0].operand) is None or not self._produces(trials[0].phase):
             return []
-        scores = self._sliced_scores(trials) or [
-            self._scores(self._in_fp32([s], [s.phase]), self.golden) for s in trials
-        ]
+        whole = (self._scores(self._in_fp32([strike], [strike.phase]), self.golden) for strike in trials)
+        scores = self._sliced_scores(trials) or list(whole)
         return [row for trial, strike in enumerate(trials) for row in self._strike_rows(strike, scores[trial], trial)]
 
     def _sliced_scores(self, trials: Sequence[Strike]) -> list[dict[str, Scores]] | None:
@@ -60,9 +52,7 @@ class Replay:
             with full_fp32(self.device):
                 patches = slicer.patches(trials[start : start + batch], torch.float32)
             size, scale = golden.numel(), self._loss_scale(slicer.output)
-            scored = (
-                score(patch.struck, patch.unstruck, size).divided(scale) if patch else NO_ERROR for patch in patches
-            )
+            scored = (score(p.struck, p.unstruck, size).divided(scale) if p else NO_ERROR for p in patches)
             scores += [{slicer.output: each} for each in scored]
         return scores
 
@@ -91,7 +81,7 @@ class Replay:
     def _as_trained(self, stored: bool) -> Results:
         """What the device computed, or else what the recorded operands and faults give."""
         if stored:
-            results = of_phases(self.call, self.stored.results(self.device), PHASES)
+            results = striking.of_phases(self.call, self.stored.results(self.device), PHASES)
             results = {name: t.to(torch.promote_types(t.dtype, torch.float32)) for name, t in results.items()}
         else:
             results, strikes = dict(self.golden), self.stored.strikes()
@@ -102,11 +92,11 @@ class Replay:
 
     def _in_fp32(self, strikes: Sequence[Strike], phases: Sequence[str]) -> Results:
         # Struck before the cast, so that a flipped bit is one of the recorded dtype's.
-        call = corrupted(self.call, strikes).to(torch.float32)
+        call = striking.corrupted(self.call, strikes).to(torch.float32)
         with full_fp32(self.device):
             results = run_struck(call, [strike for strike in strikes if strike.is_precision], phases)
-        if any(is_on_result(strike, call) for strike in strikes):
-            return with_struck_results(call, results, strikes, like=run_phases(self.call, phases))
+        if any(striking.is_on_result(strike, call) for strike in strikes):
+            return striking.with_struck_results(call, results, strikes, like=run_phases(self.call, phases))
         return results
 
     def _produces(self, phase: str) -> bool:
@@ -120,11 +110,8 @@ class Replay:
         return 1.0 if self.call.phase_of(output) == "fwd" else self.call.loss_scale
 
     def _scores(self, results: Results, golden: Results) -> dict[str, Scores]:
-        return {
-            name: score(result, golden[name].to(result.device)).divided(self._loss_scale(name))
-            for name, result in results.items()
-            if name in golden  # an integer result has an FP64 answer, and no error to score
-        }
+        names = (name for name in results if name in golden)  # an integer result has no error to score
+        return {n: score(results[n], golden[n].to(results[n].device)).divided(self._loss_scale(n)) for n in names}
 
     def _strike_rows(self, strike: Strike, scores: dict[str, Scores], trial: int) -> list[Row]:
         num_pos = 0 if strike.is_precision or strike.error == CUSTOM else strike.num_pos

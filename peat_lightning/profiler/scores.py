@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.support.randomness import SUBSAMPLE_STRIDE
+from peat_lightning.support.tensors import in_fp64
 
 _CHUNK = 2**16
 #: BLAS keeps a dot product of this length on one thread. Its other threads would fight torch's, and miss the cache.
@@ -54,7 +55,7 @@ def score(result: Tensor, golden: Tensor, size: int | None = None) -> Scores:
         return NO_ERROR
     if result.is_cpu and result.numel() > _SUBSAMPLE and (streamed := _streamed(size, *_arrays(result, golden))):
         return streamed
-    return _plain((_wide(result) - _wide(golden)).abs_().flatten(), size)
+    return _plain((in_fp64(result.detach()) - in_fp64(golden.detach())).abs_().flatten(), size)
 
 
 def joined(parts: Sequence[tuple[int, Scores]]) -> Scores:
@@ -64,9 +65,8 @@ def joined(parts: Sequence[tuple[int, Scores]]) -> Scores:
     weights, (largest, means, tops, variances) = [size for size, _ in parts], np.array([own for _, own in parts]).T
     mean, top10 = (float(np.average(column, weights=weights)) for column in (means, tops))
     with np.errstate(over="ignore", invalid="ignore"):
-        return Scores(
-            float(largest.max()), mean, top10, float(np.average(variances + (means - mean) ** 2, weights=weights))
-        )
+        variance = float(np.average(variances + (means - mean) ** 2, weights=weights))
+    return Scores(float(largest.max()), mean, top10, variance)
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -79,12 +79,8 @@ def moments(tensor: Tensor | None) -> Moments:
             sums.add(values[part])
         if spread := sums.mean_and_variance(len(values)):
             return Moments(*spread, float(max(values.max(), -values.min())))
-    wide = _wide(tensor)
+    wide = in_fp64(tensor.detach())
     return Moments(*torch.stack([wide.mean(), wide.var(correction=0), wide.abs().max()]).tolist())
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return (tensor.cpu() if tensor.is_mps else tensor).detach().double()
 
 
 def _plain(error: Tensor, size: int) -> Scores:

@@ -15,12 +15,8 @@ Steps = int | Iterable[int] | None
 
 class Archive:
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest, self.steps, self.files = (
-            path,
-            read_manifest(path),
-            read_steps(path),
-            TensorFiles(path),
-        )
+        self.path, self.files = path, TensorFiles(path)
+        self.manifest, self.steps = read_manifest(path), read_steps(path)
         #: Each layer with each of its ops.
         self._held = dict.fromkeys((sample.layer, sample.op) for step in self.steps for sample in step.samples)
         recorded = dict.fromkeys(layer for layer, _ in self._held)

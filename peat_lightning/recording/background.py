@@ -47,9 +47,8 @@ class BackgroundSink:
         """Waits for the writes, raises the first failure among them, and gives the entries their files."""
 
         def final(entry: TensorEntry) -> TensorEntry:
-            return (
-                replace(entry, file=self._written[entry.file].result().file) if entry.file in self._written else entry
-            )
+            written = self._written.get(entry.file)
+            return replace(entry, file=written.result().file) if written else entry
 
         for sample in step.samples:
             sample.relocate(final)

@@ -120,10 +120,8 @@ class SampleEntry(Struct, omit_defaults=True):
         return [*self.tensors.values(), *self.grad_outputs.values(), *struck, *self.results.values()]
 
     def relocate(self, move: Callable[[TensorEntry], TensorEntry]) -> None:
-        self.tensors, self.grad_outputs, self.results = (
-            {name: move(entry) for name, entry in table.items()}
-            for table in (self.tensors, self.grad_outputs, self.results)
-        )
+        for table in (self.tensors, self.grad_outputs, self.results):
+            table.update({name: move(entry) for name, entry in table.items()})
         self.strikes = [replace(strike, struck=strike.struck and move(strike.struck)) for strike in self.strikes]
 
     def encoded(self) -> bytes:

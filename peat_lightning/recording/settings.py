@@ -4,7 +4,6 @@ An array is a tuple. What JSON lacks is an object with one key, which names the 
 """
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
@@ -16,17 +15,12 @@ import torch.nn.functional as F
 
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.trees import MAX_DEPTH, Slot
-from peat_lightning.support.messages import PeatError
+from peat_lightning.support.messages import PeatError, without_warnings
 
 #: The only functions that a stored module may name: activations and their kin, which do nothing but compute.
-_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
-    **{f"torch.{name}": getattr(torch, name) for name in ("relu", "sigmoid", "tanh", "exp", "sin", "square", "abs")},
-    **{
-        f"F.{name}": function
-        for name, function in vars(F).items()
-        if name[0] != "_" and getattr(function, "__module__", None) in (F.__name__, "torch._C._nn")
-    },
-}
+_FUNCTIONS = {f"torch.{n}": getattr(torch, n) for n in ("relu", "sigmoid", "tanh", "exp", "sin", "square", "abs")}
+_HOMES = (F.__name__, "torch._C._nn")
+_FUNCTIONS |= {f"F.{n}": f for n, f in vars(F).items() if n[0] != "_" and getattr(f, "__module__", None) in _HOMES}
 _FUNCTION_NAMES = {id(function): name for name, function in _FUNCTIONS.items()}
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 #: A module's parts nest too.
@@ -96,8 +90,7 @@ def _attributes(attributes: Mapping[str, Any], depth: int, *, open_objects: bool
 
 def _readable(holder: object) -> dict[str, Any]:
     found = {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with without_warnings():
         for name in dir(holder):
             with suppress(Exception):  # a property may refuse
                 found[name] = getattr(holder, name)

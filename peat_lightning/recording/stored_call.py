@@ -11,8 +11,7 @@ from torch import Tensor
 from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.call import Call, Form, Results
 from peat_lightning.ops.op import BuiltinOp, Op
-from peat_lightning.ops.registered import ModuleWithReference
-from peat_lightning.ops.registry import OPS
+from peat_lightning.ops.registry import OPS, ModuleWithReference
 from peat_lightning.recording.format import SampleEntry, StepEntry, StrikeEntry, TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor, TensorSource
 from peat_lightning.support.messages import PeatError

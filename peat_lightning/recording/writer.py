@@ -13,15 +13,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from peat_lightning.recording.encoding import save_pack, save_values
-from peat_lightning.recording.format import (
-    MANIFEST,
-    STEP_FILE,
-    Manifest,
-    StepEntry,
-    TensorEntry,
-    read_manifest,
-    read_steps,
-)
+from peat_lightning.recording.format import MANIFEST, Manifest, StepEntry, TensorEntry, read_manifest, read_steps
 from peat_lightning.recording.spool import Spool
 from peat_lightning.recording.tensors import TensorFiles, checksum, describe, host_values, size_of, stored_bytes
 from peat_lightning.support.messages import PeatError, listing, log
@@ -98,7 +90,7 @@ class Writer:
     def continue_from(self, first_step: int) -> list[StepEntry]:
         """Take over this rank's steps before `first_step`. Later ones are about to be trained again."""
         for path in sorted((self.folder / "steps").glob(f"step*-rank{self.rank}.json")):
-            if (match := STEP_FILE.fullmatch(path.name)) and int(match[1]) >= first_step:
+            if (match := re.match(r"step(\d{8,})-", path.name)) and int(match[1]) >= first_step:
                 log.info(f"step {int(match[1])} of the recording lies past the checkpoint, and is recorded again")
                 path.unlink()
         kept = read_steps(self.folder, self.rank)

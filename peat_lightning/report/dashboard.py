@@ -57,9 +57,7 @@ class Dashboard:
         }
         return {self.first_screen(chart): float(np.max(values)) for chart, values in series.items() if values}
 
-    def layout(
-        self, *, has_faults: bool, has_swaps: bool, has_golden: bool, ops: Iterable[str]
-    ) -> dict[str, dict[str, list]]:
+    def layout(self, ops: Iterable[str], has_faults: bool, has_swaps: bool, has_golden: bool) -> dict[str, dict]:
         """For the Custom Scalars tab, which opens its categories in this order."""
 
         def chart(pattern: str) -> list:

@@ -80,9 +80,8 @@ def _runtime(profile: pd.DataFrame) -> Picture | None:
         series = own["fault"].fillna(DRIFT)
         for name, style in styles(series.unique()).items():
             layers = own[series == name].groupby("step")["top10"]
-            axis.plot(
-                layers.median(), label=label(name if name == DRIFT else f"injected: {name}"), markersize=4, **style
-            )
+            title = label(name if name == DRIFT else f"injected: {name}")
+            axis.plot(layers.median(), label=title, markersize=4, **style)
             axis.fill_between(layers.min().index, layers.min(), layers.max(), color=style["color"], alpha=0.2, lw=0)
         _shade(axis, active)
         log_scale(axis, own["top10"])
@@ -130,9 +129,7 @@ def _ranges(profile: pd.DataFrame) -> Picture | None:
         _draw_ranges(axis, statistics[statistics["kind"] == kind], most_labels=52)
         axis.set_ylabel(f"{label(kind)}\nerror / FP64 error")
     legend(figure)
-    caption = (
-        "Mean and standard deviation over training of the relative forward error. Bars stop a decade below the mean."
-    )
+    caption = "The relative forward error's mean and standard deviation over training. Bars stop a decade below it."
     return Picture("figure11_ranges_by_layer", "Error ranges by layer (figures 11 and 12)", caption, figure)
 
 
@@ -187,9 +184,7 @@ def _operand_ranges(profile: pd.DataFrame) -> Picture:
         ranges = profile.groupby("layer", sort=False)[f"{name}_max"].agg(["min", "median", "max"])
         bars = np.array([ranges["median"] - ranges["min"], ranges["max"] - ranges["median"]])
         size = marker_size(len(layers))
-        axes[0, 0].errorbar(
-            range(len(layers)), ranges["median"], bars, fmt="o", color=colour, ms=size, lw=0.7, label=name
-        )
+        axes[0, 0].errorbar(range(len(layers)), ranges["median"], bars, fmt="o", c=colour, ms=size, lw=0.7, label=name)
     log_scale(axes[0, 0], profile.drop_duplicates("layer")["activation_max"])
     axes[0, 0].set_ylabel("largest magnitude")
     layer_axis(axes[0, 0], layers)
@@ -219,9 +214,8 @@ def _spearman_histograms(profile: pd.DataFrame) -> Picture | None:
 
 
 def _spearman_of_faults(profile: pd.DataFrame) -> Picture | None:
-    table = correlations(
-        pd.concat([_forward(profile), profile[(profile["error"] == DRIFT) & (profile["phase"] == "fwd")]])
-    )
+    drift = profile[(profile["error"] == DRIFT) & (profile["phase"] == "fwd")]
+    table = correlations(pd.concat([_forward(profile), drift]))
     table = table[~table["error"].isin(list(PRECISIONS))].dropna(subset="rho")
     if table.empty:
         return None

@@ -72,9 +72,8 @@ def _verdict_parts(verdict: Verdict) -> Iterator[Part]:
 def _profile_parts(profile: pd.DataFrame) -> Iterator[Part]:
     losses, profile = profile.attrs.get("loss"), with_loss(profile.copy(deep=False), [])
     devices = ", ".join(map(str, profile["device"].unique()))
-    yield page.text(
-        f"{profile['layer'].nunique()} layers at {profile['step'].nunique()} steps, computed on {devices or '-'}."
-    )
+    layers, steps = profile["layer"].nunique(), profile["step"].nunique()
+    yield page.text(f"{layers} layers at {steps} steps, computed on {devices or '-'}.")
     if profile.empty:
         return
     if losses and (picture := loss_figure(losses, profile)).shows_a_course:

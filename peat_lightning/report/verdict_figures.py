@@ -17,9 +17,8 @@ _SHOWN_DECADES = 2
 def verdict_figures(verdict: Verdict) -> Iterator[Picture]:
     if verdict._error_maps:
         yield _error_maps(verdict)
-    if len(verdict.profile):
-        picture = _budget_by_module(verdict) if verdict.coverage.modules else _budget_by_layer(verdict)
-        yield from [picture] * (verdict.profile["layer"].nunique() > 1)
+    if verdict.profile["layer"].nunique() > 1:
+        yield _budget_used(verdict)
 
 
 def _error_maps(verdict: Verdict) -> Picture:
@@ -39,30 +38,18 @@ def _error_maps(verdict: Verdict) -> Picture:
     return Picture("error_map", "Map of the error", caption, figure)
 
 
-def _budget_by_layer(verdict: Verdict) -> Picture:
-    layers = list(verdict.profile["layer"].unique())
-    worst = verdict.profile.groupby(["output", "layer"], sort=False)["budget_used"].max()
+def _budget_used(verdict: Verdict) -> Picture:
+    """A colour for each class of a model's modules, or else for each result."""
+    series, layers = "op" if verdict.coverage.modules else "output", list(verdict.profile["layer"].unique())
+    worst = verdict.profile.groupby([series, "layer"], sort=False)["budget_used"].max()
     figure, axes = grid(1, 1, 4.2)
-    for output, used in worst.groupby("output", sort=False):
+    for name, used in worst.groupby(series, sort=False):
         x = [layers.index(layer) for _, layer in used.index]
-        axes[0, 0].plot(x, used, "o", markersize=marker_size(len(layers)), label=label(output))
+        axes[0, 0].plot(x, used, "o", markersize=marker_size(len(layers)), label=label(name))
     axes[0, 0].axhline(1, color="black", linewidth=1, label="the budget")
     log_scale(axes[0, 0], worst)
     axes[0, 0].set_ylabel("error / budget, worst element")
-    layer_axis(axes[0, 0], layers)
+    layer_axis(axes[0, 0], [layer or "the root" for layer in layers])
     legend(figure)
-    return Picture("budget_by_layer", "Budget used", "Each layer's worst element in the recorded calls.", figure)
-
-
-def _budget_by_module(verdict: Verdict) -> Picture:
-    worst = verdict.profile.groupby(["layer", "op"], sort=False)["budget_used"].max().reset_index()
-    figure, axes = grid(1, 1, 4.2)
-    for kind, rows in worst.groupby("op", sort=False):
-        axes[0, 0].plot(rows.index, rows["budget_used"], "o", markersize=marker_size(len(worst)), label=label(kind))
-    axes[0, 0].axhline(1, color="black", linewidth=1, label="the budget")
-    log_scale(axes[0, 0], worst["budget_used"])
-    axes[0, 0].set_ylabel("error / budget, worst element")
-    layer_axis(axes[0, 0], [layer or "the root" for layer in worst["layer"]])
-    legend(figure)
-    caption = "Each changed module's worst element, in the order in which the modules finish."
-    return Picture("budget_by_module", "Budget used along the model", caption, figure)
+    key = "budget_by_module" if verdict.coverage.modules else "budget_by_layer"
+    return Picture(key, "Budget used", "Each layer's worst element, in the order in which the layers ran.", figure)

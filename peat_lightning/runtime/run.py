@@ -6,6 +6,7 @@ A new trainer is a subclass of `Run` in `trainers/`, which tells each callback's
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from peat_lightning.support.messages import PeatError
+from peat_lightning.support.work import gathered
 
 Result = TypeVar("Result")
 
@@ -47,6 +49,7 @@ class Run(ABC):
     counts_epochs = shows_batches = True
     #: Which steps are observed by default, if not those that suit a long run.
     default_every: int | None = None
+    root_dir = "."
 
     @abstractmethod
     def scaler(self) -> Any:
@@ -59,13 +62,14 @@ class Run(ABC):
     def tensorboard(self) -> Any:
         """The SummaryWriter that the trainer logs its loss to, or None."""
 
-    @abstractmethod
     def own_log_dir(self) -> Path:
         """A new folder for a TensorBoard run, for when the trainer has none."""
+        folders = (Path(self.root_dir, "peat_logs", f"version_{index}").absolute() for index in count())
+        return next(folder for folder in folders if not folder.exists())
 
-    @abstractmethod
     def earlier_profile(self, file: str) -> Path | None:
-        """On a resume, the profile of that name from before the interruption."""
+        """On a resume into another log folder, the profile of that name from before the interruption."""
+        return None
 
     def retries(self, earlier: "Run") -> bool:
         return False
@@ -93,19 +97,7 @@ class Run(ABC):
             )
 
     def together(self, action: Callable[[], Result]) -> list[Result]:
-        """Run `action` on every process and wait for all. If one raises, all do, so that none is left waiting."""
-        if self.world_size == 1 or not dist.is_initialized():
-            return [action()]
-        outcome: tuple[Result | None, str | None]
-        try:
-            outcome = (action(), None)
-        except (PeatError, OSError) as error:
-            outcome = (None, str(error))
-        outcomes: list[Any] = [None] * self.world_size
-        dist.all_gather_object(outcomes, outcome)
-        if errors := [error for _, error in outcomes if error]:
-            raise PeatError(errors[0])
-        return [result for result, _ in outcomes]
+        return [action()] if self.world_size == 1 or not dist.is_initialized() else gathered(action)
 
 
 def refuse_flat_parameters(model: nn.Module, *others: object) -> None:

@@ -1,13 +1,15 @@
 """Torch's global flags that choose among kernels, and let some of them compute in a narrower format."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 
-from peat_lightning.support.torch_names import read_cudnn_tf32, write_cudnn_tf32
+from peat_lightning.support.torch_names import read_cudnn_tf32, without_autocast, without_libraries, write_cudnn_tf32
+
+_DENORMAL = 1e-40
 
 
 class Flag(NamedTuple):
@@ -93,6 +95,21 @@ def narrowing_flags(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
     if dtype == torch.float32:
         return dict(_narrowings_of_fp32(device))
     precision, names = _NARROW_SUMS.get(dtype, ("", [])) if device.type == "cuda" else ("", [])
-    return {
-        f"torch.backends.cuda.matmul.{n}": precision for n in names if getattr(torch.backends.cuda.matmul, n, False)
-    }
+    active = (name for name in names if getattr(torch.backends.cuda.matmul, name, False))
+    return {f"torch.backends.cuda.matmul.{name}": precision for name in active}
+
+
+@contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """No autocast, no TF32, no flushed denormals, and no convolution by a transform, which loses small elements."""
+    with without_autocast(), full_fp32(device), without_libraries("cudnn", "nnpack"), keeping_denormals():
+        yield
+
+
+@contextmanager
+def keeping_denormals() -> Iterator[None]:
+    with ExitStack() as restore:
+        if not torch.tensor(_DENORMAL, dtype=torch.float32, device="cpu").item():  # the flag cannot be read
+            torch.set_flush_denormal(False)
+            restore.callback(torch.set_flush_denormal, True)
+        yield

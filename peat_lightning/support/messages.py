@@ -52,6 +52,13 @@ def print_warnings() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_warnings(pattern: str = "") -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", pattern)
+        yield
+
+
 def listing(items: Iterable[object], most: int = 6) -> str:
     """`'a', 'b' and 3 more`. Quoting keeps a user's text on one line."""
     quoted = [repr(item) for item in items]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 Member = TypeVar("Member")
 
 
-def _same(value: Any) -> Any:
+def same(value: Any) -> Any:
     return value
 
 
@@ -40,7 +40,7 @@ class Override(Generic[Member]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy or a pickle made in mid-step gets the plain method, bound to the copy.
-        return (_same, (self.__wrapped__,)) if self.was_on_instance else (getattr, (self.owner, self.attribute))
+        return (same, (self.__wrapped__,)) if self.was_on_instance else (getattr, (self.owner, self.attribute))
 
 
 class After(Override[Callable[[], None]]):
@@ -55,8 +55,5 @@ class After(Override[Callable[[], None]]):
 
 def without_overrides(owner: object) -> dict[str, Any]:
     """The instance's attributes as they are when no callback is attached."""
-    return {
-        name: value.__wrapped__ if isinstance(value, Override) else value
-        for name, value in vars(owner).items()
-        if not isinstance(value, Override) or value.was_on_instance
-    }
+    own = ((n, value) for n, value in vars(owner).items() if not isinstance(value, Override) or value.was_on_instance)
+    return {name: value.__wrapped__ if isinstance(value, Override) else value for name, value in own}

@@ -32,11 +32,8 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
         return True
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    if (
-        (words := _as_words(first)) is not None
-        and (others := _as_words(second)) is not None
-        and torch.equal(words, others)
-    ):
+    words, others = _as_words(first), _as_words(second)
+    if words is not None and others is not None and torch.equal(words, others):
         return True
     if first.element_size() == 1:
         return torch.equal(first.view(torch.uint8), second.view(torch.uint8))

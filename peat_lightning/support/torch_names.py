@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -105,12 +106,8 @@ def without_checkpointing() -> Iterator[None]:
     def plainly(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
         return function(*args)
 
-    with (
-        patch.object(checkpoint.CheckpointFunction, "apply", plainly),
-        patch.object(
-            checkpoint, "_checkpoint_without_reentrant_generator", lambda *args, **kwargs: (_ for _ in [None])
-        ),
-    ):
+    once = patch.object(checkpoint, "_checkpoint_without_reentrant_generator", lambda *_, **__: (_ for _ in [None]))
+    with patch.object(checkpoint.CheckpointFunction, "apply", plainly), once:
         yield
 
 
@@ -120,10 +117,7 @@ def backward_pass_number() -> int:
 
 def running_modules() -> Iterator[torch.nn.Module]:
     """The modules that this thread is inside, the innermost first."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code is _MODULE_CALL:
-            yield frame.f_locals["self"]
+    return (frame.f_locals["self"] for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is _MODULE_CALL)
 
 
 @contextmanager
@@ -156,6 +150,21 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """Nothing is compiled under our modes, and the guard against it would import the compiler."""
         return False
+
+
+class OpLog(DispatchMode):
+    """Each op that ran, with its arguments and results. A tensor is there as its shape alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[OpOverload, list[Any], list[Any]]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        trees = (args, kwargs), result
+        given, made = ([x.shape if isinstance(x, Tensor) else x for x in tree_leaves(tree)] for tree in trees)
+        self.calls.append((op, given, made))
+        return result
 
 
 def as_written() -> AbstractContextManager[Any]:
@@ -230,6 +239,10 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
+def by_plain_name(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in named}
+
+
 #: The public switch refuses once torch's test utilities are imported.
 read_cudnn_tf32, write_cudnn_tf32 = torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32
 
@@ -237,7 +250,6 @@ read_cudnn_tf32, write_cudnn_tf32 = torch._C._get_cudnn_allow_tf32, torch._C._se
 def is_library_file(path: str) -> bool:
     """Whether code in it is torch's, NumPy's or Python's own, and so no user's."""
     libraries = (Path(torch.__file__).parent, Path(np.__file__).parent)
-    is_standard = Path(path).is_relative_to(Path(inspect.__file__).parent) and not any(
-        part.endswith("-packages") for part in Path(path).parts
-    )
+    is_installed = any(part.endswith("-packages") for part in Path(path).parts)
+    is_standard = Path(path).is_relative_to(Path(inspect.__file__).parent) and not is_installed
     return is_standard or path.startswith("<frozen") or any(map(Path(path).is_relative_to, libraries))

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from rich import progress as bars
+from rich.console import Console
 
 from peat_lightning.support.messages import PeatError, log, one_line
 
@@ -34,32 +36,40 @@ def choose_device(device: Device, recorded: str) -> torch.device:
     return probe.device
 
 
-def map_samples(
-    job: Callable[[Item], Result], items: Sequence[Item], progress: Progress, *, distributed: bool
-) -> list[Result]:
-    """The results in the items' order. If `distributed`, each process does a share, and each gets them all."""
-    if not distributed:
-        return _map(job, items, progress)
-    own, size = own_share(items, distributed=True), dist.get_world_size()
-    share: list[Result] | str
+class Work(NamedTuple):
+    progress: Progress = None
+    #: Whether each process of the default group does a share, and gets all the results.
+    distributed: bool = False
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        if self.distributed and not dist.is_initialized():
+            raise PeatError("distributed=True needs a process group; call torch.distributed.init_process_group first")
+        return items[dist.get_rank() :: dist.get_world_size()] if self.distributed else items
+
+    def each(self, items: Sequence[Item]) -> Iterator[Item]:
+        for done, item in enumerate(items, start=1):
+            yield item
+            if self.progress:
+                self.progress(done, len(items))
+
+    def map(self, job: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """The results in the items' order."""
+        results = map(job, self.each(self.share(items)))
+        shares = gathered(lambda: list(results)) if self.distributed else [list(results)]
+        return [shares[index % len(shares)][index // len(shares)] for index in range(len(items))]
+
+
+def gathered(action: Callable[[], Result]) -> list[Result]:
+    """Runs `action` on every process and waits for all. If one raises, all do, so that none is left waiting."""
+    outcomes: list[Any] = [None] * dist.get_world_size()
     try:
-        share = _map(job, own, progress)
-    except Exception as error:  # the other processes are waiting for this one's answer
-        share = one_line(error)
-    shares: list[Any] = [None] * size
-    dist.all_gather_object(shares, share)
-    if failures := [share for share in shares if isinstance(share, str)]:
+        outcome = action(), ""
+    except Exception as error:
+        outcome = None, one_line(error)  # type: ignore[assignment]
+    dist.all_gather_object(outcomes, outcome)
+    if failures := [failure for _, failure in outcomes if failure]:
         raise PeatError(failures[0])
-    return [shares[index % size][index // size] for index in range(len(items))]
-
-
-def _map(job: Callable[[Item], Result], items: Sequence[Item], progress: Progress) -> list[Result]:
-    results = []
-    for item in items:
-        results.append(job(item))
-        if progress:
-            progress(len(results), len(items))
-    return results
+    return [result for result, _ in outcomes]
 
 
 @contextmanager
@@ -73,9 +83,19 @@ def replaying(sample: object) -> Iterator[None]:
         raise PeatError(f"{sample} cannot be replayed ({one_line(error)}); leave that layer or step out") from error
 
 
-def own_share(items: Sequence[Item], *, distributed: bool) -> Sequence[Item]:
-    if not distributed:
-        return items
-    if not dist.is_initialized():
-        raise PeatError("distributed=True needs a process group; call torch.distributed.init_process_group first")
-    return items[dist.get_rank() :: dist.get_world_size()]
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    errors = Console(stderr=True)
+    columns = (*bars.Progress.get_default_columns(), bars.MofNCompleteColumn())
+    is_shown = errors.is_terminal and is_leader()
+    with bars.Progress(*columns, console=errors, transient=True, disable=not is_shown) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def is_distributed() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_leader() -> bool:
+    return not is_distributed() or os.environ["RANK"] == "0"

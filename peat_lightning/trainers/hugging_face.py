@@ -7,9 +7,11 @@ in for the trainer instance's `training_step`, and are attached to the model onl
 import copy
 import inspect
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from datetime import datetime
+from operator import length_hint
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
@@ -54,9 +56,7 @@ class HuggingFaceEvents(SessionOwner):
 
 def calling_trainer(state: Any) -> Any:
     """Events do not carry the trainer, but it is the caller."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        candidate = frame.f_locals.get("self")
+    for candidate in (frame.f_locals.get("self") for frame, _ in walk_stack(inspect.currentframe())):
         if hasattr(type(candidate), "training_step") and getattr(candidate, "state", None) is state:
             return candidate
     raise PeatError("on_train_begin was not called by a transformers.Trainer; pass the callback in its callbacks=")
@@ -76,7 +76,7 @@ class HuggingFaceRun(Run):
                 f"the Trainer would use nn.DataParallel on {args.n_gpu} GPUs, whose replicas cannot be intercepted; "
                 "launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
             )
-        batches = _length(loader)
+        batches = length_hint(loader)
         self._per_epoch = math.ceil(batches / args.gradient_accumulation_steps) if batches else None
         self.total_steps = state.max_steps
         self.total_epochs = math.ceil(state.max_steps / self._per_epoch) if self._per_epoch else None
@@ -143,13 +143,6 @@ class HuggingFaceRun(Run):
             modules = [base.__module__ for base in type(callback).__mro__]
             if any(m.startswith("transformers.integrations") for m in modules) and not hasattr(callback, "tb_writer"):
                 callback.on_log(trainer.args, state, trainer.control, model=self.model, logs=dict(scalars))
-
-
-def _length(loader: Sized) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
 
 
 class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):

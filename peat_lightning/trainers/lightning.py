@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +35,8 @@ class LightningEvents(SessionOwner, Callback):
             if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
                 self._mirror_lightning()
                 if isinstance(loss := outputs.get("loss") if isinstance(outputs, Mapping) else outputs, Tensor):
-                    session.show_loss(
-                        float(loss.detach().mean()) * trainer.accumulate_grad_batches, session.position.axis
-                    )
+                    mean = float(loss.detach().mean()) * trainer.accumulate_grad_batches
+                    session.show_loss(mean, session.position.axis)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._mirror_lightning()  # the last epoch's metrics are complete only now
@@ -89,7 +87,7 @@ class LightningRun(Run):
         self._trainer, self._saved_log_dirs = trainer, saved_log_dirs
         self._automatic = module.automatic_optimization
         self._mirrored: dict[str, Any] = {}
-        self.model, self.callbacks = module, trainer.callbacks
+        self.model, self.callbacks, self.root_dir = module, trainer.callbacks, trainer.default_root_dir
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
         self.first_step = trainer.global_step if self._automatic else self._batches.total.completed
         self.resumed = self.first_step > 0 or trainer.ckpt_path is not None
@@ -141,10 +139,6 @@ class LightningRun(Run):
 
     def tensorboard(self) -> Any:
         return next((logger.experiment for logger in self._trainer.loggers if _is_tensorboard(logger)), None)
-
-    def own_log_dir(self) -> Path:
-        folders = (Path(self._trainer.default_root_dir, "peat_logs", f"version_{index}") for index in count())
-        return next(folder for folder in folders if not folder.exists())
 
     def earlier_profile(self, file: str) -> Path | None:
         return next((path for folder in self._saved_log_dirs if (path := Path(folder, file)).is_file()), None)

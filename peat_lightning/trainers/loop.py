@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -75,9 +76,7 @@ class Handle:
     def log(self, **scalars: Any) -> None:
         """Puts numbers such as the loss into TensorBoard, on our step axis. Call it before or after the step ends."""
         try:
-            values = {
-                name: float(value.detach() if torch.is_tensor(value) else value) for name, value in scalars.items()
-            }
+            values = {name: float(x.detach() if torch.is_tensor(x) else x) for name, x in scalars.items()}
         except (TypeError, ValueError, RuntimeError) as error:
             raise PeatError(f"log takes one number for each name ({error})") from None
         self._loop.log(values)
@@ -186,8 +185,5 @@ def _on_step_end(optimizer: Any, scaler: Any, end_step: Callable[[], None]) -> C
 
 
 def _is_called_by_a_scaler() -> bool:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if isinstance(caller := frame.f_locals.get("self"), torch.amp.GradScaler) and caller.is_enabled():
-            return True
-    return False
+    callers = (frame.f_locals.get("self") for frame, _ in walk_stack(inspect.currentframe()))
+    return any(isinstance(caller, torch.amp.GradScaler) and caller.is_enabled() for caller in callers)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,6 @@ from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
 from peat_lightning.support.messages import PeatError, log
 from peat_lightning.trainers.loop_passes import Passes
-
-_LOG_ROOT = "peat_logs"
 
 
 class LoopRun(Run):
@@ -80,13 +77,6 @@ class LoopRun(Run):
         """With no `log_dir`, a callback's own folder is enough, into which it copies the value."""
         if (self._writer or self._log_dir or not elsewhere) and (writer := self.tensorboard()):
             writer.add_scalar(name, value, axis)
-
-    def own_log_dir(self) -> Path:
-        folders = (Path(_LOG_ROOT, f"version_{index}").absolute() for index in count())
-        return next(folder for folder in folders if not folder.exists())
-
-    def earlier_profile(self, file: str) -> Path | None:
-        return None  # only the same log_dir tells which run this one continues
 
     def close(self) -> None:
         if self._writer is not None:

@@ -8,13 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from peat_lightning.faults.fault import Fault
-from peat_lightning.faults.swap import Swap
+from peat_lightning.faults.fault import Fault, Swap
 from peat_lightning.ops.registry import choose_ops
 from peat_lightning.profiler.profile import to_frame, with_loss
 from peat_lightning.profiler.profile_files import beside, load_profile
 from peat_lightning.runtime.inject.strike_log import load_strikes, strikes_frame
-from peat_lightning.runtime.live.history import History
+from peat_lightning.runtime.live.live_logs import History
 from peat_lightning.runtime.live.live_session import LiveSession, LiveSettings
 from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.session import Origin, Session
@@ -54,12 +53,10 @@ class PEATCallback(TrainerCallback):
         ranks: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__(layers, op, every, ranks)
-        self._faults = _as_faults(faults)
         if golden is not None and not isinstance(golden, str | PathLike):
             raise PeatError(f"golden={golden!r} is not a recording; give a Recording or the path of its folder")
-        self._golden = None if golden is None else Path(golden).expanduser().absolute()
-        self._seed = require_integer("seed", seed, 0)
-        self._log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        recording, logs = (None if path is None else Path(path).expanduser().absolute() for path in (golden, log_dir))
+        self._settings = LiveSettings(_as_faults(faults), recording, require_integer("seed", seed, 0), logs)
         self._history = History()
         self._mailbox: TemporaryDirectory[str] | None = None
         self._parent_mailbox: str | None = None
@@ -94,22 +91,12 @@ class PEATCallback(TrainerCallback):
         return {**super().__getstate__(), "_mailbox": None, "_parent_mailbox": self._mailbox.name}
 
     def _open(self, run: Run, origin: Origin) -> Session:
-        for other in run.callbacks:
-            if isinstance(other, PlaybackRecorder) and self._golden and other.path.resolve() == self._golden.resolve():
+        for other in run.callbacks if (golden := self._settings.golden) else ():
+            if isinstance(other, PlaybackRecorder) and golden and other.path.resolve() == golden.resolve():
                 raise PeatError(f"golden={str(other.path)!r} is where this run records; record to another folder")
         ours = [other for other in run.callbacks if isinstance(other, PEATCallback)]
-        earlier = ours[: ours.index(self)]
-        settings = LiveSettings(
-            faults=self._faults,
-            earlier_faults=[fault for other in earlier for fault in other._faults],
-            layers=self._layers,
-            op=self._op,
-            golden=self._golden,
-            seed=self._seed,
-            log_dir=self._log_dir,
-            prefix=f"peat{len(earlier) + 1}" if earlier else "peat",
-        )
-        session = LiveSession(run, origin, self._every, self._ranks, settings, self._history)
+        settings = self._settings._replace(earlier=[other._settings.faults for other in ours[: ours.index(self)]])
+        session = LiveSession(run, origin, self._scope, settings, self._history)
         if session.logs and self._parent_mailbox and Path(self._parent_mailbox).is_dir():
             Path(self._parent_mailbox, f"{run.rank:06d}").write_text(str(session.logs.files.profile_path), "utf-8")
         return session

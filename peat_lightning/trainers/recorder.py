@@ -51,15 +51,4 @@ class PlaybackRecorder(TrainerCallback):
         for other in run.callbacks:
             if isinstance(other, PlaybackRecorder) and other is not self and other.path == self.path:
                 raise PeatError(f"two recorders would write to {str(self.path)!r}; give each a folder of its own")
-        return RecordingSession(
-            run,
-            origin,
-            self._every,
-            self._ranks,
-            folder=self.path,
-            layers=self._layers,
-            op=self._op,
-            max_bytes=self._max_bytes,
-            overwrite=self._overwrite,
-            results=self._results,
-        )
+        return RecordingSession(run, origin, self._scope, self.path, self._max_bytes, self._overwrite, self._results)

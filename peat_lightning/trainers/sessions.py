@@ -6,6 +6,7 @@ from typing import Any
 
 from peat_lightning.faults.fault import as_ranks
 from peat_lightning.ops.registry import choose_ops
+from peat_lightning.runtime.record.observing import Scope
 from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.schedule import Every, check_every
 from peat_lightning.runtime.session import Origin, Session
@@ -16,9 +17,7 @@ from peat_lightning.support.selection import Names, as_names
 class SessionOwner:
     def __init__(self, layers: Names, op: Names, every: Every, ranks: int | Sequence[int] | None) -> None:
         choose_ops(op)
-        self._layers, self._op = as_names("layers", layers), as_names("op", op)
-        self._every = check_every(every)
-        self._ranks = as_ranks(ranks) or (0,)
+        self._scope = Scope(as_names("layers", layers), as_names("op", op), check_every(every), as_ranks(ranks) or (0,))
         self._session: Session | None = None
         self._on_stop: Callable[[], None] | None = None
         self._origin = self._reached = Origin()

@@ -10,7 +10,7 @@ from peat_lightning.budgets.choice import expect
 from peat_lightning.budgets.expected import Expected
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.profiler.context import Row
-from peat_lightning.verdict.findings import Label
+from peat_lightning.verdict.findings import UNNAMED, Label
 
 
 class Breach(NamedTuple):
@@ -54,7 +54,7 @@ class Case:
     load: Callable[[], Call]
     run: Run
     allowance: Allowance = field(default_factory=Allowance)
-    label: Label = Label()  # noqa: RUF009
+    label: Label = UNNAMED
     reruns: Reruns = Reruns.ANY
     expect: Callable[[Call, Allowance], Expected] = expect
     #: Its columns in a profile, and a way to the results of plain FP32, whose error is the paper's unit.

@@ -9,16 +9,7 @@ import torch
 
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.faults.strike import PHASES
-from peat_lightning.verdict.findings import (
-    DEFAULT_FAMILIES,
-    GIVEN,
-    NOTE,
-    SEVERITIES,
-    Coverage,
-    Finding,
-    Label,
-    family_of,
-)
+from peat_lightning.verdict.findings import DEFAULT_FAMILIES, GIVEN, NOTE, SEVERITIES, Coverage, Finding, Label
 from peat_lightning.verdict.judge.ruling import NUMERICAL, Ruling
 from peat_lightning.verdict.verdict import Verdict
 
@@ -29,10 +20,8 @@ def conclude(
     """`others` are findings that belong to no one case."""
     ranked = [(finding, ruling) for ruling in rulings for finding in ruling.findings]
     ranked.sort(key=lambda pair: (pair[0].variation_id != GIVEN, pair[0].phase != "fwd", -pair[1].used_by(pair[0])))
-    findings, coverage = (
-        _distinct([*(finding for finding, _ in ranked), *others]),
-        _coverage(rulings, allowance, device),
-    )
+    findings = _distinct([*(finding for finding, _ in ranked), *others])
+    coverage = _coverage(rulings, allowance, device)
     if not coverage.elements and all(finding.severity == NOTE for finding in findings):
         findings.append(Label().finding("untested", "inconclusive", "no element was judged"))
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
@@ -78,10 +67,8 @@ def blind_findings(rulings: Sequence[Ruling]) -> Iterator[Finding]:
     total = Counter((r.label.layer, name) for r in rulings for name, blind in r.blind.items() if blind.is_total)
     first = {(ruling.label.layer, name): ruling for ruling in reversed(rulings) for name in reversed(ruling.blind)}
     for (layer, name), ruling in reversed(first.items()):
-        message = (
-            f"{name} is not judged {ruling.blind[name].place}, where rounding leaves the reference no digit, "
-            "as in a row that a huge mask hides whole"
-        )
+        message = f"{name} is not judged {ruling.blind[name].place}, where rounding leaves the reference no digit, "
+        message += "as in a row that a huge mask hides whole"
         severity = "inconclusive" if total[layer, name] >= calls[layer] else NOTE
         yield ruling.label.finding("blind", severity, message, ruling.phases[name], name)
 
@@ -155,7 +142,7 @@ def _hints(verdict: Verdict, rulings: Sequence[Ruling]) -> Iterator[str]:
         yield 'Triton\'s tl.dot uses TF32 unless it is given input_precision="ieee"'
     if faults and "bfloat16" in coverage.dtypes and os.environ.get("TRITON_INTERPRET") == "1":
         yield "Triton's interpreter truncates and miscomputes bfloat16 by itself; check float16 or float32 in it"
-    if faults and GIVEN not in (families := {family_of(finding.variation_id) for finding in faults}):
+    if faults and GIVEN not in (families := {finding.variation_id.partition(".")[0] for finding in faults}):
         rest = [family for family in DEFAULT_FAMILIES if family not in families]
         refuse = "have its forward pass assert that, or keep to" if any(f.phase == "fwd" for f in faults) else "keep to"
         yield f"if the kernel never promised such calls, {refuse} vary={rest or False!r}"

@@ -19,7 +19,7 @@ from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.torch_names import is_library_file
 from peat_lightning.verdict.case import Breach
-from peat_lightning.verdict.findings import Finding, Label
+from peat_lightning.verdict.findings import UNNAMED, Finding, Label
 
 Result = TypeVar("Result")
 
@@ -30,10 +30,9 @@ _HOME = str(Path(__file__).parents[1])
 _RAISE = dis.opmap["RAISE_VARARGS"]
 #: How a device says that it has no kernel for a call.
 _NO_KERNEL = re.compile(r"no (available )?kernel|not implemented for|not supported|unsupported|out of memory", re.I)
-_POISON = re.compile(
-    r"illegal (memory access|instruction|address)|device-side assert|misaligned address|launch failure|memory fault",
-    re.IGNORECASE,
-)
+_POISONS = ("illegal memory access", "illegal instruction", "illegal address", "misaligned address", "memory fault")
+_POISON = re.compile("|".join((*_POISONS, "device-side assert", "launch failure")), re.IGNORECASE)
+Again = Callable[[], object]
 
 
 class DeviceError(RuntimeError):
@@ -56,16 +55,13 @@ def _crash(label: Label, subject: str) -> Finding:
     return label.finding("crash", "fail", f"on {subject}")
 
 
-def breach_for(
-    error: BaseException, phase: str, device: torch.device, label: Label, subject: str, again: Callable[[], object]
-) -> Breach:
+def breach_for(error: BaseException, phase: str, on: torch.device, label: Label, subject: str, again: Again) -> Breach:
     """`again` repeats the run that raised."""
     text, where = one_line(error)[:300], "" if phase == "fwd" else " in the backward pass"
     if isinstance(error, SystemExit):
-        return Breach(
-            "crash", phase, None, f"it tried to end the process{where}, with code {error.code!r}, on {subject}"
-        )
-    if _POISON.search(str(error)) or not _still_works(device):
+        message = f"it tried to end the process{where}, with code {error.code!r}, on {subject}"
+        return Breach("crash", phase, None, message)
+    if _POISON.search(str(error)) or not _still_works(on):
         raise DeviceError(_crash(label, f"{subject}, the device failed{where}: {text}")) from error
     if "returned an invalid gradient" in text or "incorrect number of gradients" in text:
         return Breach("shape", phase, None, text)
@@ -92,7 +88,7 @@ def _root_cause(error: BaseException) -> BaseException:
     return _root_cause(error.__cause__) if is_wrapper and error.__cause__ and error.__cause__.__traceback__ else error
 
 
-def _is_deliberate(error: BaseException, again: Callable[[], object]) -> bool:
+def _is_deliberate(error: BaseException, again: Again) -> bool:
     """An `assert` or a `raise` of the kernel's own, or a device's clean refusal. Anything else is an accident."""
     last: Any = error.__traceback__
     while last.tb_next:
@@ -108,7 +104,7 @@ def _is_deliberate(error: BaseException, again: Callable[[], object]) -> bool:
     return bool(_NO_KERNEL.search(str(error))) or is_custom_op or _is_from_an_extension(again)
 
 
-def _is_from_an_extension(again: Callable[[], object]) -> bool:
+def _is_from_an_extension(again: Again) -> bool:
     """`TORCH_CHECK` in the user's C++ raises just as a shape mismatch in torch does. A profiler sees whose it was."""
     modules: list[str] = []
 
@@ -136,7 +132,7 @@ def _still_works(device: torch.device) -> bool:
         return False
 
 
-def supervised(subject: str, action: Callable[[], Result], label: Label | None = None) -> Result:
+def supervised(subject: str, action: Callable[[], Result], label: Label = UNNAMED) -> Result:
     """Runs `action` in a frame that is named for `subject`, so that the traceback of a crash or a hang says it."""
 
     def frame(action: Callable[[], Result]) -> Result:
@@ -150,7 +146,7 @@ def supervised(subject: str, action: Callable[[], Result], label: Label | None =
                 faulthandler.enable(sys.__stderr__)  # type: ignore[arg-type]
                 leaving.callback(faulthandler.disable)
         if tell := watchdog.get():
-            tell(_crash(label or Label(), subject))
+            tell(_crash(label, subject))
             leaving.callback(tell, None)
         return named(action)
 

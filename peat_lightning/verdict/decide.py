@@ -2,52 +2,42 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 
 import torch
 
 from peat_lightning.support.randomness import own_randomness
-from peat_lightning.support.work import Progress, map_samples, own_share
+from peat_lightning.support.work import Work
 from peat_lightning.verdict.case import Case
 from peat_lightning.verdict.conclude import conclude, untested_results
 from peat_lightning.verdict.examine import Examined, examine
 from peat_lightning.verdict.explain.explain import explain
 from peat_lightning.verdict.findings import SEVERITIES
 from peat_lightning.verdict.judge.ruling import Ruling
+from peat_lightning.verdict.printing import grouped
 from peat_lightning.verdict.verdict import Verdict
 
 #: Examines a given call's case, and whatever further cases follow from it.
 Follow = Callable[[Case], Iterable[Examined]]
 
 
-def decide(
-    name: str,
-    cases: Sequence[Case],
-    device: torch.device,
-    *,
-    backward: bool = False,
-    follow: Follow = lambda case: [examine(case)],
-    progress: Progress = None,
-    distributed: bool = False,
-) -> Verdict:
+def decide(name: str, cases: Sequence[Case], on: torch.device, backward: bool, work: Work, follow: Follow) -> Verdict:
     """With `backward`, a pass must have judged a gradient. A layer's cases stay together, in one process."""
-    by_layer: dict[str | None, list[Case]] = {}
-    for case in cases:
-        by_layer.setdefault(case.label.layer, []).append(case)
-    layers = list(by_layer.values())
-    total, done = sum(map(len, own_share(layers, distributed=distributed))), 0
+    layers = grouped(cases, lambda case: case.label.layer)
+    own = work.each([case for layer in work.share(layers) for case in layer])
 
-    def examined(layer: Sequence[Case]) -> Iterator[Examined]:
-        nonlocal done
-        for case in layer:
-            yield from follow(case)
-            done += 1
-            if progress:
-                progress(done, total)
+    def ruled(layer: Sequence[Case]) -> list[Ruling]:
+        return explained(examined for case in islice(own, len(layer)) for examined in follow(case))
 
-    with checking_on(device):
-        shares = map_samples(lambda layer: explained(examined(layer)), layers, None, distributed=distributed)
+    with checking_on(on):
+        shares = work._replace(progress=None).map(ruled, layers)
+    next(own, None)  # the last case is done too
     rulings = sorted((ruling for share in shares for ruling in share), key=lambda ruling: ruling.label.call)
-    return conclude(name, rulings, cases[0].allowance, device, untested_results(rulings, backward=backward))
+    return conclude(name, rulings, cases[0].allowance, on, untested_results(rulings, backward=backward))
+
+
+def alone(case: Case) -> list[Examined]:
+    return [examine(case)]
 
 
 def explained(layer: Iterable[Examined]) -> list[Ruling]:

@@ -70,9 +70,8 @@ def _ask_again(rerun: Rerun, ruling: Ruling, results: Results, expected: Expecte
     if not (names := [name for name in ruling.faults if is_narrow(ruling.measurements[name])]):
         return
     again = rerun.case.run(rerun.call, expected).results
-    fresh: dict[str, list[Measurement]] = {
-        name: [] for name in names if name in again and not are_apart(results[name], again[name], name, expected)
-    }
+    steady = (name for name in names if name in again and not are_apart(results[name], again[name], name, expected))
+    fresh: dict[str, list[Measurement]] = {name: [] for name in steady}
     for seed in range(1, FRESH_CALLS + 1):
         call = jittered(rerun.call, max(16 * expected.unit, 2.0**-12), seed)
         for name in [name for name, own in fresh.items() if _is_open(own)]:
@@ -99,12 +98,8 @@ def _profile_rows(case: Case, comparisons: Mapping[str, Comparison], ruling: Rul
     for name, measurement in ruling.measurements.items():
         scores, phase = comparisons[name].scores, ruling.phases[name]
         floor = _top10(as_real(golden[name]), comparisons[name].elements) if name in golden else 0.0
-        labels = {
-            "error": "kernel",
-            "phase": phase,
-            "output": name,
-            "relative": scores.top10 / floor if floor else math.nan,
-        }
+        relative = scores.top10 / floor if floor else math.nan
+        labels = {"error": "kernel", "phase": phase, "output": name, "relative": relative}
         scores = scores.divided(1 if phase == "fwd" else call.loss_scale)
         yield {**context, **labels, **scores._asdict(), "budget_used": measurement.used}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+Name = str | None
 NOTE = "note"
 #: From the worst down. The worst of a verdict's findings is its status.
 SEVERITIES = ("fail", "imprecise", "inconclusive", NOTE)
@@ -58,11 +59,12 @@ class Label(NamedTuple):
     def where(self) -> str:
         return "" if self.step is None else f", at step {self.step} of {self.layer!r}"
 
-    def finding(
-        self, kind: str, severity: str, message: str, phase: str | None = None, output: str | None = None
-    ) -> Finding:
+    def finding(self, kind: str, severity: str, message: str, phase: Name = None, output: Name = None) -> Finding:
         place = self.layer, phase, output, self.variation
         return Finding(kind, severity, *place, message, self.step, self.variation_id, self.call)
+
+
+UNNAMED = Label()
 
 
 @dataclass(frozen=True)

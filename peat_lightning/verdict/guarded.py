@@ -1,6 +1,5 @@
 """The kernel's own copies of its tensors, laid out so that a stray read or write shows."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from peat_lightning.support.messages import without_warnings
 from peat_lightning.support.tensors import span
 from peat_lightning.support.torch_names import set_deterministic
 
@@ -66,8 +66,7 @@ def poisoned_allocations() -> Iterator[None]:
     filled, flags.fill_uninitialized_memory = flags.fill_uninitialized_memory, True  # type: ignore[attr-defined]
     set_deterministic(True, warn_only=before[1] or not before[0])
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="(?s).*[Dd]eterministic")
+        with without_warnings("(?s).*[Dd]eterministic"):
             yield
     finally:
         set_deterministic(before[0], warn_only=before[1])

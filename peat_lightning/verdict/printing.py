@@ -1,7 +1,8 @@
 """The one printer. A verdict's text has one entry for each problem, however many layers and variations show it."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from peat_lightning.support.messages import listing
 from peat_lightning.support.names import printable
@@ -15,24 +16,16 @@ _STRICTNESS = {
 }
 
 
-def text_of(
-    status: str,
-    title: str,
-    findings: Sequence[Finding],
-    coverage: Coverage,
-    waivers: Sequence[str],
-    hints: Sequence[str],
-) -> str:
-    first = f"{status.upper()}  {title}"
+def text_of(verdict: Any) -> str:
+    findings, coverage, waivers, status = verdict.findings, verdict.coverage, verdict.waivers, verdict.status
+    first = f"{status.upper()}  {verdict.title}"
     if status == "pass":
         share = f"{'at most ' * coverage.is_upper_bound}{coverage.budget_used:.0%}"
         first += f": the worst element uses {share} of its rounding budget{_STRICTNESS[coverage.strict]}"
         first += f"; not judged: {', '.join(gaps)}" if (gaps := list(_gaps(findings, coverage))) else ""
-    lines = list(
-        _by_problem(findings, coverage) if coverage.modules is None else _by_module(findings, coverage.modules)
-    )
+    lines = [*(_by_problem(findings, coverage) if coverage.modules is None else _by_module(findings, coverage.modules))]
     lines += [f"it would pass with allow={list(waivers) if len(waivers) > 1 else waivers[0]!r}"] if waivers else []
-    lines += [*hints, *_untried(coverage.untried_variations), *[f"covered: {coverage}"] * bool(coverage.scope)]
+    lines += [*verdict.hints, *_untried(coverage.untried_variations), *[f"covered: {coverage}"] * bool(coverage.scope)]
     return "\n".join(map(printable, [first, *(f"  {line}" for line in lines)]))
 
 
@@ -50,10 +43,10 @@ def _gaps(findings: Sequence[Finding], coverage: Coverage) -> Iterator[str]:
     yield from coverage.left_out
 
 
-def _grouped(findings: Sequence[Finding], key: Callable[[Finding], Hashable]) -> list[list[Finding]]:
-    groups: dict[Hashable, list[Finding]] = {}
-    for finding in findings:
-        groups.setdefault(key(finding), []).append(finding)
+def grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:
+    groups: dict[Hashable, list[Any]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return list(groups.values())
 
 
@@ -63,7 +56,7 @@ def _some(names: Sequence[str], joint: str) -> str:
 
 
 def _by_problem(findings: Sequence[Finding], coverage: Coverage) -> Iterator[str]:
-    for group in _grouped(findings, lambda f: (f.severity, f.kind, f.phase, f.output)):
+    for group in grouped(findings, lambda f: (f.severity, f.kind, f.phase, f.output)):
         first, layers = group[0], list(dict.fromkeys(finding.layer for finding in group if finding.layer))
         variations = list(dict.fromkeys(f.variation for f in group if f.variation_id != GIVEN))
         line = "note: " * (first.severity == NOTE) + first.kind
@@ -81,11 +74,11 @@ def _by_module(findings: Sequence[Finding], classes: Mapping[str, str]) -> Itera
         pattern = finding.layer and re.sub(r"(?<![^.])\d+(?![^.])", "*", finding.layer)
         return pattern, classes.get(finding.layer or ""), finding.kind if finding.severity == NOTE else None
 
-    for group in _grouped(findings, place):
+    for group in grouped(findings, place):
         (pattern, kind, note), layers = place(group[0]), list(dict.fromkeys(finding.layer for finding in group))
         where = f"{(layers[0] if len(layers) == 1 else pattern) or 'the root'} ({kind})"
         where += f" in {len(layers)} modules, first {layers[0]}" if len(layers) > 1 else ""
-        first, *others = (own[0] for own in _grouped(group, lambda finding: (finding.kind, finding.output)))
+        first, *others = (own[0] for own in grouped(group, lambda finding: (finding.kind, finding.output)))
         where = "note: " * bool(note) + ("the whole" if pattern is None else where)
         yield f"{where}{', ' + first.output if first.output else ''}: {first.message}"
         yield from (f"    {other.output or 'also'}: {other.message}" for other in others[: _MOST_RESULTS - 1])

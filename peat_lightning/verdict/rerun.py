@@ -15,6 +15,8 @@ from peat_lightning.support.tensors import like, uniform_noise
 from peat_lightning.verdict.case import CannotJudge, Case, Reruns
 from peat_lightning.verdict.judge.measure import measure
 
+Ran = tuple[Tensor, Expected]
+
 
 class Rerun:
     def __init__(self, case: Case, call: Call | None = None) -> None:
@@ -22,9 +24,7 @@ class Rerun:
         #: The latest runs, which serve each of the call's results in turn.
         self._kept: dict[object, tuple[Results, Expected] | None] = {}
 
-    def on(
-        self, call: Call, name: str, allowance: Allowance | None = None, key: object = None
-    ) -> tuple[Tensor, Expected] | None:
+    def on(self, call: Call, name: str, allowance: Allowance | None = None, key: object = None) -> Ran | None:
         """Calls with one `key` are the same. None if the call cannot be judged, or gives no such result."""
         if key is None or key not in self._kept:
             self._kept = dict(list(self._kept.items())[-1:]) | {key: self._ran(call, allowance or self.case.allowance)}

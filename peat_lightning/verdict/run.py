@@ -18,7 +18,7 @@ from peat_lightning.support.tensors import same_bits
 from peat_lightning.support.torch_names import without_recompile_limit
 from peat_lightning.verdict.case import Breach, Outcome
 from peat_lightning.verdict.crashes import breach_for, supervised, synchronise
-from peat_lightning.verdict.findings import Label
+from peat_lightning.verdict.findings import UNNAMED, Label
 from peat_lightning.verdict.guarded import Guarded, poisoned_allocations
 
 Kernel = Callable[..., Any]
@@ -62,9 +62,8 @@ class Attempt:
         given = {name: _in_dtype(tensor, outputs[name].dtype) for name, tensor in self.call.grad_outputs.items()}
         incoming = {name: Guarded(tensor) for name, tensor in given.items()}
         self.is_in_backward = True
-        gradients = self._pass.backward(
-            {n: guarded.tensor for n, guarded in incoming.items()}, retain_graph=retain_graph
-        )
+        tensors = {name: guarded.tensor for name, guarded in incoming.items()}
+        gradients = self._pass.backward(tensors, retain_graph=retain_graph)
         synchronise(self.call.device)
         self.is_in_backward = False
         self._accept_gradients(gradients, has_graph=any(outputs[name].requires_grad for name in given))
@@ -91,9 +90,7 @@ class Attempt:
         expected, before = self.expected.outputs, len(self.outcome.breaches)
         if missing := [name for name in expected if name not in outputs]:
             kind = "None" if returned is None else f"a {type(returned).__name__}"
-            received = kind + (
-                f" that holds {listing(outputs)}" if outputs and not isinstance(returned, Tensor) else ""
-            )
+            received = kind + f" that holds {listing(outputs)}" * bool(outputs and not isinstance(returned, Tensor))
             self._breach("shape", missing[0], f"it returned {received} in place of {listing(expected)}")
         for name in (name for name in expected if name in outputs):
             output, form = outputs[name], self.expected.forms[name]
@@ -175,17 +172,11 @@ class Runner:
         self.known, self._last = {}, ({}, {})
 
     def run(
-        self,
-        call: Call,
-        expected: Expected,
-        label: Label | None = None,
-        *,
-        procedure: Procedure = once,
-        poison: bool = False,
+        self, call: Call, expected: Expected, label: Label = UNNAMED, procedure: Procedure = once, poison: bool = False
     ) -> Outcome:
         """With `poison`, `torch.empty` gives NaN."""
         with poisoned_allocations() if poison else nullcontext(), without_recompile_limit():
-            judged = self._attempt(call, expected, label or Label(), procedure, aliased=False)
+            judged = self._attempt(call, expected, label, procedure, aliased=False)
         outcome, outcome.flags = judged.outcome, narrowing_flags(call.device, expected.dtype)
         for name in overwritten(*self._last):
             message = f"the {name} of an earlier call changed when it ran again, so the two share a buffer"

@@ -108,7 +108,7 @@ class Verdict:
         return f"Verdict({self.status!r}, {self.op}, {len(self.findings)} findings)"
 
     def __str__(self) -> str:
-        return text_of(self.status, self.title, self.findings, self.coverage, self.waivers, self.hints)
+        return text_of(self)
 
 
 def asserting(check: Callable[Arguments, Verdict]) -> Callable[Arguments, Verdict]:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from peat_lightning.budgets.blocked_attention import Block, BlockedAttention, Totals
 from peat_lightning.budgets.budget import FP32_UNIT, Budget, Terms
-from peat_lightning.budgets.derived.fp32_range import held_by_fp32, scale_toward
-from peat_lightning.budgets.derived.rounding import Rounding
+from peat_lightning.budgets.derived.rounding import Rounding, held_by_fp32, scale_toward
 from peat_lightning.budgets.tiles import Cut
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import OUTPUT
@@ -122,9 +121,8 @@ class _AttentionBudget(BlockedAttention):
         d_errors.add_(d_probabilities.abs(), alpha=unit).mul_(probabilities)
         centred = d_probabilities.sub_((gradient * output).sum(-1, keepdim=True))
         d_scores = probabilities * centred
-        output_errors = (
-            forward.error_squares + (2 * unit * output).square() + (rounding.step + forward.underflow).square()
-        )
+        output_errors = forward.error_squares + (2 * unit * output).square()
+        output_errors += (rounding.step + forward.underflow).square()
         offset_error = ((gradient.square() * output_errors).sum(-1, keepdim=True) + _row_roots(d_errors) ** 2).sqrt()
         sizes, squares, centred = d_scores.abs(), d_scores.square(), centred.abs_()
         if lost is not None:

@@ -138,13 +138,9 @@ class DerivedExpected(Expected):
 
     def _rounding(self) -> Rounding:
         call, allowance = self.call, self.allowance
-        formats = [
-            torch.finfo(dtype) for dtype in call.dtypes if dtype.itemsize > 1
-        ]  # an FP8 operand is exact as given
-        transformed, step = (
-            "winograd" in allowance.allow,
-            max(own.smallest_normal * own.eps for own in formats or [torch.finfo(self.dtype)]),
-        )
+        formats = [torch.finfo(dtype) for dtype in call.dtypes if dtype.itemsize > 1]  # FP8 is exact as given
+        step = max(own.smallest_normal * own.eps for own in formats or [torch.finfo(self.dtype)])
+        transformed = "winograd" in allowance.allow
         if self.allowed_unit:
             step = max(step, PRECISIONS[allowance.precision or ""].step)
             return Rounding(self.allowed_unit, step, self.allowed_unit, transformed, scaled_step=self.scaled_step)

@@ -137,9 +137,8 @@ class _NormBudget:
             offset_size, projection_size = offset.value.abs(), projection.value.abs()
             summation += offset.error + self.rstd_error * offset_size + size * projection_error
             held += 4 * unit * (offset_size + offset.root) + projection_size * self.normalised_error
-            held += size * (
-                4 * unit * (projection_size + projection.root) + offset_size * self.shift + self.rounding.step
-            )
+            in_projection = 4 * unit * (projection_size + projection.root) + offset_size * self.shift
+            held += size * (in_projection + self.rounding.step)
             terms += offset_size + offset.root + size * (projection_size + projection.root)
         limit = self.rstd * (held + summation + 3 * unit * g.abs())
         return limit, self.rstd * summation, self.rstd * terms

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from peat_lightning.budgets.answer import answer
 from peat_lightning.budgets.budget import Budget, Terms
-from peat_lightning.budgets.derived.fp32_range import held_by_fp32, scale_toward
-from peat_lightning.budgets.derived.rounding import Rounding
+from peat_lightning.budgets.derived.rounding import Rounding, held_by_fp32, scale_toward
 from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import OUTPUT
@@ -59,9 +58,8 @@ def _sizes(call: Call) -> tuple[Results, Results]:
 def _sizes_in_fp32(call: Call, answers: Results) -> tuple[Results, Results] | None:
     """None if FP32's range does not hold them."""
     scale = scale_toward(_GRADIENT_SIZE, call.grad_output)
-    absolute, squares = _sizes(
-        call.but(grad_outputs={n: t * scale for n, t in call.grad_outputs.items()}).to(torch.float32)
-    )
+    scaled = call.but(grad_outputs={name: tensor * scale for name, tensor in call.grad_outputs.items()})
+    absolute, squares = _sizes(scaled.to(torch.float32))
     if not all(held_by_fp32(squares[name], answers[name]) for name in answers):
         return None
     for sums, factor in ((absolute, 1 / scale), (squares, 1 / scale**2)):

@@ -1,7 +1,7 @@
 """How each built-in op rounds, a tile at a time. An op that is not listed here gets the replayed budget."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from peat_lightning.budgets.derived.attention import attention_cuts, attention_t
 from peat_lightning.budgets.derived.norms import norm_terms
 from peat_lightning.budgets.derived.products import product_terms
 from peat_lightning.budgets.derived.rounding import Rounding
-from peat_lightning.budgets.plain_arithmetic import plain_arithmetic
 from peat_lightning.budgets.tiles import Cut, Grid, tile_size
 from peat_lightning.ops.builtin.attention import Attention
 from peat_lightning.ops.builtin.conv import Conv
@@ -22,16 +21,12 @@ from peat_lightning.ops.builtin.norm import Norm
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import OUTPUT, Op
 from peat_lightning.ops.running import run
+from peat_lightning.support.flags import plain_arithmetic
 from peat_lightning.support.tensors import fp64_device
 
 #: From a tile of a call in FP64, and the whole call, to the terms of each of its results.
 Derivation = Callable[[Call, Call, Rounding], dict[str, Terms]]
-_DERIVATIONS: Mapping[type, Derivation] = {
-    Linear: product_terms,
-    Conv: product_terms,
-    Norm: norm_terms,
-    Attention: attention_terms,
-}
+_DERIVATIONS = {Linear: product_terms, Conv: product_terms, Norm: norm_terms, Attention: attention_terms}
 
 
 def derivation_for(op: Op) -> Derivation | None:

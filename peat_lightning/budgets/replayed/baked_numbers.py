@@ -40,12 +40,9 @@ class BakedNumbers:
         for number in dict.fromkeys(filter(self._is_computed, leaves(float, call.arguments))):
             arguments = mapped(partial(_nudged, number), float, call.arguments)
             nudged, plain = evaluate_draws(replace(call, arguments=arguments), operands), evaluate_draws(call, operands)
-            values = [
-                value + ((high - low) / _NUDGES[value.dtype]).nan_to_num_(0.0, 0.0, 0.0) * self._error(number, value)
-                if value.is_floating_point()
-                else value
-                for value, high, low in zip(values, nudged, plain, strict=True)
-            ]
+            for index in (index for index, value in enumerate(values) if value.is_floating_point()):
+                slope = ((nudged[index] - plain[index]) / _NUDGES[values[index].dtype]).nan_to_num_(0.0, 0.0, 0.0)
+                values[index] = values[index] + slope * self._error(number, values[index])
         return values
 
     def _is_computed(self, number: float) -> bool:

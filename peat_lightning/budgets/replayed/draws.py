@@ -13,7 +13,6 @@ from peat_lightning.budgets.replayed.survey import Survey
 from peat_lightning.budgets.replayed.tally import Tally
 from peat_lightning.budgets.room import require_room
 from peat_lightning.budgets.taped.calls import Kind, kind_of
-from peat_lightning.budgets.taped.memory import real
 from peat_lightning.budgets.taped.program import Program
 from peat_lightning.budgets.taped.replay import Exact, undisturbed
 from peat_lightning.budgets.taped.tape import UNWRITTEN, Tape, Unreplayable
@@ -35,24 +34,13 @@ _FAINT, _FAINT_DRAWS = 2.0**-12, 4
 class Replayed:
     """Calls `run` once. It returns named tensors: outputs, gradients, and arguments that were changed in place."""
 
-    def __init__(
-        self,
-        run: Callable[[], dict[str, Tensor]],
-        *,
-        dtype: torch.dtype,
-        strict: bool = False,
-        allowed_unit: float = 0.0,
-        flush_denormals: bool = False,
-        backward_stable: bool = False,
-        scaled_step: float = 0.0,
-        seed: int = 0,
-    ) -> None:
-        self._formats = Formats(dtype, strict, allowed_unit, flush_denormals, backward_stable, scaled_step)
+    def __init__(self, run: Callable[[], dict[str, Tensor]], formats: Formats, seed: int = 0) -> None:
+        self._formats, dtype = formats, formats.dtype
         self.nominal, self._program = _taped(run, dtype)
         self.untaped, self._seed = self._program.untaped, seed
         places = list(self._program.places())
         self._device = next((place.device for place in places if place.device.type != "cpu"), torch.device("cpu"))
-        is_wide = dtype == torch.float64 or any(real(place.dtype) == torch.float64 for place in places)
+        is_wide = dtype == torch.float64 or any(place.dtype.to_real() == torch.float64 for place in places)
         self._is_large = max(self._program.sizes(), default=0) >= _LARGE
         self._dtype = torch.float32 if self._is_large and not is_wide else torch.float64
         results = sum(place.size for place in self._program.results.values())

@@ -9,13 +9,13 @@ from torch import Tensor
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.budgets.budget import Budget
 from peat_lightning.budgets.expected import Expected
-from peat_lightning.budgets.plain_arithmetic import keeping_denormals
 from peat_lightning.budgets.replayed.draws import Replayed
+from peat_lightning.budgets.replayed.formats import Formats
 from peat_lightning.budgets.replayed.running_sums import floors
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.dry_run import dry_run
 from peat_lightning.ops.running import Pass, under_autocast
-from peat_lightning.support.flags import full_fp32
+from peat_lightning.support.flags import full_fp32, keeping_denormals
 from peat_lightning.support.tensors import like
 
 
@@ -29,16 +29,9 @@ class ReplayedExpected(Expected):
             self.updated = list(ran.updated)
             del ran
             copies = call.map(lambda tensor: like(tensor, tensor))
-            self._replayed = Replayed(
-                lambda: self._run(copies),
-                dtype=self.dtype,
-                strict=allowance.strict,
-                allowed_unit=self.allowed_unit,
-                scaled_step=self.scaled_step,
-                flush_denormals="flush_denormals" in allowance.allow,
-                backward_stable=allowance.backward_stable,
-                seed=allowance.seed,
-            )
+            waived = self.allowed_unit, "flush_denormals" in allowance.allow, allowance.backward_stable
+            formats = Formats(self.dtype, allowance.strict, *waived, self.scaled_step)
+            self._replayed = Replayed(lambda: self._run(copies), formats, allowance.seed)
         if call.op.shares_globals:
             self._replayed.copy_constants(but=[*copies.tensors.values(), *copies.grad_outputs.values()])
         self.untaped = self._replayed.untaped

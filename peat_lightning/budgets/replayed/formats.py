@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from peat_lightning.budgets.budget import FP32_UNIT
-from peat_lightning.budgets.taped.memory import real, unit_of
+from peat_lightning.budgets.taped.memory import unit_of
 
 #: Under a waiver, smaller tensors are statistics, which no kernel holds in less than bf16.
 _STATISTIC_SIZE, _STATISTIC_UNIT = 256, 2.0**-8
@@ -37,7 +37,7 @@ class Formats:
         return self.allowed_unit == unit_of(self.dtype)
 
     def held_in(self, dtype: torch.dtype) -> torch.dtype:
-        return real(dtype) if real(dtype).itemsize == 2 and not self.strict else torch.float32
+        return dtype.to_real() if dtype.to_real().itemsize == 2 and not self.strict else torch.float32
 
     def step(self, dtype: torch.dtype) -> float:
         info = torch.finfo(dtype)

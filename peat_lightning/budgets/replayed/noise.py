@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from peat_lightning.budgets.taped.memory import real
 from peat_lightning.support.randomness import own_generator
 
 _LEAST_SLACK, _MOST_SLACK = 2**12, 2**19
@@ -36,10 +35,8 @@ class Noise:
             noise = torch.complex(noise, self._cut(values, None))
         if not isinstance(spread, Tensor):
             return values.add(noise, alpha=spread)
-        spread = spread.to(real(values.dtype))
-        return (
-            values.addcmul_(noise, spread) if in_place and len(values) == self.draws else values.addcmul(noise, spread)
-        )
+        spread = spread.to(values.dtype.to_real())
+        return (values.addcmul_ if in_place and len(values) == self.draws else values.addcmul)(noise, spread)
 
     def per_draw(self, like: Tensor) -> Tensor:
         """One number for each draw, shaped to multiply `like`."""

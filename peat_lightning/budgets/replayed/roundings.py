@@ -11,7 +11,7 @@ from peat_lightning.budgets.replayed.noise import Noise
 from peat_lightning.budgets.replayed.survey import Survey
 from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Place, is_fp8, rounds, unit_of
-from peat_lightning.budgets.taped.replay import evaluate_draws
+from peat_lightning.budgets.taped.replay import Exact, evaluate_draws
 from peat_lightning.ops.in_range import InRange
 
 #: A rare flip of a decision moves a result far. With the error magnified, every draw has a fair chance to show it.
@@ -21,10 +21,8 @@ _TIES = {torch.float64: 2.0**-36, torch.float32: 2.0**-23}
 _NOISE_LEFT_IN_FP32 = 0.93
 
 
-class Rounded:
+class Rounded(Exact):
     """One batch of draws."""
-
-    sees_exact_casts = False
 
     def __init__(self, survey: Survey, noise: Noise, outermost: set[int]) -> None:
         self._survey, self._formats, self._noise, self._outermost = survey, survey.formats, noise, outermost

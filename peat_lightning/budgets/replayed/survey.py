@@ -10,7 +10,7 @@ from peat_lightning.budgets.budget import FP32_UNIT, root_mean_square
 from peat_lightning.budgets.replayed.formats import Formats
 from peat_lightning.budgets.replayed.nested_sums import NestedSums
 from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
-from peat_lightning.budgets.taped.memory import rounds, unit_of
+from peat_lightning.budgets.taped.memory import Tensors, rounds, unit_of
 from peat_lightning.budgets.taped.pieces import on_changed
 from peat_lightning.budgets.taped.replay import Exact, evaluate
 
@@ -47,7 +47,7 @@ class Survey(Exact):
             self.decided_on[index] = [operand.clone() for operand in operands]
         elif call.inexact and kind in (Kind.SUM, Kind.PRODUCT):
             roots = [square.sqrt_() for square in _on(call, operands, _squared)]
-            self.spreads[index] = self._sum_spreads(call, operands, values, roots)
+            self.spreads[index] = self._spreads(call, operands, values, roots)
         elif call.inexact and kind is Kind.OPAQUE:
             self.spreads[index] = [self._opaque_spread(value) for value in values]
         if (inner := self._nested.inner_terms(call, operands, roots)) is not None and call.inexact:
@@ -62,9 +62,7 @@ class Survey(Exact):
                 self.terms[place.storage] = max(carried, root_mean_square(roots[position])) if roots else carried
         return values
 
-    def _sum_spreads(
-        self, call: TapedCall, operands: list[Tensor], values: list[Tensor], roots: list[Tensor]
-    ) -> list[Tensor]:
+    def _spreads(self, call: TapedCall, operands: Tensors, values: Tensors, roots: Tensors) -> Tensors:
         plain = call.name in ("mm", "bmm")
         counts = [roots[0].new_tensor(operands[0].shape[-1])] if plain else _on(call, operands, torch.ones_like)
         spreads = []
@@ -98,7 +96,6 @@ def _squared(values: Tensor) -> Tensor:
 
 
 def _on(call: TapedCall, operands: list[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    values = on_changed(
-        call, operands, lambda x: change(x).to(x.dtype) if rounds(x.dtype) else x, partial(evaluate, call)
-    )
+    run = partial(evaluate, call)
+    values = on_changed(call, operands, lambda x: change(x).to(x.dtype) if rounds(x.dtype) else x, run)
     return [value.abs().double() for value in values]

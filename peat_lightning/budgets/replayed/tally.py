@@ -7,7 +7,7 @@ from torch import Tensor
 
 from peat_lightning.budgets.budget import Budget, Draws, allowed_drift, root_mean_square, slope_weights, witnesses
 from peat_lightning.budgets.replayed.formats import Formats
-from peat_lightning.budgets.taped.memory import real, rounds, unit_of
+from peat_lightning.budgets.taped.memory import rounds, unit_of
 from peat_lightning.budgets.thresholds import FIRST_DRAWS, MARGIN
 from peat_lightning.budgets.tiles import blocks, tile_size
 
@@ -25,7 +25,7 @@ class Tally:
         dtype, and keeps one number for each element.
         """
         self._terms = terms if math.isfinite(terms) else 0.0
-        self._answer, self._dtype, self._formats = answer, real(dtype), formats
+        self._answer, self._dtype, self._formats = answer, dtype.to_real(), formats
         self._roots = torch.zeros(answer.shape, device=answer.device)
         self._huge, self._size = _HUGE[self._roots.dtype], root_mean_square(self._sizes())
         self._count = 0
@@ -46,11 +46,8 @@ class Tally:
     def deviation(self, least_count: int = FIRST_DRAWS) -> Tensor:
         """The draws that are still missing count as zeros, so it is never more than it will be."""
         deviation = (self._roots / math.sqrt(max(self._count, least_count))).clamp_(max=self._huge)
-        return (
-            deviation
-            if math.isfinite(float(self._answer.sum()))
-            else deviation.masked_fill_(~self._answer.isfinite(), 0)
-        )
+        is_finite = math.isfinite(float(self._answer.sum()))
+        return deviation if is_finite else deviation.masked_fill_(~self._answer.isfinite(), 0)
 
     def _deviations(self, rows: Tensor, answer: Tensor) -> Tensor:
         return (rows.double() - answer).nan_to_num_(0.0).clamp_(-self._huge, self._huge)
@@ -74,13 +71,9 @@ class Tally:
         drift = allowed_drift(formats.allowed_unit, unit_of(formats.dtype))
         missing = self._answer.new_zeros(max(FIRST_DRAWS - self._count, 0), len(self._picks))
         draws = Draws(self._picks, limit.take(self._picks).double(), torch.cat([*self._witnessed, missing]))
-        return Budget(
-            limit,
-            summation=self._sizes().mul_(shrinkage).add_(limit, alpha=formats.working_unit / formats.unit).to(coarse),
-            scale=self.deviation().div_(2 * formats.unit).clamp_(min=self._sizes()).to(coarse),
-            draws=draws,
-            drift=drift and drift + shrinkage,
-        )
+        summation = self._sizes().mul_(shrinkage).add_(limit, alpha=formats.working_unit / formats.unit).to(coarse)
+        scale = self.deviation().div_(2 * formats.unit).clamp_(min=self._sizes()).to(coarse)
+        return Budget(limit, summation, scale, draws=draws, drift=drift and drift + shrinkage)
 
     def may_be_swamped(self, limit: Tensor) -> bool:
         return 128 * int(self._outweighs(limit).count_nonzero()) > limit.numel()

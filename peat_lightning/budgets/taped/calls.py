@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.budget import FP32_UNIT, root_mean_square
-from peat_lightning.budgets.taped.memory import Place, is_fp8, leaves, mapped, real, rounds, unit_of, working
+from peat_lightning.budgets.taped.memory import Place, is_fp8, leaves, mapped, rounds, unit_of, working
 from peat_lightning.budgets.tiles import blocks, tile_size
 from peat_lightning.support.torch_names import OpOverload, name_of
 
@@ -41,23 +41,8 @@ _NAMES = {
 #: They decide, though their results are floats.
 _STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "floor_divide", "heaviside"])
 #: Common ops that only move values. To know them saves time, and an op that is missing here is simply measured.
-_MOVES = frozenset(
-    [
-        "clone",
-        "stack",
-        "neg",
-        "zeros",
-        "zeros_like",
-        "new_zeros",
-        "select_backward",
-        "slice_backward",
-        "gather",
-        "index_select",
-        "embedding",
-        "amax",
-        "amin",
-    ]
-)
+_MOVES = """clone copy_ stack neg zeros zeros_like new_zeros select_backward slice_backward gather index_select
+    embedding amax amin""".split()  # noqa: SIM905
 _SAMPLED = 1024
 _GROSS = 2.0**-14
 
@@ -121,9 +106,8 @@ class TapedCall:
         """Its outputs for these operands, which it leaves as they are. Floats are made in the working dtype."""
         operands = [x.clone() if i in self.written else x for i, x in enumerate(operands)]
         following = iter(operands)
-        args, kwargs = mapped(
-            lambda x: next(following) if isinstance(x, Place) else working(x), Place | torch.dtype, self.arguments
-        )
+        arguments = mapped(working, torch.dtype, self.arguments)
+        args, kwargs = mapped(lambda _: next(following), Place, arguments)
         returns = leaves(Tensor, self.op(*args, **kwargs))
         return [operands[i] for i in self.written] + [returns[i] for i in self.returned]
 
@@ -132,7 +116,7 @@ def only_moves(op: OpOverload, inputs: list[Tensor], kwargs: dict[str, Any]) -> 
     dtypes = {tensor.dtype for tensor in inputs}
     if name_of(op) == "_to_copy":
         return kwargs.get("dtype") == torch.float32 and dtypes <= {torch.bfloat16, torch.float16, torch.float32}
-    return len(dtypes) <= 1 and (name_of(op) in _MOVES or name_of(op) == "copy_")
+    return len(dtypes) <= 1 and name_of(op) in _MOVES
 
 
 def loss_of(op: OpOverload, result: Tensor, exact: Tensor) -> Loss | None:
@@ -144,8 +128,8 @@ def loss_of(op: OpOverload, result: Tensor, exact: Tensor) -> Loss | None:
     if result.numel() > 4 * (most := tile_size(result.device)) and kind_of(op) not in (Kind.OPAQUE, Kind.FUNCTION):
         losses = [loss for where in blocks(result.shape, most) if (loss := loss_of(op, result[where], exact[where]))]
         return Loss(any(loss.underflows for loss in losses), max(loss.shared for loss in losses)) if losses else None
-    dtype = torch.float32 if real(result.dtype) == torch.float64 else real(result.dtype)
-    if dtype != real(result.dtype):
+    dtype = torch.float32 if result.dtype.to_real() == torch.float64 else result.dtype.to_real()
+    if dtype != result.dtype.to_real():
         result = exact.to(torch.complex64 if exact.is_complex() else dtype)
     error = result.to(exact.dtype) - exact
     sizes = error.abs().nan_to_num_(0.0, 0.0)

@@ -9,16 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.support.torch_names import (
-    OpOverload,
-    call_generic_kernel,
-    name_of,
-    parameters_of,
-    torch_decompositions,
-    written_parameters,
-)
+from peat_lightning.support import torch_names
+from peat_lightning.support.torch_names import OpOverload, name_of, parameters_of, written_parameters
 
 aten = torch.ops.aten
+Dims = list[int] | None
 
 #: Fused ops that torch's core set leaves whole. An older torch may lack some.
 _FUSED = """
@@ -44,7 +39,7 @@ def decomposition(op: OpOverload) -> Callable[..., Any]:
     if op in _table():
         return _table()[op]
     if name_of(op).startswith("_foreach_"):
-        return partial(call_generic_kernel, op)
+        return partial(torch_names.call_generic_kernel, op)
     if pure := _out_of_place(op):
         return lambda target, *args, **kwargs: target.copy_(pure(target, *args, **kwargs))
     return op.decompose
@@ -52,13 +47,10 @@ def decomposition(op: OpOverload) -> Callable[..., Any]:
 
 @cache
 def _table() -> dict[OpOverload, Callable[..., Any]]:
-    theirs = torch_decompositions(getattr(aten, name) for name in _FUSED.split() if hasattr(aten, name))
+    theirs = torch_names.torch_decompositions(getattr(aten, name) for name in _FUSED.split() if hasattr(aten, name))
     whole = set(_WHOLE.split())
-    kept = {
-        op: function
-        for op, function in theirs.items()
-        if isinstance(op, OpOverload) and name_of(op) not in whole and not op.is_view and not _out_of_place(op)
-    }
+    ops = (op for op in theirs if isinstance(op, OpOverload) and name_of(op) not in whole)
+    kept = {op: theirs[op] for op in ops if not op.is_view and not _out_of_place(op)}
     return kept | {
         aten._efficientzerotensor.default: torch.zeros,  # it has no storage, and reading it crashes
         aten.mean.default: _mean,
@@ -97,15 +89,11 @@ def _count(x: Tensor, dim: list[int] | None) -> int:
     return math.prod(x.shape[axis] for axis in dim) if dim and x.dim() else x.numel()
 
 
-def _mean(
-    x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Tensor:
+def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     return (_computed(x).sum(dim, keepdim) / _count(x, dim)).to(dtype or x.dtype)
 
 
-def _var_mean(
-    x: Tensor, dim: list[int] | None = None, *, correction: float | None = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
+def _var_mean(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
     mean = _computed(x).mean(dim, True)
     freedom = max(_count(x, dim) - (1 if correction is None else correction), 0)
     variance = (x - mean).abs().square().sum(dim, keepdim) / freedom
@@ -135,9 +123,7 @@ def _softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torc
     return ((grad - (grad * probabilities).sum(dim, True)) * probabilities).to(dtype).contiguous()
 
 
-def _grouped_mm(
-    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
-) -> Any:
+def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     """The experts' product, which has no FP64 kernel. `offs` divides a's rows, b's columns, or the sum between them."""
     if bias is not None or out_dtype not in (None, a.dtype):
         return NotImplemented
@@ -201,7 +187,5 @@ def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumula
     return aten.index_put(x, _positions(indices), values, accumulate)
 
 
-def _index_put_in_place(
-    x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
-) -> Tensor:
+def _index_put_in_place(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
     return x.copy_(aten.index_put(x, indices, values, accumulate))

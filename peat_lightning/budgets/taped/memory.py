@@ -10,6 +10,8 @@ from torch import Tensor
 
 from peat_lightning.support.torch_names import negated_view
 
+Tensors = list[Tensor]
+
 
 class Place(NamedTuple):
     """Where a tensor of the reference's run lay."""
@@ -32,10 +34,6 @@ class Place(NamedTuple):
 
 def rounds(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
-
-
-def real(dtype: torch.dtype) -> torch.dtype:
-    return dtype.to_real() if dtype.is_complex else dtype
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -121,10 +119,10 @@ class Memory:
             if stride == 0 and target.shape[axis] > 1:
                 target, value = target.narrow(axis, 0, 1), value.narrow(axis, 0, 1)
         target.copy_(value)
-        self.load(place.storage, rows, real(place.dtype))
+        self.load(place.storage, rows, place.dtype.to_real())
 
     def _rows(self, place: Place) -> Tensor:
-        dtype = real(place.dtype)
+        dtype = place.dtype.to_real()
         length = place.room // dtype.itemsize
         if place.storage not in self._buffers:
             return torch.zeros(1, length, dtype=working(dtype), device=place.device)

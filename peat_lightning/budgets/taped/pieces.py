@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.taped.calls import TapedCall
-from peat_lightning.budgets.taped.memory import Place, mapped
+from peat_lightning.budgets.taped.memory import Place, Tensors, mapped
 from peat_lightning.budgets.tiles import Cut, Grid, Where, blocks, tile_size
 
 _ELEMENTWISE = ("_to_copy", "copy_", "clone", "zeros_like", "ones_like", "full_like")
@@ -33,9 +33,7 @@ def pieces_of(call: TapedCall) -> Iterator[tuple[TapedCall, list[Where] | None]]
         yield replace(call, arguments=arguments, inputs=inputs, outputs=[output], whole=call), wheres
 
 
-def on_changed(
-    call: TapedCall, operands: list[Tensor], change: Callable[[Tensor], Tensor], run: Callable[..., list[Tensor]]
-) -> list[Tensor]:
+def on_changed(call: TapedCall, operands: Tensors, change: Callable[[Tensor], Tensor], run: Callable) -> Tensors:
     """`run` on the changed operands. Those of a long matrix product are changed a stretch of its sum at a time."""
     largest, most = max((operand.numel() for operand in operands), default=0), 4 * tile_size(call.outputs[0].device)
     if call.name not in _MATRIX_PRODUCTS or largest <= most:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Place, is_fp8, view_of, wide, working
-from peat_lightning.budgets.taped.replay import Arithmetic
+from peat_lightning.budgets.taped.replay import Exact
 from peat_lightning.budgets.taped.tape import LARGE_STORAGE, Tape
 from peat_lightning.support.torch_names import storage_address
 
@@ -55,7 +55,7 @@ class Program:
             held -= sum(live.pop(storage, 0) for storage in finished)
         return peak
 
-    def run(self, arithmetic: Arithmetic) -> dict[str, Tensor]:
+    def run(self, arithmetic: Exact) -> dict[str, Tensor]:
         """In the default dtype, which `undisturbed` sets."""
         memory, waiting, heirs = Memory(), dict(self.constants), dict(self._heirs)
 

@@ -1,35 +1,22 @@
 """Runs a taped call again, for one draw or a batch of them."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from peat_lightning.budgets.plain_arithmetic import plain_arithmetic
 from peat_lightning.budgets.taped.calls import TapedCall
 from peat_lightning.budgets.taped.memory import Place, is_fp8, rounds, working, working_in
 from peat_lightning.budgets.taped.tape import UNWRITTEN, not_in_fp64
-from peat_lightning.support.messages import one_line
+from peat_lightning.support.flags import plain_arithmetic
+from peat_lightning.support.messages import one_line, without_warnings
 from peat_lightning.support.torch_names import without_vmap_fallback
 
 
-class Arithmetic(Protocol):
-    """What a replay does with each value. Every tensor has a first axis for the draws, which may be of length one."""
-
-    sees_exact_casts: bool
-    alters_constants: bool
-
-    def constant(self, storage: int, rows: Tensor, dtype: torch.dtype) -> Tensor: ...
-
-    def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]: ...
-
-
 class Exact:
-    """The arithmetic of the answer."""
+    """The arithmetic of the answer. Every tensor has a first axis for the draws, which may be of length one."""
 
     sees_exact_casts = alters_constants = False
 
@@ -38,22 +25,14 @@ class Exact:
 
     def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
         try:
-            values = evaluate(call, operands)
+            return evaluate(call, operands)
         except Exception as error:
             raise not_in_fp64(call.op, one_line(error)[:200]) from error
-        return values
 
 
 @contextmanager
 def undisturbed(device: torch.device, dtype: torch.dtype = torch.float64) -> Iterator[None]:
-    with (
-        torch.no_grad(),
-        plain_arithmetic(device),
-        without_vmap_fallback(),
-        working_in(dtype),
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")
+    with torch.no_grad(), plain_arithmetic(device), without_vmap_fallback(), working_in(dtype), without_warnings():
         yield
 
 
@@ -77,9 +56,7 @@ def evaluate_draws(call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
             raise
     if (draws := max(map(len, operands), default=1)) == 1:
         return [blank(place, 1) for place in call.outputs]
-    turns = [
-        evaluate_draws(call, [operand[draw % len(operand), None] for operand in operands]) for draw in range(draws)
-    ]
+    turns = [evaluate_draws(call, [x[draw % len(x), None] for x in operands]) for draw in range(draws)]
     return [torch.cat(values) for values in zip(*turns, strict=True)]
 
 

@@ -1,7 +1,6 @@
 """Tapes the reference's own run, in its own dtypes: they say where rounding is allowed."""
 
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partialmethod
@@ -15,21 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, absorbs, kind_of, loss_of, only_moves
 from peat_lightning.budgets.taped.decompositions import decomposition
-from peat_lightning.budgets.taped.memory import Place, leaves, mapped, real, rounds, wide, working_in
+from peat_lightning.budgets.taped.memory import Place, leaves, mapped, rounds, wide, working_in
 from peat_lightning.budgets.taped.pieces import on_changed, pieces_of
-from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support import torch_names
+from peat_lightning.support.messages import PeatError, one_line, without_warnings
 from peat_lightning.support.randomness import has_drawn_since, own_randomness, random_state
 from peat_lightning.support.tensors import fp64_device, in_fp64
-from peat_lightning.support.torch_names import (
-    DispatchMode,
-    OpOverload,
-    as_written,
-    is_library_file,
-    name_of,
-    storage_address,
-    without_libraries,
-    written_parameters,
-)
+from peat_lightning.support.torch_names import DispatchMode, OpOverload, name_of, storage_address, written_parameters
 
 UNWRITTEN = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
 #: A storage of more elements is copied only if the reference writes to it.
@@ -41,9 +32,8 @@ class Unreplayable(PeatError):
 
 
 def not_in_fp64(op: OpOverload, reason: str) -> Unreplayable:
-    return Unreplayable(
-        f"the reference calls {name_of(op)}, which cannot run in FP64 ({reason}); write that step in plain PyTorch ops"
-    )
+    problem = f"the reference calls {name_of(op)}, which cannot run in FP64 ({reason})"
+    return Unreplayable(f"{problem}; write that step in plain PyTorch ops")
 
 
 class Tape(DispatchMode):
@@ -68,9 +58,7 @@ class Tape(DispatchMode):
         self._outer = ""
 
     def record(self, run: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], dict[str, Place]]:
-        exits: dict[str, Any] = {
-            name: partialmethod(_noting, self, getattr(Tensor, name)) for name in ("tolist", "numpy")
-        }
+        exits: dict[str, Any] = {n: partialmethod(_noting, self, getattr(Tensor, n)) for n in ("tolist", "numpy")}
         with _plain_ops(), patch.multiple(Tensor, **exits), self:
             results = run()
         results = {name: result.detach().to_dense() for name, result in results.items()}
@@ -112,10 +100,8 @@ class Tape(DispatchMode):
     def _taped(self, op: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         name = name_of(op)
         if torch.Tag.nondeterministic_seeded in op.tags and _draws(op, args, kwargs):
-            raise Unreplayable(
-                f"the reference draws random numbers, in {name}; pass the mask or the noise as an argument, "
-                "or turn dropout off"
-            )
+            remedy = "pass the mask or the noise as an argument, or turn dropout off"
+            raise Unreplayable(f"the reference draws random numbers, in {name}; {remedy}")
         if name == "lift_fresh":
             return self._literal(args[0])
         if op.is_view or torch.Tag.inplace_view in op.tags:
@@ -158,9 +144,7 @@ class Tape(DispatchMode):
     def _literal(self, tensor: Tensor) -> Tensor:
         """`torch.tensor(0.1)` was rounded before we saw it."""
         place, result = self._place(tensor), tensor.clone()
-        call = TapedCall(
-            torch.ops.aten.clone.default, [[place], {}], [place], [], [self._place(result, made=True)], [0]
-        )
+        call = TapedCall(torch.ops.aten.clone.default, [[place], {}], [place], [], [self._place(result, True)], [0])
         if tensor.is_floating_point() and in_fp64(tensor).nan_to_num().mul(8).frac().any():
             call.losses, call.literal = [Loss()], True
         self.calls.append(call)
@@ -192,7 +176,7 @@ class Tape(DispatchMode):
             if not made and rounds(tensor.dtype):
                 self._from_data.add(number)
             if not made:
-                values = tensor.new_empty(0, dtype=real(tensor.dtype)).set_(storage).to(self._home(tensor.device))
+                values = tensor.new_empty(0, dtype=tensor.dtype.to_real()).set_(storage).to(self._home(tensor.device))
                 self.constants[number] = values if len(values) > LARGE_STORAGE else values.clone()
                 self._borrowed.update([number] * (len(values) > LARGE_STORAGE))
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
@@ -201,7 +185,7 @@ class Tape(DispatchMode):
 
 def _noting(tensor: Tensor, tape: Tape, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if rounds(tensor.dtype) and tape.untaped is None:
-        frame = next(f for f in reversed(traceback.extract_stack()[:-1]) if not is_library_file(f.filename))
+        frame = next(f for f in reversed(traceback.extract_stack()[:-1]) if not torch_names.is_library_file(f.filename))
         tape.untaped = f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")
     return method(tensor, *args, **kwargs)
 
@@ -219,7 +203,7 @@ def _draws(op: OpOverload, args: Any, kwargs: Any) -> bool:
 
 def _widened(tensor: Tensor) -> Tensor:
     """An FP64 tensor is first rounded to FP32: a kernel need not follow a reference that calls `.double()`."""
-    if real(tensor.dtype) == torch.float64:
+    if tensor.dtype.to_real() == torch.float64:
         tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     return tensor.to(wide(tensor.dtype))
 
@@ -240,11 +224,10 @@ def _require_dense(op: OpOverload, tensors: list[Tensor]) -> None:
 def _plain_ops() -> Iterator[None]:
     """Attention, recurrent layers and compiled helpers go the way that shows their insides."""
     with ExitStack() as stack:
-        stack.enter_context(as_written())
+        stack.enter_context(torch_names.as_written())
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(without_libraries("cudnn", "mkldnn"))
+        stack.enter_context(without_warnings())
+        stack.enter_context(torch_names.without_libraries("cudnn", "mkldnn"))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         yield

@@ -12,10 +12,10 @@ from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import as_function, call_module, name_of
 from peat_lightning.ops.op import BuiltinOp, Op
-from peat_lightning.ops.registered import ModuleWithReference, WholeModule
+from peat_lightning.ops.registry import ModuleWithReference, WholeModule
 from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.support.tensors import same_bits
-from peat_lightning.support.torch_names import plain_name
+from peat_lightning.support.torch_names import by_plain_name, plain_name
 from peat_lightning.verdict.run import Kernel
 
 
@@ -84,13 +84,10 @@ class ModuleKernel:
         assert isinstance(blueprint, Blueprint)
         reference, loadable = blueprint.build(call.tensors), self.module.state_dict().keys()
         ours, theirs = _parameters(self.module), _parameters(reference)
-        tables = _by_plain_name(reference.named_buffers(remove_duplicate=False))
+        tables = by_plain_name(reference.named_buffers(remove_duplicate=False))
         for name, own in self._own_buffers.items():
-            if (
-                name not in loadable
-                and (table := tables.get(plain_name(name))) is not None
-                and not same_bits(own.to(table), table)
-            ):
+            table = tables.get(plain_name(name))
+            if name not in loadable and table is not None and not same_bits(own.to(table), table):
                 self._unshared[plain_name(name)] = table
         for side, lacking in (("kernel", theirs.keys() - ours.keys()), ("reference", ours.keys() - theirs.keys())):
             if lacking:
@@ -106,11 +103,11 @@ class ModuleKernel:
             )
 
     def __call__(self, reference: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        given = _parameters(reference) | _by_plain_name(reference.named_buffers(remove_duplicate=False))
+        given = _parameters(reference) | by_plain_name(reference.named_buffers(remove_duplicate=False))
         for name, table in self._unshared.items():
             if not same_bits(given.pop(name).detach(), table):
                 raise ValueError(f"its own {name!r} is not the reference's, and cannot follow a change in that")
-        modes = _by_plain_name((name, part.training) for name, part in reference.named_modules())
+        modes = by_plain_name((name, part.training) for name, part in reference.named_modules())
         for name, part in self.module.named_modules():
             part.training = modes.get(plain_name(name), reference.training)
         device = next(iter(given.values())).device if given else None
@@ -124,9 +121,5 @@ class ModuleKernel:
         return self.module(*args, **kwargs)
 
 
-def _by_plain_name(named: Any) -> dict[str, Any]:
-    return {plain_name(name): value for name, value in named}
-
-
 def _parameters(module: nn.Module) -> dict[str, Tensor]:
-    return _by_plain_name(module.named_parameters(remove_duplicate=False))
+    return by_plain_name(module.named_parameters(remove_duplicate=False))

@@ -1,8 +1,9 @@
 """A kernel's cases: each given call three times over, and then its variations."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, cast
 
 import torch
 
@@ -21,7 +22,7 @@ from peat_lightning.support.tensors import same_bits
 from peat_lightning.verdict.case import CannotJudge, Case
 from peat_lightning.verdict.examine import Examined, examine
 from peat_lightning.verdict.findings import GIVEN, NOTE, Finding, Label, family_of
-from peat_lightning.verdict.judge.blindness import blind_results, without_blind_rows
+from peat_lightning.verdict.judge.aggregates import blind_results, without_blind_rows
 from peat_lightning.verdict.judge.measure import measured, settled
 from peat_lightning.verdict.judge.ruling import Ruling, unjudged
 from peat_lightning.verdict.run import Kernel, Runner
@@ -84,9 +85,8 @@ class KernelCases:
             for name, result in again.results.items() if not poison else ():
                 if name in first.results and not same_bits(result, first.results[name]):
                     message = f"{name} differs between two calls on the same data"
-                    again.ruling.findings.append(
-                        case.label.finding("nondeterminism", NOTE, message, call.phase_of(name), name)
-                    )
+                    note = case.label.finding("nondeterminism", NOTE, message, call.phase_of(name), name)
+                    again.ruling.findings.append(note)
             yield again
 
     def _past_blindness(self, first: Examined) -> Iterator[Examined]:
@@ -121,9 +121,8 @@ class KernelCases:
                 return
             self._require_promise(call, unvaried)
         except Exception as error:
-            reason = (
-                str(error) if isinstance(error, CannotJudge) else f"it could not be built ({one_line(error)[:150]})"
-            )
+            reason = f"it could not be built ({one_line(error)[:150]})"
+            reason = str(error) if isinstance(error, CannotJudge) else reason
             yield Examined(given, unjudged(_label(given, variation), reason))
             return
         expected, known = (base.expected, base.results) if variation.keeps_answer else (None, None)
@@ -139,17 +138,11 @@ class KernelCases:
             # Extreme values bring out what costs training nothing: FP32's denormals flushed, and rounded inputs.
             flushing = () if torch.float16 in (*call.dtypes, call.autocast) else ("flush_denormals",)
             allowance = replace(allowance, allow=(*allowance.allow, *flushing), backward_stable=not variation.is_exact)
-        how = {"label": label, "procedure": variation.procedure}
+        how: dict[str, Any] = {"label": label, "procedure": variation.procedure}
         has_control = family_of(variation.id) != GIVEN and not isinstance(call.op, BuiltinOp)
-        return replace(
-            given,
-            load=variation.make,  # type: ignore[arg-type]
-            run=partial(self._runner.run, poison=poison, **how),  # type: ignore[arg-type]
-            allowance=allowance,
-            label=label,
-            expect=_expect_of_ours,
-            control=partial(Runner(call.op.function).run, **how) if has_control else None,  # type: ignore[arg-type]
-        )
+        control = partial(Runner(call.op.function).run, **how) if has_control else None
+        run, load = partial(self._runner.run, poison=poison, **how), cast(Callable[[], Call], variation.make)
+        return replace(given, load=load, run=run, allowance=allowance, label=label, expect=_expect, control=control)
 
     def _takes(self, call: Call, name: str) -> bool:
         positional, keywords = call.form
@@ -159,11 +152,8 @@ class KernelCases:
         allow = self._options.allowance.allow
         if "mutation" in allow and _expanded(call) - _expanded(unvaried):
             raise CannotJudge("a kernel that may write over its inputs has nowhere to write there")
-        if (
-            "winograd" in allow
-            and isinstance(call.op, Conv)
-            and call["weight"].shape[2:] != unvaried["weight"].shape[2:]
-        ):
+        has_other_filter = isinstance(call.op, Conv) and call["weight"].shape[2:] != unvaried["weight"].shape[2:]
+        if "winograd" in allow and has_other_filter:
             raise CannotJudge("a transform is built for one size of filter")
         if not all(self._takes(unvaried, name) for name in call.form.keywords):
             raise CannotJudge("the kernel does not take that argument")
@@ -178,7 +168,7 @@ def _examined(case: Case, call: Call, expected: Expected | None = None, known: d
     return examine(replace(case, load=lambda: call), expected, known)._replace(case=case)
 
 
-def _expect_of_ours(call: Call, allowance: Allowance) -> Expected:
+def _expect(call: Call, allowance: Allowance) -> Expected:
     """We chose this call, so whatever the reference makes of it is no error of the user's."""
     try:
         return expect(call, allowance)
@@ -213,9 +203,8 @@ def _is_strict(first: Examined) -> bool | None:
 def _representatives(subjects: Sequence[Subject]) -> set[int]:
     """The latest call of each kind, and one with a gradient if there is one."""
     kinds = {}
-    for index, subject in sorted(
-        enumerate(subjects), key=lambda own: bool(own[1].stored and own[1].stored.entry.grad_outputs)
-    ):
+    has_gradient = [bool(subject.stored and subject.stored.entry.grad_outputs) for subject in subjects]
+    for index, subject in sorted(enumerate(subjects), key=lambda own: has_gradient[own[0]]):
         entry = subject.stored and subject.stored.entry
         # Inputs' shapes vary with the batch, so only the weights' count.
         weights = entry and [t.shape for name, t in entry.tensors.items() if name in ("weight", *entry.parameters)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.support.messages import PeatError, listing, require_choice
 from peat_lightning.support.selection import Names
-from peat_lightning.support.work import Device, Progress, choose_device
+from peat_lightning.support.work import Device, Progress, Work, choose_device
 from peat_lightning.verdict.decide import checking_on, decide
 from peat_lightning.verdict.findings import Finding
 from peat_lightning.verdict.reproducer.writing import write_reproducer
@@ -75,22 +74,20 @@ def check_kernel(
     """
     _check_sources(recording, op, reference, args is not None or kwargs is not None, layers or steps is not None)
     dtypes = parse_dtype("dtype", dtype), parse_dtype("param_dtype", param_dtype)
-    settings = partial(
-        Options, backward=bool(backward), allowance=parse_allowance(allow, strict), vary=parse_vary(vary)
-    )
+    settings = *dtypes, bool(backward), parse_allowance(allow, strict), parse_vary(vary)
     with torch.inference_mode(False), torch.enable_grad():
         own = None if reference is None else ReferenceOp(reference)
         if recording is None:
-            options = settings(choose_device(device or device_of(args, kwargs, reference), "cpu"), *dtypes)
+            options = Options(choose_device(device or device_of(args, kwargs, reference), "cpu"), *settings)
             truth = own or _known(op)
             with checking_on(options.device):
                 subjects = [from_example(truth, () if args is None else args, kwargs or {}, options)]
         else:
-            calls = _recorded_calls(recording, layers, op, steps, own)
-            options, truth = settings(choose_device(device, calls[0].entry.device), *dtypes), own or calls[0].op
+            calls = _recorded(recording, layers, op, steps, own)
+            options, truth = Options(choose_device(device, calls[0].entry.device), *settings), own or calls[0].op
             subjects = [from_recording(call, options, own) for call in calls]
         name = op or (name_of(kernel) if truth.name == "function" else truth.name)
-        verdict = check_subjects(kernel, truth, name, subjects, options, progress=progress, distributed=distributed)
+        verdict = check_subjects(kernel, truth, name, subjects, options, Work(progress, distributed))
         is_named = op or name_of(kernel) in (name, "function")
         return verdict if is_named else replace(verdict, title=f"{name_of(kernel)} against {verdict.title}")
 
@@ -98,16 +95,7 @@ def check_kernel(
 assert_kernel = asserting(check_kernel)
 
 
-def check_subjects(
-    given: Any,
-    op: Op,
-    name: str,
-    subjects: Sequence[Subject],
-    options: Options,
-    *,
-    progress: Progress = None,
-    distributed: bool = False,
-) -> Verdict:
+def check_subjects(given: Any, op: Op, name: str, subjects: Sequence[Subject], options: Options, work: Work) -> Verdict:
     kernel = as_kernel(given, op)
     cases = KernelCases(kernel, subjects, options)
 
@@ -117,15 +105,7 @@ def check_subjects(
 
     with checking_on(options.device):
         _require_fit(kernel, op, subjects[0].load())
-    verdict = decide(
-        name,
-        cases.given,
-        options.device,
-        backward=options.backward,
-        follow=cases.follow,
-        progress=progress,
-        distributed=distributed,
-    )
+    verdict = decide(name, cases.given, options.device, options.backward, work, cases.follow)
     return replace(verdict, _reproduce=reproduce)
 
 
@@ -154,11 +134,9 @@ def _known(op: str | None) -> Op:
     return OPS[str(op)]
 
 
-def _recorded_calls(
-    recording: RecordingLike, layers: Names, op: str | None, steps: Steps, reference: ReferenceOp | None
-) -> list[StoredCall]:
+def _recorded(recording: RecordingLike, layers: Names, op: Names, steps: Steps, own: Op | None) -> list[StoredCall]:
     archive = open_archive(recording)
-    calls = [replace(call, stand_in=reference) for call in archive.choose(layers, op, steps)]
+    calls = [replace(call, stand_in=own) for call in archive.choose(layers, op, steps)]
     if len(ops := sorted({call.entry.op for call in calls})) > 1:
         raise PeatError(f"the chosen layers are {listing(ops)}; say with op= or layers= which the reference computes")
     archive.warn_unless_golden()

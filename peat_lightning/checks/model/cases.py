@@ -22,14 +22,14 @@ from peat_lightning.ops.trees import named_tensors, with_tensors
 from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.messages import PeatError, one_line
 from peat_lightning.support.tensors import in_fp64, same_bits
-from peat_lightning.support.torch_names import DispatchMode, around_call, as_written, without_recompile_limit
+from peat_lightning.support.torch_names import OpLog, around_call, as_written, without_recompile_limit
 from peat_lightning.verdict.case import Breach, CannotJudge, Case, Outcome, Reruns
 from peat_lightning.verdict.conclude import blind_findings
 from peat_lightning.verdict.crashes import breach_for, supervised, synchronise
 from peat_lightning.verdict.decide import explained
 from peat_lightning.verdict.examine import examine
 from peat_lightning.verdict.findings import Label
-from peat_lightning.verdict.judge.blindness import blind_results
+from peat_lightning.verdict.judge.aggregates import blind_results
 from peat_lightning.verdict.judge.measure import Measurement
 from peat_lightning.verdict.judge.ruling import Ruling, finding_for, unjudged
 
@@ -71,9 +71,8 @@ def ruling_on(part: Part, index: int, allowance: Allowance) -> tuple[Ruling, boo
         return unjudged(label, obstacle, call), False
     first = _changed(part, label, call)
     if not first.results and first.breaches:
-        return Ruling(
-            label, [finding_for(breach, label, allowance) for breach in first.breaches], is_stopped=True
-        ), False
+        findings = [finding_for(breach, label, allowance) for breach in first.breaches]
+        return Ruling(label, findings, is_stopped=True), False
     if not first.breaches and _are_same(first.results, plain):
         measurements = {name: Measurement(0.0, result.numel()) for name, result in plain.items()}
         phases = {name: call.phase_of(name) for name in plain}
@@ -136,22 +135,12 @@ def _are_same(results: Results, expected: Results) -> bool:
     return results.keys() == expected.keys() and all(same_bits(results[name], expected[name]) for name in results)
 
 
-class _Counting(DispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.ops: Counter[Any] = Counter()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops[op] += not op.is_view
-        return op(*args, **kwargs or {})
-
-
 def run_the_same_ops(whole: Part) -> bool:
     counts = []
     for changed in (False, True):
-        with as_written(), _Counting() as counting:
+        with as_written(), OpLog() as log:
             whole.compute({}, changed=changed, checkpoints=True)
-        counts.append(+counting.ops)
+        counts.append(Counter(op for op, *_ in log.calls if not op.is_view))
     return counts[0] == counts[1]
 
 
@@ -178,6 +167,5 @@ def _with_own_gradient(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> float:
-    return (
-        0.0 if same_bits(ours, theirs) else float(torch.dist(in_fp64(ours), in_fp64(theirs)) / in_fp64(theirs).norm())
-    )
+    is_same, ours, theirs = same_bits(ours, theirs), in_fp64(ours), in_fp64(theirs)
+    return 0.0 if is_same else float(torch.dist(ours, theirs) / theirs.norm())

@@ -22,17 +22,18 @@ from peat_lightning.checks.subjects import device_of
 from peat_lightning.ops.running import current_autocast
 from peat_lightning.support.flags import full_fp32, narrowing_flags
 from peat_lightning.support.messages import PeatError, one_line
-from peat_lightning.support.progress import progress_bar
 from peat_lightning.support.torch_names import as_written, call_of, called_as, compiler_of
-from peat_lightning.support.work import Device, Progress, choose_device
+from peat_lightning.support.work import Device, Progress, choose_device, progress_bar
 from peat_lightning.verdict.decide import checking_on
 from peat_lightning.verdict.findings import Label
 from peat_lightning.verdict.verdict import Verdict, asserting
 
+Change = Callable[[Any], Any]
+
 
 def check_model(
     model: nn.Module,
-    change: Callable[[Any], Any],
+    change: Change,
     *,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
@@ -77,7 +78,7 @@ def _require_valid(model: object, change: object, args: object, kwargs: object) 
         raise PeatError("args must be a tuple, such as (x,), and kwargs a dict; give the batch as the model takes it")
 
 
-def _changed(reference: Side, change: Callable[[Any], Any], batch: Batch) -> Side:
+def _changed(reference: Side, change: Change, batch: Batch) -> Side:
     model, patches, before = copy_of(reference.model), Patches(reference.model), fingerprint(reference, batch)
     earlier = names_in(model)
     try:
@@ -95,9 +96,7 @@ def _changed(reference: Side, change: Callable[[Any], Any], batch: Batch) -> Sid
     return Side(model if returned is None else returned, patches.applied, reference, earlier)
 
 
-def _compare(
-    model: nn.Module, change: Callable[[Any], Any], batch: Batch, allowance: Allowance, progress: Progress
-) -> Ledger:
+def _compare(model: nn.Module, change: Change, batch: Batch, allowance: Allowance, progress: Progress) -> Ledger:
     copy = copy_of(model) if device_of(model) == batch.device else copy_of(model).to(batch.device)
     reference = watch_reference(Side(copy, as_written), batch)
     changed = _changed(reference.side, change, batch)
@@ -117,9 +116,8 @@ def _watched(reference: Watcher, changed: Side, batch: Batch) -> Ledger:
     """It has no root if the modules cannot be compared. Its findings then say why."""
     ledger = Ledger(reference, changed)
     ledger.findings += filter(None, [reference.not_finite])
-    ledger.findings += (
-        Label().finding("tie", "fail", text) for text in changed_ties(reference.side.model, changed.model)
-    )
+    ties = changed_ties(reference.side.model, changed.model)
+    ledger.findings += (Label().finding("tie", "fail", text) for text in ties)
     if not ledger.findings and (watched := watch_changed(changed, reference, batch, ledger.findings)):
         ledger.root = watched.root
     return ledger

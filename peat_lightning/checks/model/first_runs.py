@@ -91,9 +91,7 @@ def _where_not_finite(watcher: Watcher, losses: list[Tensor]) -> Finding | None:
         phase, where = "input_grad", "backward pass"
     else:
         return None
-    message = (
-        f"the reference stops being finite in this module's {where}; mend the model or the batch, or widen the dtype"
-    )
+    message = f"the reference stops being finite in this module's {where}; mend the model or batch, or widen the dtype"
     return Label(layer=visit.name).finding("unjudged", "inconclusive", message, phase)
 
 

@@ -112,9 +112,7 @@ class Part:
             found[child.module].append(child)
         return {module: visits for module, visits in found.items() if any(each in self._labels for each in visits)}
 
-    def _stand_in(
-        self, run: "_Run", visits: deque[Visit], call: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _stand_in(self, run: "_Run", visits: deque[Visit], call: Callable, /, *args: Any, **kwargs: Any) -> Any:
         if not visits:
             raise ValueError("it calls a child more often than it did before")
         if (visit := visits.popleft()) not in self._labels:
@@ -209,9 +207,8 @@ def _reduced(name: str, result: Tensor, most: int) -> dict[str, Tensor]:
     """Sums with random signs, which every element enters, and in which no error cancels by design."""
     if result.numel() <= most or result.dim() < 2 or not result.is_floating_point():
         return {name: result.clone()}
-    matrix = (
-        result.float().flatten(1) if name.startswith(GRADIENT) and result.dim() > 3 else result.float().flatten(0, -2)
-    )
+    is_filter = name.startswith(GRADIENT) and result.dim() > 3
+    matrix = result.float().flatten(1) if is_filter else result.float().flatten(0, -2)
     rows, columns = (_signs(length, result.device) for length in matrix.shape)
     with full_fp32(result.device):
         return {name + BY_ROW: (matrix @ columns[:, None])[:, 0], name + BY_COLUMN: (rows[None] @ matrix)[0]}

@@ -13,6 +13,7 @@ from peat_lightning.support.flags import Flag, read_flags, write_flags
 
 _ABSENT = object()
 _TORCH = ("torch", "torch.nn", "torch.nn.functional")
+_LEFT_ALONE = {"torch", *sys.stdlib_module_names}
 
 
 class Patches:
@@ -51,12 +52,8 @@ class Patches:
                 _set(holder, name, earlier)
 
     def _holders(self) -> list[Any]:
-        modules = [
-            module
-            for name, module in list(sys.modules.items())
-            if isinstance(module, ModuleType)
-            and (name in _TORCH or name.partition(".")[0] not in ("torch", *sys.stdlib_module_names))
-        ]
+        names = (n for n in list(sys.modules) if n in _TORCH or n.partition(".")[0] not in _LEFT_ALONE)
+        modules = [module for name in names if isinstance(module := sys.modules.get(name), ModuleType)]
         kinds = (value for module in modules for value in list(vars(module).values()) if issubclass(type(value), type))
         own = {kind for kind in kinds if {nn.Module, torch.autograd.Function} & {*kind.__mro__[1:]}}
         return [*dict.fromkeys(modules), *(own | self._classes)]

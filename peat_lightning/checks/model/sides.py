@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from peat_lightning.support.messages import PeatError, one_line
 from peat_lightning.support.tensors import same_bits
-from peat_lightning.support.torch_names import is_compiled_function, is_compiled_module, plain_name
+from peat_lightning.support.torch_names import by_plain_name, is_compiled_function, is_compiled_module, plain_name
 
 World = Callable[[], AbstractContextManager[Any]]
 
@@ -38,9 +38,7 @@ class Side:
     #: Its parameters and buffers. Of a changed model, only those that have the reference's values.
     tensors: dict[str, Tensor]
 
-    def __init__(
-        self, model: nn.Module, world: World, reference: "Side | None" = None, earlier: Mapping[Any, str] = {}
-    ) -> None:
+    def __init__(self, model: nn.Module, world: World, reference: "Side | None" = None, earlier: Mapping = {}) -> None:
         """`world` sets the globals that it runs in. `earlier` has the names from before a change moved anything."""
         self.model, self.world = model, world
         #: The modules that were taken out of training mode.
@@ -96,9 +94,7 @@ def _is_same(tensor: Tensor, original: Tensor | None) -> bool:
 
 def changed_ties(reference: nn.Module, changed: nn.Module) -> Iterator[str]:
     """Two names for one parameter get one gradient and one update. Once apart, they train apart."""
-    before, after = (
-        {plain_name(n): p for n, p in m.named_parameters(remove_duplicate=False)} for m in (reference, changed)
-    )
+    before, after = (by_plain_name(model.named_parameters(remove_duplicate=False)) for model in (reference, changed))
     for ours, theirs, words in ((before, after, "broke the tie between"), (after, before, "tied")):
         first: dict[Tensor, str] = {}
         for name in (name for name in ours if name in theirs):

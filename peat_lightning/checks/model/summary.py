@@ -140,10 +140,8 @@ def _left_out(ledger: Ledger) -> Iterator[tuple[str, str]]:
         return
     parameters = [name for name, tensor in ledger.reference.side.tensors.items() if isinstance(tensor, nn.Parameter)]
     if lost := [name for name in parameters if name not in ledger.changed.tensors]:
-        yield (
-            f"{len(lost)} parameters",
-            f"renamed, fused or given other values, and so not compared: {listing(lost, most=4)}",
-        )
+        note = f"renamed, fused or given other values, and so not compared: {listing(lost, most=4)}"
+        yield f"{len(lost)} parameters", note
     returned = ledger.reference.root.returned
     if missing := [name for name in returned.tensors if name not in common(returned, ledger.root.returned)]:
         yield ", ".join(missing[:3]), f"the changed model does not return {listing(missing, most=4)}"

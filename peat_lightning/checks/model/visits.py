@@ -90,14 +90,12 @@ def tensors_in(trees: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def common(first: Kept, second: Kept) -> list[str]:
     """The tensors that both have in one form. A mask, say, may be additive in one model and boolean in the other."""
-    return [
-        name
-        for name, ours in first.tensors.items()
-        if (theirs := second.tensors.get(name)) is not None
-        and ours.shape == theirs.shape
-        and (ours.is_floating_point(), ours.dtype == torch.bool)
-        == (theirs.is_floating_point(), theirs.dtype == torch.bool)
-    ]
+    ours, theirs = ({name: _form(tensor) for name, tensor in kept.tensors.items()} for kept in (first, second))
+    return [name for name in ours if ours[name] == theirs.get(name)]
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.is_floating_point(), tensor.dtype == torch.bool
 
 
 class Watcher:
@@ -194,9 +192,8 @@ class Watcher:
             return returned
         own = named_tensors(returned, OUTPUT)
         values = {name: like(twin.returned.tensors[name].to(own[name].dtype), own[name]) for name in outputs}
-        return with_tensors(
-            returned, OUTPUT, {n: graft(t, own[n]) if own[n].requires_grad else t for n, t in values.items()}
-        )
+        grafted = {name: graft(t, own[name]) if own[name].requires_grad else t for name, t in values.items()}
+        return with_tensors(returned, OUTPUT, grafted)
 
 
 def _keep_gradient(kept: Kept, name: str, gradient: Tensor | None) -> None:

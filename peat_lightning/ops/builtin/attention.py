@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +14,8 @@ from peat_lightning.ops.op import BuiltinOp
 class Attention(BuiltinOp):
     name = "scaled_dot_product_attention"
     function = staticmethod(F.scaled_dot_product_attention)
-    arguments = {
-        **dict.fromkeys(("query", "key", "value", "attn_mask")),
-        "dropout_p": 0.0,
-        "is_causal": False,
-        "scale": None,
-        "enable_gqa": False,
-    }
+    arguments: dict[str, Any] = dict.fromkeys(("query", "key", "value", "attn_mask"))
+    arguments |= {"dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
     keyword_only = ("scale", "enable_gqa")
     declared = (
         Operand("query", "query", "dQ", "input_grad"),
@@ -46,11 +42,9 @@ class Attention(BuiltinOp):
     def axes(self, result: str, tensor: Tensor, call: Call) -> dict[str, int]:
         last = {"dK": ("key", "feature"), "dV": ("key", "feature"), "dMask": ("query row", "key")}.get(result)
         names = ("sample", "head", *(last or ("query row", "feature")))
-        return (
-            dict(zip(names[-tensor.dim() :], tensor.shape, strict=True))
-            if 0 < tensor.dim() <= 4
-            else super().axes(result, tensor, call)
-        )
+        if not 0 < tensor.dim() <= 4:
+            return super().axes(result, tensor, call)
+        return dict(zip(names[-tensor.dim() :], tensor.shape, strict=True))
 
 
 BUILT_IN = [Attention()]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +17,8 @@ class BatchNorm(Norm):
     name = "batch_norm"
     function = staticmethod(F.batch_norm)
     layer = modules.batchnorm._BatchNorm
-    arguments = {
-        **dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias")),
-        "training": False,
-        "momentum": 0.1,
-        "eps": 1e-5,
-    }
+    arguments: dict[str, Any] = dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias"))
+    arguments |= {"training": False, "momentum": 0.1, "eps": 1e-5}
     state = ("running_mean", "running_var")
 
     def layout(self, call: Call) -> NormLayout:

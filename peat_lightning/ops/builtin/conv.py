@@ -13,8 +13,7 @@ from torch.nn import modules
 
 from peat_lightning.ops.builtin.conv_products import by_products
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.op import OUTPUT, Axis, BuiltinOp
-from peat_lightning.ops.shapes import image_axes
+from peat_lightning.ops.op import OUTPUT, Axis, BuiltinOp, image_axes
 
 
 class Conv(BuiltinOp):

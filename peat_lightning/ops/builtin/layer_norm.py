@@ -12,8 +12,7 @@ from torch.nn import modules
 
 from peat_lightning.ops.builtin.norm import Norm, NormLayout
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.op import ACTIVATION, OUTPUT, WEIGHT, Axis
-from peat_lightning.ops.shapes import row_axes
+from peat_lightning.ops.op import ACTIVATION, OUTPUT, WEIGHT, Axis, row_axes
 
 
 class TrailingNorm(Norm):

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import modules
 
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.op import OUTPUT, Axis, BuiltinOp
-from peat_lightning.ops.shapes import row_axes
+from peat_lightning.ops.op import OUTPUT, Axis, BuiltinOp, row_axes
 
 
 class Linear(BuiltinOp):

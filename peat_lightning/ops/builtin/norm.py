@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.op import OUTPUT, BuiltinOp
-from peat_lightning.ops.shapes import image_axes
+from peat_lightning.ops.op import OUTPUT, BuiltinOp, image_axes
 
 
 class NormLayout(NamedTuple):

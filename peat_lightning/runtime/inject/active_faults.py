@@ -7,21 +7,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from peat_lightning.faults.fault import Fault, as_ranks
+from peat_lightning.faults.fault import Fault, Swap, as_ranks
 from peat_lightning.faults.strike import CUSTOM, PHASES, RESULT, Strike, derive_seed
 from peat_lightning.faults.striking import is_on_result, struck_result
-from peat_lightning.faults.swap import Swap
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp, Op
 from peat_lightning.ops.registry import choose_ops
 from peat_lightning.runtime.inject.fault_operands import check_operand_name, resolve_operand
 from peat_lightning.runtime.inject.strike_log import StrikeLog, Where
-from peat_lightning.runtime.inject.timing import Timing
 from peat_lightning.runtime.intercept.function_calls import FunctionCalls
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers, Target
 from peat_lightning.runtime.intercept.recognition import Layer
 from peat_lightning.runtime.run import Position, Run
+from peat_lightning.runtime.schedule import Timing
 from peat_lightning.support.messages import PeatError, listing, log, warn
 from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.support.torch_names import in_backward_pass
@@ -116,9 +115,8 @@ class ActiveFault(Intervention):
         witness = None
         if self.listed_in and not self.listed_in[0].is_full:
             strikes, first_step = self.listed_in
-            witness = partial(
-                _list, strikes, Where(first_step + position.step, position.micro_batch, self._run.rank, layer)
-            )
+            place = Where(first_step + position.step, position.micro_batch, self._run.rank, layer)
+            witness = partial(_list, strikes, place)
         return [replace(strike, seed=seed, witness=witness) for strike, seed in zip(templates, seeds, strict=True)]
 
     def _check(self, layer: str, call: Call) -> None:
@@ -137,18 +135,7 @@ class ActiveFault(Intervention):
         phase = fault.phase or "fwd"
         operand = resolve_operand(op, call, phase, fault.operand)
         error, function = (fault.error, None) if isinstance(fault.error, str) else (CUSTOM, fault.error)
-        return [
-            Strike(
-                error,
-                phase,
-                operand,
-                fault.num_pos,
-                fault.bit,
-                fault=self.label,
-                function=function,
-                indices=fault.indices,
-            )
-        ]
+        return [Strike(error, phase, operand, fault.num_pos, fault.bit, 0, self.label, function, fault.indices)]
 
 
 def _is_like_a_weight(strike: Strike) -> bool:

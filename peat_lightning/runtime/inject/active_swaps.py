@@ -11,7 +11,7 @@ from peat_lightning.checks.kernel.adapters import as_kernel
 from peat_lightning.checks.kernel.check import check_subjects
 from peat_lightning.checks.options import Options, parse_allowance
 from peat_lightning.checks.subjects import from_recording
-from peat_lightning.faults.swap import Swap
+from peat_lightning.faults.fault import Swap
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import under_autocast
@@ -23,6 +23,7 @@ from peat_lightning.runtime.intercept.layers import ModelLayers, Target
 from peat_lightning.runtime.intercept.quiet import quietly
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.support.messages import warn
+from peat_lightning.support.work import Work
 from peat_lightning.verdict.variations.sequences import INTERLEAVED
 from peat_lightning.verdict.verdict import Verdict
 
@@ -76,12 +77,11 @@ class ActiveSwap(Intervention):
         if not chosen or not self.is_here:
             return None
         backward = any(call.entry.grad_outputs for call in chosen)
-        options = Options(
-            torch.device(chosen[0].entry.device), backward=backward, allowance=self._allowance, vary=(INTERLEAVED,)
-        )
+        device = torch.device(chosen[0].entry.device)
+        options = Options(device, backward=backward, allowance=self._allowance, vary=(INTERLEAVED,))
         subjects = [from_recording(call, options) for call in chosen]
         with compiling_again():
-            verdict = check_subjects(self.swap.kernel, self._op, self._op.name, subjects, options)
+            verdict = check_subjects(self.swap.kernel, self._op, self._op.name, subjects, options, Work())
         if STATUS_CODES[verdict.status] > self._worst_reported:
             self._worst_reported = STATUS_CODES[verdict.status]
             warn(f"{self.swap} at step {chosen[0].step.step}: {verdict}")

@@ -6,7 +6,7 @@ from peat_lightning.faults.strike import RESULT
 from peat_lightning.ops.call import GRAD_OUTPUT, Call, is_grad_output
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.op import BuiltinOp, Op
-from peat_lightning.ops.registered import ModuleWithReference
+from peat_lightning.ops.registry import ModuleWithReference
 from peat_lightning.runtime.intercept.layers import Target
 from peat_lightning.runtime.intercept.recognition import Layer
 from peat_lightning.support.messages import PeatError, listing
@@ -31,12 +31,8 @@ def resolve_operand(op: Op, call: Call | None, phase: str, operand: str | None) 
         wanted = [*(["weight"] if phase != "weight_grad" else []), *([] if is_lone else inputs[:1]), *valid[:1]]
     else:
         wanted = [operand, *{"activation": inputs[:1], "weight": weights[:1]}.get(operand, [])]
-    if (
-        is_grad_output(operand)
-        and GRAD_OUTPUT in valid
-        and call
-        and (not call.grad_outputs or call.get(operand) is not None)
-    ):
+    may_have_it = call and (not call.grad_outputs or call.get(operand) is not None)
+    if is_grad_output(operand) and GRAD_OUTPUT in valid and may_have_it:
         return wanted[0]  # which outputs there are shows only after the call
     if found := next((name for name in wanted if name in valid), None):
         return found

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-import torch
 from torch import Tensor
 
 from peat_lightning.faults.corruption import flipped_bit, unravel
@@ -42,9 +41,7 @@ class StrikeLog:
     def is_full(self) -> bool:
         return self._count >= MOST_ROWS
 
-    def note(
-        self, where: Where, strike: Strike, shape: Sequence[int], positions: list[int], old: Tensor, new: Tensor
-    ) -> None:
+    def note(self, where: Where, strike: Strike, shape: Sequence, positions: list, old: Tensor, new: Tensor) -> None:
         if self.is_full:
             return
         self._unread.append((where, strike, shape, positions, old.clone(), new.clone()))
@@ -59,13 +56,8 @@ class StrikeLog:
             bits = flipped_bit(old, new) if strike.error == "bitflip" else [None] * len(positions)
             indices = (unravel(position, shape) for position in positions)
             site = strike.fault, strike.error, strike.phase, strike.operand
-            values = (
-                t.to(torch.promote_types(t.dtype, torch.float32) if t.itemsize > 1 else torch.float32)
-                for t in (old, new)
-            )
-            self.rows += [
-                (*where, *site, *rest) for rest in zip(indices, bits, *map(Tensor.tolist, values), strict=True)
-            ]
+            values = ((t.float() if t.itemsize < 4 else t).tolist() for t in (old, new))
+            self.rows += [(*where, *site, *rest) for rest in zip(indices, bits, *values, strict=True)]
         self._unread.clear()
         return self.rows
 

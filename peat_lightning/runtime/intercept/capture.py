@@ -31,13 +31,7 @@ def digest_of(batch: Any) -> str | None:
 
 class StepCapture:
     def __init__(
-        self,
-        step: StepEntry,
-        sink: TensorSink,
-        loss_scale: Callable[[], float],
-        *,
-        keeps_results: bool,
-        left_out: Collection[str],
+        self, step: StepEntry, sink: TensorSink, loss_scale: Callable, keeps_results: bool, left_out: Collection[str]
     ) -> None:
         self.step, self.sink, self.loss_scale = step, BackgroundSink(sink), loss_scale
         self.keeps_results, self._left_out = keeps_results, left_out
@@ -104,9 +98,7 @@ class StepCapture:
 class SampleCapture:
     """It is made before the call runs, and lives as long as the call's graph, so it holds none of its tensors."""
 
-    def __init__(
-        self, step: StepCapture, entry: SampleEntry, call: Call, sources: Mapping[str, Tensor], transposed: bool
-    ) -> None:
+    def __init__(self, step: StepCapture, entry: SampleEntry, call: Call, sources: Mapping, transposed: bool) -> None:
         self._step, self._entry = step, entry
         self._custom_results: dict[int, TensorEntry] = {}
         self._outputs: list[str] = []

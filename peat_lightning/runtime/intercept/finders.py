@@ -16,8 +16,7 @@ from torch.nn import modules  # Liger replaces classes in `torch.nn` itself
 
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import Op
-from peat_lightning.ops.registered import ModuleWithReference, WholeModule
-from peat_lightning.ops.registry import OPS
+from peat_lightning.ops.registry import OPS, ModuleWithReference, WholeModule
 from peat_lightning.support.messages import PeatError, listing
 
 # The name only nominates: T5LayerNorm is an RMS norm, and Gemma's multiplies by `1 + weight`.
@@ -145,9 +144,8 @@ def calls_attention(module: nn.Module) -> bool:
     if _reaches_attention(type(module).forward, module, _HELPER_DEPTH):
         return True
     inner = (child for child in module.modules() if child is not module)
-    return bool(_ATTENTION_NAME.search(type(module).__name__)) and not any(
-        isinstance(child, nn.MultiheadAttention) or calls_attention(child) for child in inner
-    )
+    holds_one = (isinstance(child, nn.MultiheadAttention) or calls_attention(child) for child in inner)
+    return bool(_ATTENTION_NAME.search(type(module).__name__)) and not any(holds_one)
 
 
 def _reaches_attention(function: Any, module: nn.Module, depth: int) -> bool:

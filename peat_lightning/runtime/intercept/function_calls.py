@@ -12,8 +12,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.ops.registered import RegisteredFunction
+from peat_lightning.ops.registry import RegisteredFunction
 from peat_lightning.runtime.intercept.finders import forward_of
+from peat_lightning.support.override import same
 from peat_lightning.support.torch_names import running_modules, tree_leaves
 
 #: A namespace and a name in it, or a closure's cell.
@@ -55,12 +56,8 @@ def find_holders(op: RegisteredFunction, model: nn.Module) -> list[Holder]:
     loaded = [module for name, module in list(sys.modules.items()) if not _is_internal(name)]
     spaces = [object.__getattribute__(module, "__dict__") for module in loaded if isinstance(module, ModuleType)]
     spaces += [*(function.__globals__ for function in functions), *map(vars, model.modules())]
-    holders: list[Holder] = [
-        (space, name)
-        for space in {id(space): space for space in spaces}.values()
-        for name, value in list(space.items())
-        if value is op.target
-    ]
+    distinct = {id(space): space for space in spaces}.values()
+    holders: list[Holder] = [(own, name) for own in distinct for name, value in list(own.items()) if value is op.target]
     holders += [cell for function in functions for cell in function.__closure__ or () if _read(cell) is op.target]
     return holders
 
@@ -81,10 +78,6 @@ def _write(holder: Holder, value: Any) -> None:
         holder.cell_contents = value
     else:
         holder[0][holder[1]] = value
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 class _Inside(threading.local):
@@ -127,7 +120,7 @@ class StandIn:
         return getattr(vars(self)["target"], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _same, (self.target,)
+        return same, (self.target,)
 
     def _leave(self, member: Any) -> None:
         self.members = [other for other in self.members if other is not member]

@@ -13,9 +13,10 @@ from peat_lightning.support.torch_names import base_of, node_number
 
 #: A node of the graph, and one of its inputs.
 Edge = tuple[Any, int]
+Receive = Callable[[str, Tensor], None]
 
 
-def watch_outputs(outputs: Results, first_node: int, receive: Callable[[str, Tensor], None]) -> Results:
+def watch_outputs(outputs: Results, first_node: int, receive: Receive) -> Results:
     """The outputs to use from here on. `receive` gets the dO of each that the call computed, and did not pass on."""
     watched = dict(outputs)
     for name, output in outputs.items():
@@ -30,7 +31,7 @@ def watch_outputs(outputs: Results, first_node: int, receive: Callable[[str, Ten
     return watched
 
 
-def _pass_on(receive: Callable[[str, Tensor], None], name: str, gradient: Tensor | None) -> None:
+def _pass_on(receive: Receive, name: str, gradient: Tensor | None) -> None:
     if gradient is not None:
         receive(name, gradient)
 
@@ -40,9 +41,7 @@ def edge_of(tensor: Tensor) -> Edge:
     return edge.node, edge.output_nr
 
 
-def watch_operands(
-    outputs: Results, edges: Mapping[Edge, str], first_node: int, receive: Callable[[str, Tensor], None]
-) -> list[str]:
+def watch_operands(outputs: Results, edges: Mapping[Edge, str], first_node: int, receive: Receive) -> list[str]:
     """`receive` gets each share of an operand's gradient that comes from this call. Returns a name for each to come.
 
     The shares are read off the call's own nodes. A node of ours in between would change the order in which they are
@@ -55,7 +54,7 @@ def watch_operands(
     return names
 
 
-def _pass_shares_on(receive: Callable[[str, Tensor], None], shares: Mapping[int, str], gradients: Any, _: Any) -> None:
+def _pass_shares_on(receive: Receive, shares: Mapping[int, str], gradients: Any, _: Any) -> None:
     for index, name in shares.items():
         _pass_on(receive, name, gradients[index])
 

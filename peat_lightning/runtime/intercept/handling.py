@@ -13,7 +13,7 @@ from peat_lightning.faults.strike import Strike
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
-from peat_lightning.ops.registered import ModuleWithReference
+from peat_lightning.ops.registry import ModuleWithReference
 from peat_lightning.ops.running import current_autocast
 from peat_lightning.ops.trees import Slot, named_leaves, named_tensors, with_tensors
 from peat_lightning.runtime.intercept.capture import SampleCapture, StepCapture

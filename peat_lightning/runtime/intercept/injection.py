@@ -64,9 +64,8 @@ class Injection:
     def _tap(self, call: Call) -> Call:
         saved: list[Tensor] = []
         for phase in ("input_grad", "weight_grad"):
-            targets = (
-                [o for o in call.produced_by([phase]) if call[o.argument].requires_grad] if self._in(phase) else ()
-            )
+            produced = call.produced_by([phase]) if self._in(phase) else ()
+            targets = [operand for operand in produced if call[operand.argument].requires_grad]
             if targets:
                 saved = saved or list(_snapshot(call).values())
                 blank = call.replace(dict.fromkeys(call.tensors))  # the graph must not keep activations alive
@@ -82,13 +81,7 @@ class Injection:
         self._pending_taps = self._taps
 
     def _struck_gradients(
-        self,
-        blank: Call,
-        names: Sequence[str],
-        phase: str,
-        targets: Sequence[Operand],
-        saved: Sequence[Tensor],
-        gradients: Sequence[Tensor | None],
+        self, blank: Call, names: list[str], phase: str, targets: list[Operand], saved: Sequence, gradients: Sequence
     ) -> list[Tensor | None]:
         clean = {o.gradient: gradient for o, gradient in zip(targets, gradients, strict=True) if gradient is not None}
         if not self._grad_outputs:  # a second-order path that does not pass through an output
@@ -112,10 +105,7 @@ class Injection:
             struck = with_struck_results(call, struck, on_results) if on_results else struck
         for strike in strikes:
             self._on_fire(strike)
-        return {
-            name: kept if struck[name] is kept else graft(struck[name], gradient_to=kept)
-            for name, kept in clean.items()
-        }
+        return {name: t if struck[name] is t else graft(struck[name], gradient_to=t) for name, t in clean.items()}
 
     def _patched(self, slicer: Slicer, strike: Strike, clean: Results) -> Results:
         result = clean[slicer.output]

@@ -8,8 +8,7 @@ from torch import nn
 
 from peat_lightning.ops.builtin.attention import Attention
 from peat_lightning.ops.op import Op
-from peat_lightning.ops.registered import RegisteredFunction
-from peat_lightning.ops.registry import choose_ops
+from peat_lightning.ops.registry import RegisteredFunction, choose_ops
 from peat_lightning.runtime.intercept.function_calls import FunctionCalls, find_holders
 from peat_lightning.runtime.intercept.recognition import Layer, Skipped, recognise
 from peat_lightning.support.messages import PeatError, listing, warn

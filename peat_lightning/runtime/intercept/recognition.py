@@ -14,13 +14,7 @@ from peat_lightning.ops.op import Op
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import run, under_autocast
 from peat_lightning.ops.trees import named_tensors
-from peat_lightning.runtime.intercept.finders import (
-    Formula,
-    calls_attention,
-    forward_of,
-    guesses,
-    registered_formula,
-)
+from peat_lightning.runtime.intercept.finders import Formula, calls_attention, forward_of, guesses, registered_formula
 from peat_lightning.runtime.intercept.quiet import quietly
 from peat_lightning.support.flags import full_fp32
 from peat_lightning.support.messages import PeatError, listing, one_line
@@ -98,11 +92,8 @@ def _is_quantized(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     if weight is None or isinstance(module, nn.Embedding):
         return False
-    return (
-        not weight.is_floating_point()
-        or weight.element_size() == 1
-        or type(weight).__module__.startswith(("torchao", "optimum"))
-    )
+    is_subclass = type(weight).__module__.startswith(("torchao", "optimum"))
+    return not weight.is_floating_point() or weight.element_size() == 1 or is_subclass
 
 
 def _computes(module: nn.Module, formula: Formula) -> bool:
@@ -116,10 +107,8 @@ def _computes(module: nn.Module, formula: Formula) -> bool:
     try:
         trial = copy.copy(module)
         trial.training = True
-        trial._parameters = {
-            name: None if value is None else nn.Parameter(draw(*value.shape))
-            for name, value in module._parameters.items()
-        }
+        own = module._parameters.items()
+        trial._parameters = {name: None if value is None else nn.Parameter(draw(*value.shape)) for name, value in own}
         # Small inputs expose eps; two ranks expose a module that treats images differently.
         inputs = [draw(2, 3, *_features(trial, formula)), 1e-3 * draw(2, 3, 5, *_features(trial, formula))]
         with torch.no_grad(), own_randomness(device), under_autocast(device, None), full_fp32(device):

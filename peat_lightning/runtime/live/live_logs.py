@@ -1,8 +1,8 @@
-"""What a `PEATCallback` shows of its run, and when. A failure in here never costs the run."""
+"""What a `PEATCallback` keeps and shows of its run, and when. A failure in here never costs the run."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -14,10 +14,9 @@ from peat_lightning.profiler.profile_files import LOSS_COLUMNS, beside, read_tab
 from peat_lightning.report.dashboard import Dashboard
 from peat_lightning.runtime.inject.active_faults import ActiveFault, Intervention
 from peat_lightning.runtime.inject.active_swaps import STATUS_CODES, ActiveSwap
-from peat_lightning.runtime.inject.strike_log import load_strikes, strikes_frame
+from peat_lightning.runtime.inject.strike_log import StrikeLog, load_strikes, strikes_frame
 from peat_lightning.runtime.intercept.layers import Target
 from peat_lightning.runtime.intercept.recognition import Layer
-from peat_lightning.runtime.live.history import History
 from peat_lightning.runtime.live.logs import Logs
 from peat_lightning.runtime.live.warning_signs import warning_signs
 from peat_lightning.runtime.run import Run
@@ -26,20 +25,23 @@ from peat_lightning.verdict.verdict import Verdict
 _FAILED = "PEAT's logs could not be written; the callback's .profile still has every score"
 
 
+@dataclass
+class History:
+    #: The profile, with a chunk for each observed step.
+    chunks: list[pd.DataFrame] = field(default_factory=list)
+    verdicts: dict[str, dict[int, Verdict]] = field(default_factory=dict)
+    strikes: StrikeLog = field(default_factory=StrikeLog)
+    #: Steps, with their losses.
+    losses: list[tuple[int, float]] = field(default_factory=list)
+
+
 class LiveLogs:
     def __init__(
-        self,
-        files: Logs,
-        prefix: str,
-        guard: Callable[[str], AbstractContextManager[None]],
-        faults: Sequence[Intervention],
-        observed: Sequence[Target],
-        history: History,
+        self, files: Logs, guard: Callable, faults: Sequence[Intervention], observed: Sequence[Target], history: History
     ) -> None:
-        self._history = history
-        self.files, self._prefix, self._faults, self._observed = files, prefix, faults, observed
+        self.files, self._faults, self._observed, self._history = files, faults, observed, history
         self._guard, self._guarded = guard, partial(guard, _FAILED)
-        self._dashboard = Dashboard(prefix)
+        self._dashboard, self._prefix = Dashboard(files.prefix), files.prefix
         self._is_open = False
         self._shown: tuple[bool, int] | None = None
 
@@ -55,11 +57,7 @@ class LiveLogs:
         with self._guarded():
             ops = dict.fromkeys(target.op.name for target in self._observed)
             has_swaps = any(isinstance(fault, ActiveSwap) for fault in self._faults)
-            self.files.open(
-                self._dashboard.layout(
-                    has_faults=bool(self._faults), has_swaps=has_swaps, has_golden=has_golden, ops=ops
-                )
-            )
+            self.files.open(self._dashboard.layout(ops, bool(self._faults), has_swaps, has_golden))
             if not (resumed or chunks):  # an earlier run's tables would be taken for this profile's
                 for kind in ("loss", "strikes"):
                     beside(self.files.profile_path, kind).unlink(missing_ok=True)

@@ -1,19 +1,17 @@
 """A `PEATCallback` at work in one run: it has the faults injected, and the observed steps scored and logged."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from peat_lightning.faults.fault import Fault
-from peat_lightning.faults.swap import Swap
+from peat_lightning.faults.fault import Fault, Swap
 from peat_lightning.profiler.context import Row
 from peat_lightning.profiler.profile import to_frame
 from peat_lightning.profiler.replay import Replay
 from peat_lightning.recording.format import StepEntry
-from peat_lightning.recording.reader import RecordingLike, open_archive
+from peat_lightning.recording.reader import open_archive
 from peat_lightning.recording.spool import Spool
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.runtime.inject.active_faults import ActiveFault, Intervention, labels
@@ -21,65 +19,53 @@ from peat_lightning.runtime.inject.active_swaps import ActiveSwap
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers
 from peat_lightning.runtime.live.golden import GoldenRun
-from peat_lightning.runtime.live.history import History
-from peat_lightning.runtime.live.live_logs import LiveLogs
+from peat_lightning.runtime.live.live_logs import History, LiveLogs
 from peat_lightning.runtime.live.logs import Logs, choose_folder
 from peat_lightning.runtime.live.warning_signs import SOON
-from peat_lightning.runtime.record.observing import ObservingSession
+from peat_lightning.runtime.record.observing import ObservingSession, Scope
 from peat_lightning.runtime.run import Position, Run
-from peat_lightning.runtime.schedule import Every
 from peat_lightning.runtime.session import Origin
 from peat_lightning.support.messages import listing, log
-from peat_lightning.support.selection import Names
 from peat_lightning.verdict.verdict import Verdict
 
 
-@dataclass(frozen=True)
-class LiveSettings:
+class LiveSettings(NamedTuple):
     faults: Sequence[Fault | Swap]
-    #: Those of the trainer's earlier PEATCallbacks.
-    earlier_faults: Sequence[Fault | Swap]
-    layers: Names
-    op: Names
-    golden: RecordingLike | None
+    golden: Path | None
     seed: int
     log_dir: Path | None
-    prefix: str
+    #: The faults of each of the trainer's earlier PEATCallbacks.
+    earlier: Sequence[Sequence[Fault | Swap]] = ()
+
+    @property
+    def prefix(self) -> str:
+        return f"peat{len(self.earlier) + 1}" if self.earlier else "peat"
 
 
-def _activate(settings: LiveSettings, model: ModelLayers, run: Run) -> list[Intervention]:
-    numbered = labels([*settings.earlier_faults, *settings.faults])[len(settings.earlier_faults) :]
-    return [
-        ActiveSwap(spec, label, model, run)
-        if isinstance(spec, Swap)
-        else ActiveFault(spec, label, (settings.seed, draw), model, run)
-        for spec, (label, draw) in zip(settings.faults, numbered, strict=True)
-    ]
+def _activate(settings: LiveSettings, model: ModelLayers, run: Run) -> Iterator[Intervention]:
+    earlier = [fault for faults in settings.earlier for fault in faults]
+    for spec, (label, draw) in zip(settings.faults, labels([*earlier, *settings.faults])[len(earlier) :], strict=True):
+        if isinstance(spec, Swap):
+            yield ActiveSwap(spec, label, model, run)
+        else:
+            yield ActiveFault(spec, label, (settings.seed, draw), model, run)
 
 
 class LiveSession(ObservingSession):
     sink: Spool
     on_failure = "an observed step could not be scored"
 
-    def __init__(
-        self,
-        run: Run,
-        origin: Origin,
-        every: Every,
-        ranks: tuple[int, ...],
-        settings: LiveSettings,
-        history: History,
-    ) -> None:
-        super().__init__(run, origin, every, ranks)
+    def __init__(self, run: Run, origin: Origin, scope: Scope, settings: LiveSettings, history: History) -> None:
+        super().__init__(run, origin, scope)
         self.sink, self._settings, self._history = Spool(), settings, history
         model = ModelLayers(run.model)
-        self._faults = _activate(settings, model, run)
+        self._faults = list(_activate(settings, model, run))
         for fault in self._faults:
             if isinstance(fault, ActiveFault):
                 fault.listed_in = history.strikes, origin.step
         self._signs_until = -1
         struck = model.merge(fault.targets for fault in self._faults)
-        chosen = model.choose(settings.layers, settings.op) if settings.layers or settings.op or not struck else []
+        chosen = model.choose(scope.layers, scope.op) if scope.layers or scope.op or not struck else []
         self.observed = model.merge([chosen, struck])
         self.log_folder = self._choose_log_folder()
         self.mirrors = settings.log_dir is not None or run.tensorboard() is None
@@ -93,7 +79,7 @@ class LiveSession(ObservingSession):
                 self._golden = GoldenRun(open_archive(settings.golden), self.observed, run.rank)
                 self.keeps_results = self._golden.has_results
             files = Logs(run, self.log_folder, settings.prefix, own_run=settings.log_dir is not None)
-            self.logs = LiveLogs(files, settings.prefix, self.guard, self._faults, self.observed, history)
+            self.logs = LiveLogs(files, self.guard, self._faults, self.observed, history)
 
     def _choose_log_folder(self) -> Path:
         def folder() -> Path:

@@ -26,7 +26,7 @@ def choose_folder(run: Run, log_dir: Path | None) -> Path:
 
 class Logs:
     def __init__(self, run: Run, folder: Path, prefix: str, *, own_run: bool) -> None:
-        self._run, self.folder = run, folder
+        self._run, self.folder, self.prefix = run, folder, prefix
         self.profile_path = folder / f"{prefix}_profile{f'_rank{run.rank}' if run.rank else ''}.csv"
         self._writer: Any = None if own_run or run.rank else run.tensorboard()
         #: Whether loss and accuracy reach this run only if they are copied into it.

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from peat_lightning.recording.format import StepEntry
 from peat_lightning.recording.tensors import TensorSink
@@ -15,6 +15,16 @@ from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.schedule import Every, Schedule
 from peat_lightning.runtime.session import Origin, Session
 from peat_lightning.support.messages import describe_coverage, listing, log, warn
+from peat_lightning.support.selection import Names
+
+
+class Scope(NamedTuple):
+    """What a callback observes: where, when, and in which processes."""
+
+    layers: Names
+    op: Names
+    every: Every
+    ranks: tuple[int, ...]
 
 
 class ObservingSession(Session):
@@ -26,13 +36,13 @@ class ObservingSession(Session):
     #: What the user is told when an observed step cannot be kept.
     on_failure: str
 
-    def __init__(self, run: Run, origin: Origin, every: Every, ranks: tuple[int, ...]) -> None:
+    def __init__(self, run: Run, origin: Origin, scope: Scope) -> None:
         super().__init__(run, origin)
-        run.check_ranks(ranks)
-        if every == "epoch":
+        run.check_ranks(scope.ranks)
+        if scope.every == "epoch":
             run.require_epochs("every='epoch'")
-        self.ranks, self.observing = ranks, run.rank in ranks
-        self.schedule = Schedule(every or run.default_every, run.total_steps, run.total_epochs)
+        self.ranks, self.observing = scope.ranks, run.rank in scope.ranks
+        self.schedule = Schedule(scope.every or run.default_every, run.total_steps, run.total_epochs)
         self._capture: StepCapture | None = None
         self._scale_before = 1.0
         self._owed = False
@@ -58,11 +68,8 @@ class ObservingSession(Session):
 
     def announce_coverage(self, model: ModelLayers) -> tuple[float, dict[str, int]]:
         share, uncovered = model.coverage(self.observed)
-        if (
-            uncovered
-            and self.run.rank == self.ranks[0]
-            and not all(isinstance(t, FunctionCalls) for t in self.observed)
-        ):
+        has_layers = not all(isinstance(target, FunctionCalls) for target in self.observed)
+        if uncovered and self.run.rank == self.ranks[0] and has_layers:
             log.info(f"{describe_coverage(share, uncovered)}; choose more with layers=, op= or register_op")
         return share, uncovered
 
@@ -116,9 +123,7 @@ class ObservingSession(Session):
 
     def _start_capture(self, position: Position, batch: Any) -> StepCapture:
         step = StepEntry(self.origin.step + position.step, self.origin.epoch + position.epoch, self.run.rank)
-        capture = StepCapture(
-            step, self.sink, self.run.loss_scale, keeps_results=self.keeps_results, left_out=self.left_out
-        )
+        capture = StepCapture(step, self.sink, self.run.loss_scale, self.keeps_results, self.left_out)
         with capture.guard():
             setattr(step, "batch" if self.run.shows_batches else "inputs", digest_of(batch))
         self._scale_before = self.run.loss_scale()

@@ -17,13 +17,11 @@ from peat_lightning.recording.writer import Writer, check_folder, clear_folder
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers
 from peat_lightning.runtime.intercept.recognition import Layer
-from peat_lightning.runtime.record.observing import ObservingSession
+from peat_lightning.runtime.record.observing import ObservingSession, Scope
 from peat_lightning.runtime.record.storability import why_unstorable
 from peat_lightning.runtime.run import Position, Run
-from peat_lightning.runtime.schedule import Every
 from peat_lightning.runtime.session import Origin
 from peat_lightning.support.messages import PeatError, format_bytes, listing, log, warn
-from peat_lightning.support.selection import Names
 
 _OVER_BUDGET = "over max_bytes"
 
@@ -32,39 +30,25 @@ class RecordingSession(ObservingSession):
     sink: Writer
 
     def __init__(
-        self,
-        run: Run,
-        origin: Origin,
-        every: Every,
-        ranks: tuple[int, ...],
-        *,
-        folder: Path,
-        layers: Names,
-        op: Names,
-        max_bytes: int,
-        overwrite: bool,
-        results: bool,
+        self, run: Run, origin: Origin, scope: Scope, folder: Path, max_bytes: int, overwrite: bool, results: bool
     ) -> None:
-        super().__init__(run, origin, every, ranks)
+        super().__init__(run, origin, scope)
         self.on_failure = f"a step could not be added to the recording {str(folder)!r}; the finished steps are intact"
         model = ModelLayers(run.model)
-        self.observed = model.choose(layers, op)
-        self.sink = Writer(folder, run.rank, max_bytes // len(ranks))
+        self.observed = model.choose(scope.layers, scope.op)
+        self.sink = Writer(folder, run.rank, max_bytes // len(scope.ranks))
         self._folder, self._max_bytes, self._overwrite = folder, max_bytes, overwrite
         self._continuing = run.resumed or run.is_retry or origin != Origin()
-        self._leads = run.rank == ranks[0]
+        self._leads = run.rank == scope.ranks[0]
         self._is_open = self._announced = False
         self._steps_kept = 0
         self.keeps_results, self._tried = results, set[tuple[str, str]]()
         ops = {layer.name: layer.op.name for layer in self.observed if isinstance(layer, Layer)}
         self._manifest = Manifest(writer=uuid4().hex, layers=ops, left_out=dict(model.skipped), compiled=run.compiled)
         self._manifest.covered, self._manifest.uncovered = self.announce_coverage(model)
-        self.left_out, self._named = self._manifest.left_out, model.named(layers)
-        self._kinds = {
-            name: (ops[name], getattr(layer.weight, "shape", None))
-            for layer in self.observed
-            if (name := layer.name) in ops
-        }
+        self.left_out, self._named = self._manifest.left_out, model.named(scope.layers)
+        held = (layer for layer in self.observed if layer.name in ops)
+        self._kinds = {layer.name: (ops[layer.name], getattr(layer.weight, "shape", None)) for layer in held}
         self._on_recording_ranks(self._claim_folder)
 
     def _on_recording_ranks(self, action: Callable[[], None]) -> None:
@@ -100,11 +84,9 @@ class RecordingSession(ObservingSession):
     def _thin_by_weights(self) -> None:
         """The weights' sizes are known already, so a huge model's first step is never written whole."""
         steps = self.schedule.remaining(self.run.first_step, 0, done=0)
-        weights = {layer.name: layer.weight for layer in self.observed if layer.weight is not None}
-        costs: budget.Costs = {
-            name: {id(weight): weight.numel() * weight.element_size() * (steps if weight.requires_grad else 1)}
-            for name, weight in weights.items()
-        }
+        costs: dict[str, Any] = {}
+        for name, weight in ((layer.name, layer.weight) for layer in self.observed if layer.weight is not None):
+            costs[name] = {id(weight): weight.numel() * weight.itemsize * (steps if weight.requires_grad else 1)}
         order = budget.priorities(self._kinds, self._named)
         self._leave_out(set(order) - set(budget.thin(order, costs, self.sink.max_bytes)), _OVER_BUDGET)
         if not self.observed:
@@ -161,9 +143,8 @@ class RecordingSession(ObservingSession):
         for sample in step.samples:  # the callers of a registered function show only now
             self._kinds.setdefault(sample.layer, (sample.op, None))
         self._leave_out_unstorable(step)
-        steps_left = self.schedule.remaining(
-            step.step - self.origin.step, step.epoch - self.origin.epoch, self._steps_kept
-        )
+        here = step.step - self.origin.step, step.epoch - self.origin.epoch
+        steps_left = self.schedule.remaining(*here, self._steps_kept)
         nbytes = self._fit_budget(step, steps_left)
         self.observing = len(self.left_out) == before or any(name not in self.left_out for name in self._kinds)
         if step.samples:
@@ -235,8 +216,5 @@ class RecordingSession(ObservingSession):
 
 def _environment(model: Any) -> dict[str, str]:
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-    return {
-        "peat-lightning": __version__,
-        "torch": str(torch.__version__),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-    }
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return {"peat-lightning": __version__, "torch": str(torch.__version__), "device": name}

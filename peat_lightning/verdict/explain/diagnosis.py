@@ -1,6 +1,7 @@
 """Tells a loss of precision from a kernel that computes something else."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -93,12 +94,8 @@ class _WrongResult:
         excess = self.excess
         is_spread = not excess.place.confined and excess.outlier <= _OUTLIER and not excess.is_integral
         grows = (excess.scale_explains or self.measured.slope) and excess.scale > 1 and _is_a_factor(excess)
-        if (
-            self.total > _HALF_BITS
-            and is_spread
-            and not grows
-            and self.rerun.passes(self.result, "tf32", needs_products=True)
-        ):
+        is_plausible = self.total > _HALF_BITS and is_spread and not grows
+        if is_plausible and self.rerun.passes(self.result, "tf32", needs_products=True):
             return self.imprecise("it is no more than a matrix unit that truncates to TF32 would lose")
         return found
 
@@ -147,18 +144,16 @@ class _WrongResult:
         if persists:
             cause = "the same error appears on slightly different inputs, so this is probably a wrong formula"
             return Diagnosis("mismatch", f"{cause}, not rounding")
-        is_local = not excess.place.everywhere and (
-            excess.outlier > _OUTLIER or (excess.place.confined and excess.outlier > _CONFINED_OUTLIER)
-        )
+        is_local = excess.outlier > (_CONFINED_OUTLIER if excess.place.confined else _OUTLIER)
+        is_local &= not excess.place.everywhere
         if is_local and excess.only_small_ones and not excess.place.confined and probe is not None:
             return self.imprecise("terms that cancel are probably rounded apart, where the reference keeps them")
         if is_local and not earlier.cancels:
             return Diagnosis("mismatch", "the other elements are far better, so this is probably not rounding")
         if excess.bits < 1 if probe is None else _is_garbage(probe, excess, self.total):
             return Diagnosis("mismatch", "the result has nothing to do with the reference")
-        return self.imprecise(f"the error looks like noise, as from a narrower format or accumulator{lean}")._replace(
-            is_noise=True
-        )
+        cause = f"the error looks like noise, as from a narrower format or accumulator{lean}"
+        return self.imprecise(cause)._replace(is_noise=True)
 
 
 def _is_a_factor(excess: Excess) -> bool:
@@ -192,10 +187,8 @@ def _is_absorption(rerun: Rerun, result: str, excess: Excess) -> bool:
     call, generator = rerun.call, own_generator()
     if not excess.sizes.all():
         return False
-    noise = {
-        name: torch.randn(t.shape, generator=generator, device="cpu").to(t.device) * root_mean_square(t)
-        for name, t in call.grad_outputs.items()
-    }
+    draw = partial(torch.randn, generator=generator, device="cpu")
+    noise = {name: draw(t.shape).to(t.device) * root_mean_square(t) for name, t in call.grad_outputs.items()}
     found = []
     for share in (1, 0):
         noisy = {name: like((share * t + noise[name]).to(t.dtype), t) for name, t in call.grad_outputs.items()}

@@ -63,9 +63,8 @@ def explain(faulty: Sequence[tuple[Case, Ruling]]) -> None:
         except DeviceError:
             raise
         except Exception as error:
-            fault.amend(
-                message=f"{fault.finding.message}: its cause could not be looked into ({one_line(error)[:200]})"
-            )
+            cause = f"its cause could not be looked into ({one_line(error)[:200]})"
+            fault.amend(message=f"{fault.finding.message}: {cause}")
     try:
         waivers = explainer.waivers(faults)
     except DeviceError:
@@ -107,15 +106,12 @@ class _Explainer:
         is_resized = label.variation_id.startswith("size.longer") and self._rerun and self._rerun.case is fault.case
         sizes = f", for {self._rerun.call.describe()}" if is_resized and self._rerun else ""
         severity = "imprecise" if diagnosis.is_imprecise else "fail"
-        fault.amend(
-            kind=diagnosis.kind, severity=severity, message=f"{fault.finding.message}{sizes}: {diagnosis.cause}"
-        )
+        message = f"{fault.finding.message}{sizes}: {diagnosis.cause}"
+        fault.amend(kind=diagnosis.kind, severity=severity, message=message)
 
     def waivers(self, faults: Sequence[_Fault]) -> tuple[str, ...]:
         """The mildest that admits the given call's faults and the worst of the others."""
-        others = (
-            f for fault in faults for f in fault.ruling.findings if f.kind not in ("mismatch", "imprecise", "bias")
-        )
+        others = (f for own in faults for f in own.ruling.findings if f.kind not in ("mismatch", "imprecise", "bias"))
         if not faults or any(finding.severity != NOTE and not finding.waivers for finding in others):
             return ()
         ranked = sorted(faults, key=lambda fault: (not fault.ruling.label.is_given, -fault.measurement.used))
@@ -147,9 +143,8 @@ def _plausible_waivers(rerun: Rerun, ruling: Ruling) -> list[tuple[str, ...]]:
     call = rerun.call
     tensors = [t for t in (*call.tensors.values(), *call.grad_outputs.values()) if is_real(t)]
     has_tiny = any(t.dtype == torch.float16 or bool(((t != 0) & (t.abs() < _TINY)).any()) for t in tensors)
-    others = ["flush_denormals"] * (has_tiny or call.autocast == torch.float16) + ["winograd"] * isinstance(
-        call.op, Conv
-    )
+    others = ["flush_denormals"] * (has_tiny or call.autocast == torch.float16)
+    others += ["winograd"] * isinstance(call.op, Conv)
     has_fp8 = any(own.itemsize == 1 for own in call.dtypes)
     precisions = ["bf16", "fp8_e4m3"] if has_fp8 else [precision_name(narrowest_dtype(call)) or "tf32"]
     precisions = list(dict.fromkeys([*precisions, *ruling.flags.values()]))

@@ -4,16 +4,22 @@ Each compares a multiple of the error with a limit that does not depend on it. S
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from peat_lightning.budgets.budget import Budget, root_mean_square, slope_weights, witnesses
+from peat_lightning.budgets.expected import Expected
 from peat_lightning.budgets.thresholds import DEVIATIONS, LEAN
+from peat_lightning.ops.call import Call
+from peat_lightning.verdict.judge.place import locate
 
 _LEAST_FOR_LEAN = 32
 #: A slice is a large part of a result if there are at most so many, and it has at least so many elements.
 _MOST_PARTS, _LEAST_IN_PART = 64, 16
+#: With more of its elements blind than this, a result is not judged at all.
+_NEARLY_ALL = 0.9
 
 
 def slope_excess(error: Tensor, answer: Tensor, budget: Budget, unit: float) -> float | None:
@@ -80,3 +86,27 @@ def _slope_test(answer: Tensor, budget: Budget, unit: float) -> tuple[Tensor, Te
         # Most of `summation` is then the narrowed operands, which the drift stands for already.
         return picks, weights, math.hypot(max(unit, budget.drift), chance) + min(summation, budget.drift / 4)
     return picks, weights, unit + chance + summation
+
+
+class Blindness(NamedTuple):
+    place: str
+    is_total: bool
+
+
+def blind_results(expected: Expected) -> dict[str, Blindness]:
+    found = {}
+    for name in expected.forms:
+        if (lost := expected.lost(name)) is not None and is_blind(lost, live := expected.live(name)):
+            place = locate(lost, live, expected.call.op.axes(name, lost, expected.call)).text
+            found[name] = Blindness(place, int(lost.count_nonzero()) > _NEARLY_ALL * int((live | lost).count_nonzero()))
+    return found
+
+
+def without_blind_rows(expected: Expected) -> Call | None:
+    """A row that lost its values, as under a mask of `finfo.min`, widens the budget of every gradient that it feeds."""
+    call, changed = expected.call, {}
+    for name, gradient in call.grad_outputs.items():
+        if (lost := expected.lost(name)) is not None and lost.shape == gradient.shape:
+            rows = lost.any(-1, keepdim=True) if lost.dim() > 1 else lost
+            changed[name] = gradient.masked_fill(rows.to(gradient.device), 0)
+    return call.but(grad_outputs={**call.grad_outputs, **changed}) if changed else None

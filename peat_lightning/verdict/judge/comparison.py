@@ -33,9 +33,7 @@ class Elements(NamedTuple):
     positions: Tensor | None = None
 
 
-def compare(
-    results: Results, expected: Expected, *, surer: bool = False, scored: bool = False
-) -> "dict[str, Comparison]":
+def compare(results: Results, expected: Expected, surer: bool = False, scored: bool = False) -> "dict[str, Comparison]":
     """In one pass over the reference's tiles."""
     comparisons = {name: Comparison(result, name, expected, scored) for name, result in results.items()}
     for tile in expected.tiles(results, surer=surer):
@@ -105,9 +103,8 @@ class Comparison:
         groups = [nothing if budget.draws is None else budget.draws.picks, even, nothing]
         if worst > 1:
             offenders = (used > 1).flatten().nonzero()[:, 0]
-            groups[_OFFENDER] = torch.cat(
-                [used.argmax()[None], offenders[spread_over(len(offenders), _OFFENDERS, device)]]
-            )
+            some = offenders[spread_over(len(offenders), _OFFENDERS, device)]
+            groups[_OFFENDER] = torch.cat([used.argmax()[None], some])
             self._maps = self._maps or self._blank_maps()
             self._maps[0][tile.where] = used.where(used <= 1, used.clamp(1.01, 6e4))  # FP16 must not round it to 1
             self._maps[1][tile.where] = budget.scale > 0
@@ -115,9 +112,8 @@ class Comparison:
         values, answer, error, used, limit, summation, scale = (_taken(t, picks) for t in (*whole[:4], *budget[:3]))
         budget = budget._replace(limit=limit, summation=summation, scale=scale, swamped=None)
         roles = torch.cat([torch.full_like(group, role) for role, group in enumerate(groups)])
-        return Elements(
-            values, answer, error, used, budget, flat_positions(picks, tile.where, self._values.shape)
-        ), roles
+        positions = flat_positions(picks, tile.where, self._values.shape)
+        return Elements(values, answer, error, used, budget, positions), roles
 
     def _joined(self) -> tuple[Elements, Tensor | None]:
         if self._parts[0][1] is None:
@@ -127,10 +123,8 @@ class Comparison:
         values, answer, error, used, limit, summation, scale, positions = map(torch.cat, columns)
         budget = parts[0].budget._replace(limit=limit, summation=summation, scale=scale)
         if draws := [part.budget.draws for part in parts if part.budget.draws is not None]:
-            limits, deviations = (
-                torch.cat([own.limit for own in draws]),
-                torch.cat([own.deviations for own in draws], 1),
-            )
+            limits = torch.cat([own.limit for own in draws])
+            deviations = torch.cat([own.deviations for own in draws], 1)
             budget = budget._replace(draws=Draws((roles == _WITNESS).nonzero()[:, 0], limits, deviations))
         return Elements(values, answer, error, used, budget, positions), roles
 
@@ -150,9 +144,7 @@ def are_apart(first: Tensor, second: Tensor, name: str, expected: Expected) -> b
     """Whether two results of one call differ by more than the budget."""
     if same_bits(first, second):
         return False
-    parts = (
-        (as_real(first)[where], in_fp64(as_real(second)[where]), own) for _, where, _, own in expected.tiles([name])
-    )
+    parts = ((as_real(first)[t.where], in_fp64(as_real(second)[t.where]), t.budget) for t in expected.tiles([name]))
     return any(not (error_of(ours, theirs).abs() <= budget.limit).all() for ours, theirs, budget in parts)
 
 
@@ -160,9 +152,7 @@ def relative_error(error: Tensor, answer: Tensor, budget: Budget) -> Tensor:
     return (error / torch.maximum(budget.scale, answer.abs())).nan_to_num_(0.0, 1.0, -1.0)
 
 
-def errors(
-    result: Tensor, name: str, expected: Expected, form: Callable[[Tensor, Tensor, Budget], Tensor] | None = None
-) -> Tensor:
+def errors(result: Tensor, name: str, expected: Expected, form: Callable[..., Tensor] | None = None) -> Tensor:
     """Each element's error, flat and in FP32. `form` makes something else of a tile's error, answer and budget."""
     while form and expected.is_provisional:
         expected.firm_up()

@@ -40,15 +40,9 @@ class Excess:
 
 
 def excess_of(comparison: Comparison) -> Excess:
-    expected, result, (values, answer, error, used, budget, positions) = (
-        comparison.expected,
-        comparison.result,
-        comparison.elements,
-    )
-    axes, (shares, has_terms) = (
-        expected.call.op.axes(comparison.name, as_real(result), expected.call),
-        comparison.maps(),
-    )
+    expected, result = comparison.expected, comparison.result
+    (values, answer, error, used, budget, positions), (shares, has_terms) = comparison.elements, comparison.maps()
+    axes = expected.call.op.axes(comparison.name, as_real(result), expected.call)
     place = locate(shares > 1, has_terms, axes) if comparison.over else Place("everywhere", everywhere=True)
     over, relative = used > 1, relative_error(error, answer, budget)
     judged = relative[(budget.scale > 0) | over].abs()

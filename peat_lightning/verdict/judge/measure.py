@@ -44,9 +44,8 @@ def settled(results: Results, expected: Expected, *, scored: bool = False) -> di
     """The comparisons, after more draws wherever the first leave doubt."""
 
     def again(doubts: Callable[[Comparison], bool], surer: bool = False) -> None:
-        comparisons.update(
-            compare({n: results[n] for n in results if doubts(comparisons[n])}, expected, surer=surer, scored=scored)
-        )
+        doubted = {name: result for name, result in results.items() if doubts(comparisons[name])}
+        comparisons.update(compare(doubted, expected, surer, scored))
 
     comparisons = compare(results, expected, scored=scored)
     while expected.is_provisional and any(map(_offends, comparisons.values())):

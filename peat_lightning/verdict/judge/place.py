@@ -49,9 +49,8 @@ def _along(name: str, hit: np.ndarray, live: np.ndarray, count: int) -> str | No
         # Many sizes of block leave the same tail, so the guess names all of them.
         blocks = [2**power for power in range(2, 14) if indices[0] % 2**power == 0 and len(indices) < 2**power]
         sizes = " or ".join(map(str, blocks)) if len(blocks) < 3 else f"{blocks[0]} to {blocks[-1]}"
-        return f"the last {len(indices)} of {size} {name}s" + (
-            f" (perhaps the tail after blocks of {sizes})" if blocks else ""
-        )
+        guess = f" (perhaps the tail after blocks of {sizes})" if blocks else ""
+        return f"the last {len(indices)} of {size} {name}s{guess}"
     if unbroken:
         return f"{name} {indices[0]}" if len(indices) == 1 else f"{name}s {indices[0]} to {indices[-1]}"
     for block in _BLOCKS:

@@ -12,7 +12,7 @@ from peat_lightning.profiler.context import Row
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.verdict.case import Breach, Outcome
 from peat_lightning.verdict.findings import GIVEN, NOTE, Finding, Label, family_of
-from peat_lightning.verdict.judge.blindness import Blindness, blind_results
+from peat_lightning.verdict.judge.aggregates import Blindness, blind_results
 from peat_lightning.verdict.judge.comparison import Comparison
 from peat_lightning.verdict.judge.excess import Excess
 from peat_lightning.verdict.judge.measure import Measurement, measured
@@ -74,17 +74,11 @@ def unjudged(label: Label, obstacle: str, call: Call | None = None) -> Ruling:
 
 
 def judge(
-    label: Label,
-    outcome: Outcome,
-    comparisons: Mapping[str, Comparison],
-    expected: Expected,
-    usual_sizes: Mapping[str, float] = {},
+    label: Label, outcome: Outcome, comparisons: Mapping[str, Comparison], expected: Expected, usual_sizes: Mapping = {}
 ) -> Ruling:
     call, breaches = expected.call, list(outcome.breaches)
     ruling = Ruling(label, dtypes=_dtypes(call), flags=outcome.flags, is_replayed=expected.is_replayed)
-    ruling.phases = {
-        name: call.phase_of(name) for name in (*expected.forms, *(o.gradient for o in call.differentiable))
-    }
+    ruling.phases = {n: call.phase_of(n) for n in (*expected.forms, *(o.gradient for o in call.differentiable))}
     ruling.only_updates, ruling.is_provisional = not expected.outputs, expected.is_provisional
     for name, comparison in comparisons.items():
         measurement, result = measured(comparison), comparison.result
@@ -93,9 +87,7 @@ def judge(
         elif not (measurement.is_fault and _is_residue(comparison, usual_sizes.get(name, 0.0))):
             ruling.measurements[name] = measurement
             ruling.informative |= set() if expected.is_zero(name) else {name}
-    ruling.findings = [
-        finding_for(breach, label, expected.allowance) for breach in breaches if breach.kind != "untried"
-    ]
+    ruling.findings = [finding_for(own, label, expected.allowance) for own in breaches if own.kind != "untried"]
     ruling.findings += [_fault(ruling, name, expected.untaped) for name in ruling.faults]
     ruling.is_stopped = any(breach.kind in ("refusal", "crash") for breach in breaches)
     ruling.obstacle = next((breach.message for breach in breaches if breach.kind == "untried"), None)
@@ -139,9 +131,7 @@ def excuse(ruling: Ruling, name: str, control: Measurement) -> None:
 
 def _acquit(ruling: Ruling, name: str) -> None:
     measurement = ruling.measurements[name]
-    ruling.findings = [
-        f for f in ruling.findings if f.output != name or f.kind not in ("mismatch", "nonfinite", "unjudged")
-    ]
+    ruling.findings = [f for f in ruling.findings if f.output != name or f.kind not in (*NUMERICAL, "unjudged")]
     ruling.measurements[name] = replace(measurement, is_fault=False, excess=None)
 
 
@@ -149,22 +139,18 @@ def _fault(ruling: Ruling, name: str, untaped: str | None) -> Finding:
     measurement, label = ruling.measurements[name], ruling.label
     message = measurement.extent + label.where
     if untaped and not measurement.nonfinite and measurement.excess and measurement.excess.bits >= LEAST_BITS_IN_DOUBT:
-        message += (
-            f", but the reference takes numbers out of torch at {untaped}, where their rounding cannot be followed; "
-            "write that step in PyTorch ops"
-        )
+        message += f", but the reference takes numbers out of torch at {untaped}, where their rounding cannot be "
+        message += "followed; write that step in PyTorch ops"
         return label.finding("unjudged", "inconclusive", message, ruling.phases[name], name)
-    return label.finding(
-        "nonfinite" if measurement.nonfinite else "mismatch", "fail", message, ruling.phases[name], name
-    )
+    kind = "nonfinite" if measurement.nonfinite else "mismatch"
+    return label.finding(kind, "fail", message, ruling.phases[name], name)
 
 
 def _is_residue(comparison: Comparison, usual_size: float) -> bool:
     """With a single key or feature the reference cancels exactly, and leaves no budget for another algebra."""
     expected, result = comparison.expected, comparison.result
-    if not (
-        usual_size and result.is_floating_point() and expected.call.input.numel() and expected.is_zero(comparison.name)
-    ):
+    is_comparable = usual_size and result.is_floating_point() and expected.call.input.numel()
+    if not (is_comparable and expected.is_zero(comparison.name)):
         return False
     return float(result.abs().max()) <= math.sqrt(expected.unit) * usual_size
 

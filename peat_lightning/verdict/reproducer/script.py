@@ -5,6 +5,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,17 +54,13 @@ class Script:
         self._needs_backward = finding.phase != "fwd" or finding.kind in ("mutation", "out_of_bounds")
         self._taken = set(_TAKEN)
         self._names = {name: self._identifier(name) for name in self._call.tensors}
-        self._gradients = {
-            name: self._identifier("dO" + name.removeprefix(self._call.op.output)) for name in self._call.grad_outputs
-        }
+        self._gradients = {n: self._identifier("dO" + n.removeprefix(call.op.output)) for n in call.grad_outputs}
 
     def render(self, loading: list[str]) -> str:
         lines = list(filter(None, [*self._tensors(), *self._calls(), *self._checks()]))
         opening = ['stored = load_file(Path(__file__).with_suffix(".safetensors"))'] if self.stored else []
-        wrapped = (
-            textwrap.fill(line, 116, subsequent_indent="    ", break_long_words=False) if "tensor([" in line else line
-            for line in lines
-        )
+        wrap = partial(textwrap.fill, width=116, subsequent_indent="    ", break_long_words=False)
+        wrapped = (wrap(line) if "tensor([" in line else line for line in lines)
         body = textwrap.indent("\n".join([*loading, *opening, *wrapped]), "    ")
         if self._finding.kind == "nonfinite":
             body = _POISONED.format(body=textwrap.indent(body, "    "))
@@ -82,10 +79,8 @@ class Script:
         return name
 
     def _values(self, tensor: Tensor, digits: int | None = None) -> str:
-        tensor, device = (
-            tensor.detach(),
-            "" if tensor.is_cpu or tensor.dtype == torch.float64 else f", device={tensor.device.type!r}",
-        )
+        device = "" if tensor.is_cpu or tensor.dtype == torch.float64 else f", device={tensor.device.type!r}"
+        tensor = tensor.detach()
         if tensor.numel() > _MOST_LITERAL_ELEMENTS or tensor.is_complex():
             self.stored[key := str(len(self.stored))] = tensor.cpu().contiguous().clone()
             return f"stored[{key!r}]" + (f".to({tensor.device.type!r})" if device else "")
@@ -103,16 +98,13 @@ class Script:
         fill = "nan" if tensor.is_floating_point() else 0
         gaps = f"torch.full(({size},), {fill}, dtype={tensor.dtype}, device={tensor.device.type!r})"
         view = f"{gaps}.as_strided({tuple(once.shape)}, {tensor.stride()}, {tensor.storage_offset()})"
-        return f"{view}.copy_({self._values(once)})" + (
-            f".expand({tuple(tensor.shape)})" if once.shape != tensor.shape else ""
-        )
+        expansion = f".expand({tuple(tensor.shape)})" if once.shape != tensor.shape else ""
+        return f"{view}.copy_({self._values(once)}){expansion}"
 
     def _tensors(self) -> Iterator[str]:
         wanted = {operand.argument for operand in self._call.differentiable} if self._call.grad_outputs else set()
         for name, tensor in self._call.tensors.items():
-            yield f"{self._names[name]} = {self._laid_out(tensor)}" + (
-                ".detach().requires_grad_()" if name in wanted else ""
-            )
+            yield f"{self._names[name]} = {self._laid_out(tensor)}" + ".detach().requires_grad_()" * (name in wanted)
         for name, tensor in self._call.grad_outputs.items() if self._needs_backward else ():
             yield f"{self._gradients[name]} = {self._laid_out(tensor)}"
 
@@ -123,9 +115,8 @@ class Script:
             items = ", ".join(self._source(item, names) for item in value)
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
         if isinstance(value, dict):
-            return (
-                "{" + ", ".join(f"{self._source(k, names)}: {self._source(v, names)}" for k, v in value.items()) + "}"
-            )
+            pairs = (f"{self._source(key, names)}: {self._source(item, names)}" for key, item in value.items())
+            return "{" + ", ".join(pairs) + "}"
         if value is None or type(value) in (bool, int, float, str, torch.dtype):
             return repr(value)
         raise PeatError(f"no reproducer can hold a {type(value).__name__} as an argument; pass plain values")
@@ -148,11 +139,8 @@ class Script:
 
     def _calls(self) -> Iterator[str]:
         call, invocation = self._call, self._invocation(self._names)
-        others = (
-            {name: self._values(t) for name, t in self._other.tensors.items() if t is not call[name]}
-            if self._sequence in (INTERLEAVED, REFILLED)
-            else {}
-        )
+        has_others = self._sequence in (INTERLEAVED, REFILLED) or self._finding.kind == "shared_buffer"
+        others = {n: self._values(t) for n, t in self._other.tensors.items() if has_others and t is not call[n]}
         if self._finding.kind in ("mutation", "out_of_bounds"):
             yield f"given = [{', '.join([*self._names.values(), *self._gradients.values()])}]"
             yield "before = [bytes(tensor.untyped_storage().cpu()) for tensor in given]"
@@ -170,11 +158,8 @@ class Script:
             yield f"{invocation}  # an earlier call" if self._sequence == "given.repeated" else ""
         yield f"output = {invocation}"
         if self._sequence == INTERLEAVED or self._finding.kind == "shared_buffer":
-            others = others or {name: self._values(t) for name, t in self._other.tensors.items() if t is not call[name]}
-            yield from (
-                f"other_{self._names[name]} = {values}.requires_grad_({bool(call.grad_outputs)})"
-                for name, values in others.items()
-            )
+            for name, values in others.items():
+                yield f"other_{self._names[name]} = {values}.requires_grad_({bool(call.grad_outputs)})"
             renamed = self._names | {name: f"other_{self._names[name]}" for name in others}
             yield f"{self._invocation(renamed)}  # another layer's call"
         if call.grad_outputs and self._needs_backward:
@@ -211,11 +196,8 @@ class Script:
             yield f"budget = {self._values(limit * 1.01, digits=3)}  # what rounding explains"
             values = "torch.view_as_real(result)" if form.is_complex() else "result"
             yield f"error = {values}.detach().cpu().double() - expected"
-            yield (
-                "assert (error.abs() <= budget).all()"
-                if answer.isfinite().all()
-                else "assert (error.abs() <= budget)[expected.isfinite()].all()"
-            )
+            finite = "" if answer.isfinite().all() else "[expected.isfinite()]"
+            yield f"assert (error.abs() <= budget){finite}.all()"
             yield from self._aggregate_check(name, answer, limit)
 
     def _aggregate_check(self, name: str, answer: Tensor, limit: Tensor) -> Iterator[str]:
@@ -235,10 +217,7 @@ def _rounded(tensor: Tensor, digits: int) -> Any:
     def each(value: Any) -> Any:
         if isinstance(value, list):
             return [each(item) for item in value]
-        return (
-            float(f"{value:.{digits}g}")
-            if isinstance(value, float) and math.isfinite(value) and abs(value) < 6e4
-            else value
-        )
+        is_moderate = isinstance(value, float) and math.isfinite(value) and abs(value) < 6e4
+        return float(f"{value:.{digits}g}") if is_moderate else value
 
     return each((tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor).tolist())

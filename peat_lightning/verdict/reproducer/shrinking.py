@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.shapes import crop
+from peat_lightning.ops.op import crop
 from peat_lightning.support.tensors import with_strides
 from peat_lightning.verdict.variations.integers import lengths_in
 from peat_lightning.verdict.variations.resizing import resizable_lengths, with_length

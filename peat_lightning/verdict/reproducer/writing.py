@@ -27,18 +27,15 @@ from peat_lightning.verdict.reproducer.shrinking import shrunk
 _CALLS = 3
 
 
-def write_reproducer(
-    given: Any, find: Callable[[Finding], Examined], finding: Finding, folder: Path, source: str | None
-) -> Path:
+def write_reproducer(given: Any, find: Callable, finding: Finding, folder: Path, source: str | None) -> Path:
     """`given` is the kernel as the user passed it."""
     loading, shown = _loading(source or _source_of(given), folder), find(finding)
     case, kinds = replace(shown.case, reruns=Reruns.SAME), NUMERICAL if finding.kind in NUMERICAL else [finding.kind]
 
     def failure(call: Call) -> Examined | None:
         runs = (examine(replace(case, load=lambda: call)) for _ in range(_CALLS))
-        return next(
-            (run for run in runs for f in run.ruling.findings if f.kind in kinds and f.output == finding.output), None
-        )
+        found = (run for run in runs for f in run.ruling.findings if f.kind in kinds and f.output == finding.output)
+        return next(found, None)
 
     call = case.load()
     if finding.kind != "nan_lost":

@@ -13,7 +13,7 @@ from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.trees import Slot
 from peat_lightning.support.tensors import uniform_noise
-from peat_lightning.support.torch_names import DispatchMode, as_written, tree_leaves
+from peat_lightning.support.torch_names import OpLog, as_written
 from peat_lightning.verdict.variations.variation import Variation, accepted, varied
 
 IGNORED = -100
@@ -84,17 +84,12 @@ def integers(call: Call) -> Iterator[Variation]:
                 ("single", f"a part of length 1 in {name}", [others[0], single, *others[1:]]),
             ):
                 if len(shares) > 1:
-                    yield Variation(
-                        f"value.{key}[{name}]",
-                        label,
-                        partial(varied, call, {name: shared_out(value, meaning, own, total)}),
-                    )
+                    changes = {name: shared_out(value, meaning, own, total)}
+                    yield Variation(f"value.{key}[{name}]", label, partial(varied, call, changes))
         elif meaning is Meaning.OTHER and isinstance(value, Tensor) and is_integral(value) and value.numel() > 1:
             yield Variation(f"value.zero[{name}]", f"a zero in {name}", partial(_with_zero, call, name))
             yield Variation(f"value.ignored[{name}]", f"{IGNORED} in {name}", partial(with_ignored, call, name))
-            yield Variation(
-                f"value.unused[{name}]", f"an unused value in {name}", partial(_without_a_value, call, name)
-            )
+            yield Variation(f"value.unused[{name}]", f"an unused value in {name}", partial(_one_unused, call, name))
         if meaning is Meaning.OTHER and (uneven := _uneven(call, name)):
             yield Variation(f"value.uneven[{name}]", f"uneven {name}", partial(varied, call, uneven))
 
@@ -112,9 +107,8 @@ def has_distinct_rows(tensor: Tensor) -> bool:
 def _keeping_structure(call: Call, name: str, changed: Tensor) -> Call | None:
     tensor = call[name]
     was_sorted = tensor.shape[-1] > 3 and bool((tensor.diff() >= 0).all())
-    breaks = (was_sorted and bool((changed.diff() < 0).any())) or (
-        len(tensor) >= 8 and has_distinct_rows(tensor) and not has_distinct_rows(changed)
-    )
+    breaks = was_sorted and bool((changed.diff() < 0).any())
+    breaks |= len(tensor) >= 8 and has_distinct_rows(tensor) and not has_distinct_rows(changed)
     return None if breaks or torch.equal(tensor, changed) else varied(call, {name: changed})
 
 
@@ -124,7 +118,7 @@ def _with_zero(call: Call, name: str) -> Call | None:
     return _keeping_structure(call, name, changed)
 
 
-def _without_a_value(call: Call, name: str) -> Call | None:
+def _one_unused(call: Call, name: str) -> Call | None:
     """Among few values, as of experts, one that nothing is sent to."""
     tensor, used = call[name], call[name].unique()
     if not 2 < len(used) <= tensor.numel() / 4 or used[0] < 0:
@@ -138,19 +132,10 @@ def _without_a_value(call: Call, name: str) -> Call | None:
 def with_ignored(call: Call, name: str) -> Call | None:
     """Only where the reference knows the value. Elsewhere it is an index from the end, which no kernel promises."""
     chosen = uniform_noise(call[name].shape, call[name].device) > 0.2
-    with as_written(), _Numbers() as seen:
+    with as_written(), OpLog() as log:
         accepted(call)
-    return varied(call, {name: call[name].masked_fill(chosen, IGNORED)}) if seen.has_ignored and chosen.any() else None
-
-
-class _Numbers(DispatchMode):
-    """Sees whether the reference hands the value to any op, as a comparison or as an `ignore_index`."""
-
-    has_ignored = False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_ignored |= any(type(leaf) is int and leaf == IGNORED for leaf in tree_leaves((args, kwargs)))
-        return op(*args, **kwargs or {})
+    is_known = any(type(leaf) is int and leaf == IGNORED for _, given, _ in log.calls for leaf in given)
+    return varied(call, {name: call[name].masked_fill(chosen, IGNORED)}) if is_known and chosen.any() else None
 
 
 def _uneven(call: Call, name: str) -> dict[str, Any]:

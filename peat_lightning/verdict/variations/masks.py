@@ -20,11 +20,8 @@ def masks(call: Call) -> Iterator[Variation]:
         for fill in _fills(name, tensor) if tensor.dim() and name not in free_tensors(call) else ():
             for side in ("left", "right"):
                 label = f"{side} padding in {name}" + (f", as {fill}" if isinstance(fill, bool) else "")
-                yield Variation(
-                    f"value.{side}_padding[{name}]" + "=True" * (fill is True),
-                    label,
-                    partial(_padded, call, name, fill, side),
-                )
+                key = f"value.{side}_padding[{name}]" + "=True" * (fill is True)
+                yield Variation(key, label, partial(_padded, call, name, fill, side))
 
 
 def _fills(name: str, tensor: Tensor) -> list[bool | float]:

@@ -12,8 +12,7 @@ from peat_lightning.ops.builtin.attention import Attention
 from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.builtin.norm import Norm
 from peat_lightning.ops.call import Call
-from peat_lightning.ops.op import BIAS, BuiltinOp
-from peat_lightning.ops.shapes import crop
+from peat_lightning.ops.op import BIAS, BuiltinOp, crop
 from peat_lightning.support.tensors import in_fp64, uniform_noise
 from peat_lightning.verdict.variations.variation import Variation, varied
 
@@ -43,16 +42,9 @@ def _of_convolution(call: Call) -> Changes:
         yield "stride", "another stride", {"stride": tuple(step + 1 for step in stride)}
         yield "padding", "another padding", {"padding": tuple(width + 1 for width in padding)}
     if len(stride) > 1:
-        yield (
-            "oblong[input]",
-            "unequal height and width",
-            {"input": x[..., : max(x.shape[-1] * 2 // 3, 1)].contiguous()},
-        )
-        yield (
-            "oblong[weight]",
-            "a kernel that is not square",
-            {"weight": weight[..., : max(weight.shape[-1] - 1, 1)].contiguous()},
-        )
+        narrow, oblong = x[..., : max(x.shape[-1] * 2 // 3, 1)], weight[..., : max(weight.shape[-1] - 1, 1)]
+        yield "oblong[input]", "unequal height and width", {"input": narrow.contiguous()}
+        yield "oblong[weight]", "a kernel that is not square", {"weight": oblong.contiguous()}
         for name in ("stride", "padding", "dilation") if not isinstance(padding, str) else ("dilation",):
             yield f"unequal[{name}]", f"unequal {name}s", {name: (*call[name][:-1], call[name][0] + 1)}
 
@@ -80,13 +72,9 @@ def _of_attention(call: Call) -> Changes:
     for kind, name, mask in _masks(query, keys):
         yield kind, name, unmasked | {"attn_mask": mask}
     if min(queries, keys) > 2:
-        yield (
-            "fewer_queries",
-            "fewer queries than keys",
-            unmasked | {"query": query[..., : min(queries, keys) // 2, :].contiguous()},
-        )
-        shorter = {name: call[name][..., : min(queries, keys) // 2, :].contiguous() for name in ("key", "value")}
-        yield "fewer_keys", "fewer keys than queries", unmasked | shorter
+        fewer = {n: call[n][..., : min(queries, keys) // 2, :].contiguous() for n in ("query", "key", "value")}
+        yield "fewer_queries", "fewer queries than keys", unmasked | {"query": fewer.pop("query")}
+        yield "fewer_keys", "fewer keys than queries", unmasked | fewer
     if value.shape[-1] > 1:
         yield "narrower_values", "narrower values", {"value": value[..., : value.shape[-1] // 2].contiguous()}
     if query.dim() == 4:
@@ -103,23 +91,14 @@ def _masks(query: Tensor, keys: int) -> Iterator[tuple[str, str, Tensor]]:
         kept = kept.expand(*kept.shape[:-2], queries, keys).contiguous()
         zeros = torch.zeros(kept.shape, dtype=query.dtype, device=query.device)
         yield f"mask=boolean_{side}", f"a boolean mask with {side} padding", kept
-        yield (
-            f"mask=min_{side}",
-            f"a mask of finfo.min with {side} padding",
-            zeros.masked_fill(~kept, torch.finfo(query.dtype).min),
-        )
+        lowest = torch.finfo(query.dtype).min
+        yield f"mask=min_{side}", f"a mask of finfo.min with {side} padding", zeros.masked_fill(~kept, lowest)
         yield f"mask=inf_{side}", f"a mask of -inf with {side} padding", zeros.masked_fill(~kept, -math.inf)
-    yield (
-        "mask=additive",
-        "an additive mask",
-        (4 * uniform_noise((*batch, queries, keys), query.device)).to(query.dtype),
-    )
+    additive = 4 * uniform_noise((*batch, queries, keys), query.device)
+    yield "mask=additive", "an additive mask", additive.to(query.dtype)
     if queries > 1:
-        yield (
-            "mask=empty_row",
-            "a fully masked row",
-            kept.index_fill(-2, torch.tensor(queries // 2, device=query.device), False),
-        )
+        row = torch.tensor(queries // 2, device=query.device)
+        yield "mask=empty_row", "a fully masked row", kept.index_fill(-2, row, False)
 
 
 def _of_heads(call: Call, heads: int, key: Tensor, value: Tensor) -> Changes:

@@ -11,17 +11,10 @@ from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass
-from peat_lightning.support.tensors import uniform_noise
-from peat_lightning.support.torch_names import DispatchMode, tree_leaves
-from peat_lightning.verdict.variations.integers import (
-    Meaning,
-    has_distinct_rows,
-    is_integral,
-    lengths_in,
-    meaning_of,
-    parts_of,
-    shared_out,
-)
+from peat_lightning.support.tensors import is_real, uniform_noise
+from peat_lightning.support.torch_names import OpLog
+from peat_lightning.verdict.variations import integers
+from peat_lightning.verdict.variations.integers import Meaning, has_distinct_rows, is_integral, lengths_in
 from peat_lightning.verdict.variations.variation import accepted, free_tensors, if_possible
 
 #: A tensor's name, and one of its dimensions.
@@ -33,13 +26,8 @@ _CALL_COST = 1500
 def resizable_lengths(call: Call) -> list[int]:
     """Not 1, which may be a broadcast, nor one along which a tensor repeats itself, as RoPE's tables do."""
     free = free_tensors(call)
-    fixed = {
-        length
-        for name, tensor in call.tensors.items()
-        if name not in free and tensor.is_floating_point() and tensor.element_size() > 1
-        for dim, length in enumerate(tensor.shape)
-        if _repeats(tensor, dim)
-    }
+    tables = (tensor for name, tensor in call.tensors.items() if name not in free and is_real(tensor))
+    fixed = {length for table in tables for dim, length in enumerate(table.shape) if _repeats(table, dim)}
     return [length for length in lengths_in(call) if length > 1 and length not in fixed]
 
 
@@ -59,11 +47,8 @@ def resized(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | Non
     changed = _with_tensors(call, lengths, only)
     if changed is None or if_possible(accepted, changed) is not None:
         return changed
-    own = (
-        call.arguments.keys()
-        - call.tensors.keys()
-        - ({"stride", "padding", "dilation"} if isinstance(call.op, Conv) else set())
-    )
+    geometry = {"stride", "padding", "dilation"} if isinstance(call.op, Conv) else set()
+    own = call.arguments.keys() - call.tensors.keys() - geometry
     followed = {name: _following(changed[name], lengths) for name in own if changed[name] is call[name]}
     return changed if if_possible(accepted, changed := changed.replace(followed)) else None
 
@@ -79,7 +64,7 @@ def with_length(call: Call, length: int, new: int) -> Call | None:
 def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | None) -> Call | None:
     free, known, changed = free_tensors(call), lengths_in(call), {}
     for name, value in call.arguments.items():
-        meaning, total = meaning_of(value, known) if not isinstance(call.op, BuiltinOp) else (Meaning.OTHER, 0)
+        meaning, total = integers.meaning_of(value, known) if not isinstance(call.op, BuiltinOp) else (Meaning.OTHER, 0)
         if isinstance(value, Tensor):
             new = [lengths.get(n, n) if only is None or (name, d) in only else n for d, n in enumerate(value.shape)]
             if meaning is Meaning.OFFSETS and len(value) - 1 in lengths:
@@ -91,7 +76,9 @@ def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis]
             own = changed.get(name, value)
             if meaning is Meaning.OFFSETS and len(own) != len(value):
                 return None
-            changed[name] = shared_out(own, meaning, parts_of(own, meaning), lengths.get(total, total))
+            changed[name] = integers.shared_out(
+                own, meaning, integers.parts_of(own, meaning), lengths.get(total, total)
+            )
         elif isinstance(value, Tensor) and is_integral(value) and value.numel():
             changed[name] = _within(changed[name], value, known, lengths)
             if len(value.shape) > 1 and len(value) >= 8 and has_distinct_rows(value) and _has_repeats(changed[name]):
@@ -134,22 +121,14 @@ def _following(value: Any, lengths: Mapping[int, int]) -> Any:
     return lengths.get(value, value) if type(value) is int else value
 
 
-class _Counter(DispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
-        if not op.is_view:
-            self.elements += _CALL_COST + sum(t.numel() for t in tree_leaves(result) if isinstance(t, Tensor))
-        if "attention" in str(op):  # its scores are never written out
-            self.elements += 4 * args[0].shape[:-1].numel() * args[1].shape[-2]
-        return result
-
-
 def work_of(call: Call) -> int:
     """The elements that the reference's forward pass reads and writes, from which a replay's time and memory follow."""
     plain = call.to(torch.float32) if isinstance(call.op, BuiltinOp) else call
     copies = plain.but(grad_outputs={}).map(Tensor.clone)
-    with _Counter() as counter:
+    with OpLog() as log:
         Pass(copies)
-    return counter.elements + sum(tensor.numel() for tensor in call.tensors.values())
+    made = (results for op, _, results in log.calls if not op.is_view)
+    work = sum(_CALL_COST + sum(own.numel() for own in results if isinstance(own, torch.Size)) for results in made)
+    # Attention's scores are never written out.
+    work += sum(4 * given[0][:-1].numel() * given[1][-2] for op, given, _ in log.calls if "attention" in str(op))
+    return work + sum(tensor.numel() for tensor in call.tensors.values())

@@ -26,30 +26,20 @@ def sequences(call: Call) -> Iterator[Variation]:
     wanted = {operand.argument for operand in call.differentiable}
     named = groups(call, lambda name, _: name in wanted)
     for label, members in named.items() if len(named) > 1 else ():
-        yield Variation(
-            f"sequence.frozen[{label}]", f"a frozen {label}", partial(_frozen, call, members), keeps_answer=True
-        )
+        make = partial(_frozen, call, members)
+        yield Variation(f"sequence.frozen[{label}]", f"a frozen {label}", make, keeps_answer=True)
     for label, members in named.items() if len(named) > 2 else ():
-        yield Variation(
-            f"sequence.alone[{label}]",
-            f"a gradient for {label} alone",
-            partial(_frozen, call, wanted - {*members}),
-            keeps_answer=True,
-        )
+        make = partial(_frozen, call, wanted - {*members})
+        yield Variation(f"sequence.alone[{label}]", f"a gradient for {label} alone", make, keeps_answer=True)
     for name in list(call.grad_outputs)[:4] if len(call.grad_outputs) > 1 else ():
-        yield Variation(
-            f"sequence.only[{name}]",
-            f"only {name} used",
-            partial(call.but, grad_outputs={name: call.grad_outputs[name]}),
-        )
+        make = partial(call.but, grad_outputs={name: call.grad_outputs[name]})
+        yield Variation(f"sequence.only[{name}]", f"only {name} used", make)
 
 
 def other_values(call: Call) -> Call:
     """In the same tensors' layouts. A tensor that may have a structure is only scaled."""
     free = free_tensors(call)
-    changed = {
-        name: t for name, t in call.tensors.items() if is_real(t) and t.numel() > 1 and (name in free or not free)
-    }
+    changed = {n: t for n, t in call.tensors.items() if is_real(t) and t.numel() > 1 and (n in free or not free)}
     factors = {n: 0.7 + 0.5 * uniform_noise(t.shape, t.device) if n in free else 0.5 for n, t in changed.items()}
     return call.replace({name: like((t * factors[name]).to(t.dtype), t) for name, t in changed.items()})
 

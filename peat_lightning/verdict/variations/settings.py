@@ -26,19 +26,13 @@ def settings(call: Call) -> Iterator[Variation]:
     for name, (value, annotation) in _settings_of(call).items():
         if isinstance(value, Blueprint):
             mode = "eval" if value.attributes.get("training") else "training"
-            yield Variation(
-                f"option.mode={mode}",
-                f"the module in {mode} mode",
-                partial(_if_it_matters, call, name, _in_mode(value, mode)),
-            )
+            make = partial(_if_it_matters, call, name, _in_mode(value, mode))
+            yield Variation(f"option.mode={mode}", f"the module in {mode} mode", make)
         for key, label, other in _others(call, name, value, annotation):
             yield Variation(key, label, partial(_if_it_matters, call, name, other))
             for labels in label_tensors(call)[:1]:  # each term of a loss must leave the ignored rows out
-                yield Variation(
-                    f"{key}+value.ignored[{labels}]",
-                    f"{label} and {IGNORED} in {labels}",
-                    partial(_with_both, call, labels, name, other),
-                )
+                make = partial(_with_both, call, labels, name, other)
+                yield Variation(f"{key}+value.ignored[{labels}]", f"{label} and {IGNORED} in {labels}", make)
 
 
 def never_given(call: Call) -> list[str]:
@@ -108,9 +102,8 @@ def _in_mode(module: Blueprint, mode: str) -> Blueprint:
 def _if_it_matters(call: Call, name: str, value: Any) -> Call | None:
     """A setting that the reference ignores may mean something else to the kernel. A module's mode always matters."""
     is_passed = name in call.arguments
-    changed = call.replace({name: value}).but(
-        form=call.form if is_passed else Form(call.form[0], (*call.form[1], name))
-    )
+    form = call.form if is_passed else Form(call.form.positional, (*call.form.keywords, name))
+    changed = call.replace({name: value}).but(form=form)
     if isinstance(call.op, BuiltinOp) and call.op.may_be_random(changed):
         return None
     before, after = accepted(call), accepted(changed)

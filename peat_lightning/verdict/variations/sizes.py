@@ -35,9 +35,7 @@ def _cropped_to(call: Call, most: int, spared: int | None = None, least: int = _
         known = lengths_in(call)
         lengths = [length for length in resizable_lengths(call) if length > least and length not in refused]
         if not lengths:
-            return (
-                call if least <= 2 else _cropped_to(call, most, spared, least=2) if work_of(call) > 4 * most else call
-            )
+            return _cropped_to(call, most, spared, least=2) if least > 2 and work_of(call) > 4 * most else call
         length = max(lengths)
         # Lengths that differ must not become equal, or they would be varied together.
         halves = (max(length // 2 // step * step, 2) - step * lower for step in (16, 1) for lower in range(3))
@@ -55,11 +53,8 @@ def sizes(call: Call) -> Iterator[Variation]:
         odd = length - 1 if length % 2 == 0 and length > 2 else 3 if length == 2 else None
         yield Variation(f"size.one{key}", f"{axes} of length 1", partial(_single, call, length))
         for kind, new in (("two", 2 if length > 2 else None), ("odd", odd)):
-            yield from (
-                [Variation(f"size.{kind}{key}", f"{axes} of length {new}", partial(_resized, call, length, new))]
-                if new
-                else ()
-            )
+            if new:
+                yield Variation(f"size.{kind}{key}", f"{axes} of length {new}", partial(_resized, call, length, new))
         yield Variation(f"size.longer{key}", f"a much longer {axes}", partial(_grown, call, length), is_large=True)
     if call.input.dim() > 1 and len(call.input) in lengths:
         yield Variation("size.empty", "no rows", partial(_empty, call))
@@ -92,9 +87,8 @@ def _grown(call: Call, length: int) -> Call | None:
         step = min(wanted, 4 * sizes[-1] + 3 if len(sizes) > 1 else 2 * length + 1)
         works = [work_of(each) for each in grown[-2:]]
         order = 1 if len(works) < 2 else _order(works, sizes[-2:])
-        if works[-1] * (step / sizes[-1]) ** order > MOST_GROWN_WORK or not (
-            longer := with_length(small, length, step)
-        ):
+        is_affordable = works[-1] * (step / sizes[-1]) ** order <= MOST_GROWN_WORK
+        if not (is_affordable and (longer := with_length(small, length, step))):
             break
         sizes.append(step)
         grown.append(longer)
@@ -118,9 +112,8 @@ def _broadcasts(call: Call) -> Iterator[Variation]:
         yield Variation("size.samples", "several samples", partial(_for_each_sample, call, shared, 3))
     for name in [name for name in shared if name not in free][:1] if len(first) > 1 else ():
         alike = [other for other in shared if call[other].shape == call[name].shape and is_real(call[other])]
-        yield Variation(
-            f"size.samples[{name}]", f"a {name} for each sample", partial(_for_each_sample, call, alike, len(first))
-        )
+        make = partial(_for_each_sample, call, alike, len(first))
+        yield Variation(f"size.samples[{name}]", f"a {name} for each sample", make)
 
 
 def _for_each_sample(call: Call, names: list[str], samples: int) -> Call | None:
@@ -144,11 +137,8 @@ def shapes(call: Call) -> Iterator[Variation]:
                     taken |= {*chosen}
                     label = " and ".join(f"axis {dim} of {name}" for name, dim in chosen)
                     key = ",".join(f"{name}:{dim}" for name, dim in chosen)
-                    yield Variation(
-                        f"shape.apart[{key}]",
-                        f"another length in {label} alone",
-                        partial(_apart, call, lengths, chosen),
-                    )
+                    make = partial(_apart, call, lengths, chosen)
+                    yield Variation(f"shape.apart[{key}]", f"another length in {label} alone", make)
 
 
 def _apart(call: Call, lengths: Mapping[int, int], axes: tuple[Axis, ...]) -> Call | None:

@@ -24,27 +24,22 @@ Change = Callable[[Tensor], Tensor | None]
 
 
 def values(call: Call) -> Iterator[Variation]:
+    def change(names: Sequence[str], how: Change) -> Callable[[], Call | None]:
+        return partial(_changed, call, names, how)
+
     free, state = free_tensors(call), call.op.state if isinstance(call.op, BuiltinOp) else ()
     for label, names in groups(call, lambda name, t: name not in state and _can_be_scaled(t, name in free)).items():
         yield Variation(f"value.larger[{label}]", f"a much larger {label}", partial(_rescaled, call, names, _LARGE))
         yield Variation(f"value.smaller[{label}]", f"a much smaller {label}", partial(_rescaled, call, names, _SMALL))
     if constant := [name for name in call.tensors if name in free and _is_constant(call[name])]:
         # A young norm's weight is all ones and its bias all zeros, and a kernel could ignore both.
-        yield Variation("value.rough_parameters", "other parameters", partial(_changed, call, constant, _roughened))
+        yield Variation("value.rough_parameters", "other parameters", change(constant, _roughened))
     for label, names in groups(call, lambda name, tensor: name in free and tensor.numel() > 1).items():
-        yield Variation(
-            f"value.zero_row[{label}]", f"a zero row in {label}", partial(_changed, call, names, _with_zero_row)
-        )
+        yield Variation(f"value.zero_row[{label}]", f"a zero row in {label}", change(names, _with_zero_row))
         if call[names[0]].dim() > 1 and call.phase_of(_gradient(call, names[0])) == "input_grad":
-            yield Variation(
-                f"value.outlier[{label}]",
-                f"an outlier channel in {label}",
-                partial(_changed, call, names, _with_outlier),
-            )
+            yield Variation(f"value.outlier[{label}]", f"an outlier channel in {label}", change(names, _with_outlier))
     if first := next((name for name, tensor in call.tensors.items() if tensor is call.input and name in free), None):
-        yield Variation(
-            f"value.shifted_mean[{first}]", f"a shifted mean in {first}", partial(_changed, call, [first], _shifted)
-        )
+        yield Variation(f"value.shifted_mean[{first}]", f"a shifted mean in {first}", change([first], _shifted))
     yield from _ties(call, free)
     if rough := {name: _roughened(t) for name, t in call.grad_outputs.items() if is_real(t) and _is_constant(t)}:
         make = partial(call.but, grad_outputs={**call.grad_outputs, **rough})
@@ -72,9 +67,8 @@ def _can_be_scaled(tensor: Tensor, is_free: bool) -> bool:
         return True
     wide = tensor.float()
     is_whole = bool(((wide == wide.round()) | wide.isinf()).all())
-    is_normalised = tensor.dim() > 0 and any(
-        bool(((rows.sum(-1) - 1).abs() < 0.02).all()) for rows in (wide, wide.exp())
-    )
+    sums = (rows.sum(-1) for rows in (wide, wide.exp()))
+    is_normalised = tensor.dim() > 0 and any(bool(((own - 1).abs() < 0.02).all()) for own in sums)
     return tensor.dim() > 0 and not is_whole and not is_normalised and float(wide.abs().max()) < 1e4
 
 
@@ -91,9 +85,8 @@ def _rescaled(call: Call, names: Sequence[str], powers: Sequence[int]) -> Call |
         if exponent * power <= 0:
             return None
         scaled = {name: (in_fp64(call[name]) * 2.0**exponent).to(call[name]) for name in names}
-        if all(tensor.isfinite().all() for tensor in scaled.values()) and (
-            found := if_possible(varied, call, scaled, finite=True)
-        ):
+        is_finite = all(tensor.isfinite().all() for tensor in scaled.values())
+        if is_finite and (found := if_possible(varied, call, scaled, finite=True)):
             return found
     if 0 < size < math.inf:
         raise CannotJudge("the reference is not finite there")

@@ -1,7 +1,6 @@
 """A variation, and what its makers share: which tensors may be changed how, and whether a call is valid."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.dry_run import DryRun, drawn_gradients, dry_run, loss_scaled
+from peat_lightning.support.messages import without_warnings
 from peat_lightning.support.tensors import is_real
 from peat_lightning.verdict.case import CannotJudge
 from peat_lightning.verdict.run import Procedure, once
@@ -62,8 +62,7 @@ def free_tensors(call: Call) -> set[str]:
 def accepted(call: Call) -> DryRun:
     """The reference's own run. No call of ours reaches the kernel, or the device, without one."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with without_warnings():
             return dry_run(call, backward=bool(call.grad_outputs))
     except Exception as error:
         raise CannotJudge(f"the reference raises {type(error).__name__} there") from error
