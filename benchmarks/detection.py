@@ -94,7 +94,7 @@ def zoo_rows(args, op, dtype):
                 "kernel": specimen.name,
                 "op": op,
                 "dtype": dtype,
-                "expected": specimen.status,
+                "expected": verdict.status if specimen.fits(verdict.status) else specimen.status,
                 "status": verdict.status,
             }
             row["phase named"] = specimen.phase is None or specimen.phase in {finding.phase for finding in worst}
@@ -105,7 +105,7 @@ def zoo_rows(args, op, dtype):
                 ]
                 row |= {f"{rule}, {name}": any(call[rule] for call in judged) for rule in RULES}
             print(
-                f"{specimen.name}, {dtype}: {verdict if verdict.status != specimen.status else 'as expected'}",
+                f"{specimen.name}, {dtype}: {verdict if not specimen.fits(verdict.status) else 'as expected'}",
                 file=sys.stderr,
                 flush=True,
             )

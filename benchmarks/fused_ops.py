@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from torch.utils._pytree import tree_map_only
 
+import standin
 from judging import Judge, tampered
 from rules import PEERS
 from tables import show
@@ -40,8 +42,13 @@ def struck(result, chooser, zero):
     return values.view(result.shape)
 
 
+def moved(tensor, device):
+    return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+
+
 def rows_for(op_name, op, source, dtype_name, options):
-    args, upstream = op.example(source, DTYPES[dtype_name])
+    example = op.example(source, DTYPES[dtype_name])
+    args, upstream = tree_map_only(torch.Tensor, lambda x: moved(x, options.device), example)
     judge = Judge(op.reference, args, upstream)
     native, answers = judge.results(op.reference), judge.answers
     for asked, name, kernel in trials(op, judge, options.strikes, random.Random(f"{options.seed} {op_name}")):
@@ -82,6 +89,7 @@ def main():
     parser.add_argument("--strikes", type=int, default=10, help="wrong elements for each result")
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
     parser.add_argument("--ops", nargs="+", choices=[*FUSED_OPS, *TRAPS], default=[*FUSED_OPS, *TRAPS])
+    parser.add_argument("--device", default="cpu", type=standin.provide)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.text:

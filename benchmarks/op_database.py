@@ -13,10 +13,12 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+import standin
 from judging import tensors
 from peat_lightning import check_kernel
 from peat_lightning.budgets.taped.tape import Unreplayable
 from peat_lightning.support.messages import one_line
+from peat_lightning.support.randomness import random_state
 
 #: How far the wrong element is off: this share of its own size, or of the result's RMS if that is more.
 WRONG_BY = {torch.float32: 1e-3, torch.bfloat16: 0.25}
@@ -31,7 +33,9 @@ class Outcome(NamedTuple):
 
 
 def differentiable_ops(dtype, device):
-    return [op for op in op_db if op.supports_autograd and dtype in op.supported_dtypes(device)]
+    return [
+        op for op in op_db if op.supports_autograd and dtype in op.supported_dtypes(device.replace(standin.NAME, "cpu"))
+    ]
 
 
 def outcome(op, dtype, seed, vary, device):
@@ -106,7 +110,7 @@ class _RandomOps(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 def _random_states():
-    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])])
+    return torch.cat(random_state(torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")))
 
 
 def _judged(reference, args, dtype, chooser, vary):
@@ -192,7 +196,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="picks each op's sample and its wrong element")
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", type=standin.provide)
     parser.add_argument("--ops", nargs="+", help="only these, by their full names")
     parser.add_argument("--part", type=int, help="only so many ops, which the seed picks")
     parser.add_argument("--vary", action="store_true", help="the op must also pass the default variations")

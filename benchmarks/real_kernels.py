@@ -7,22 +7,23 @@ import time
 import pandas as pd
 import torch
 
+import standin
 from peat_lightning import check_kernel
 from tables import show
 from zoo.interpreter import stand_in
 
 
-def verdict_on(real, dtype, device, **options):
+def verdict_on(real, dtype, device, seed=0, **options):
     def draw(*shape):
         return torch.randn(shape).to(device, getattr(torch, dtype)).requires_grad_()
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     return check_kernel(real.kernel, reference=real.reference, args=real.example(draw), allow=real.allow, **options)
 
 
 def row_for(name, real, dtype, options):
     start = time.perf_counter()
-    verdict = verdict_on(real, dtype, options.device, vary=options.vary or True)
+    verdict = verdict_on(real, dtype, options.device, options.seed, vary=options.vary or True)
     print(name, verdict, file=sys.stderr, flush=True)
     faults = [finding for finding in verdict.findings if finding.severity != "note"]
     return {
@@ -39,13 +40,15 @@ def row_for(name, real, dtype, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", type=standin.provide)
     parser.add_argument("--dtype", nargs="+", default=["float32"], help="the interpreter's bf16 is itself wrong")
     parser.add_argument("--only", nargs="+", default=[""], help="words in the kernels' names")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--vary", nargs="+")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if options.device == "cpu":
+    is_interpreted = options.device in ("cpu", standin.NAME)
+    if is_interpreted:
         stand_in()
     from zoo.real import REAL
 
@@ -53,7 +56,7 @@ def main():
         row_for(name, real, dtype, options)
         for name, real in REAL.items()
         for dtype in options.dtype
-        if any(word in name for word in options.only) and not (real.needs_gpu and options.device == "cpu")
+        if any(word in name for word in options.only) and not (real.needs_gpu and is_interpreted)
     ]
     show({"Real kernels": pd.DataFrame(rows)}, as_json=options.json)
 

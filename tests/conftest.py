@@ -1,12 +1,14 @@
 import gc
 import logging
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+import standin
 from harness import TRAINERS, EveryOp, Harness, examples, seeded
 from peat_lightning import PlaybackRecorder, playback
 from peat_lightning.ops.registry import OPS
@@ -21,9 +23,30 @@ for name in ("lightning.pytorch", "pytorch_lightning"):
     logging.getLogger(name).setLevel(logging.ERROR)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests' tensors lie and their trainers train")
+
+
+def pytest_configure(config):
+    Harness.device = standin.provide(config.getoption("device"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("accelerator") and Harness.device == "cpu":
+        pytest.skip("needs --device standin, or a real one")
+    if item.get_closest_marker("cpu_only") and Harness.device != "cpu":
+        pytest.skip("is about the CPU")
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """A test's tensors are made there. Those marked `accelerator` place their own, as most users do."""
+    is_default = Harness.device != "cpu" and not request.node.get_closest_marker("accelerator")
+    with torch.device(Harness.device) if is_default else nullcontext():
+        yield Harness.device
+    assert Harness.device != standin.NAME or not standin.revive(), "a device-side assert was tripped"
 
 
 @pytest.fixture(autouse=True)

@@ -173,6 +173,9 @@ class Fitted:
 
 
 class Harness:
+    #: Set by `--device`.
+    device = "cpu"
+
     def __init__(self, kind, folder):
         self.kind, self.folder = kind, folder
         self._runs = count()
@@ -225,6 +228,11 @@ class Harness:
             "accelerator": "cpu",
             "precision": precision,
         }
+        if self.device != "cpu":
+            accelerator, strategy = package.accelerators.CPUAccelerator(), package.strategies.SingleDeviceStrategy
+            settings |= {"accelerator": accelerator, "strategy": strategy(self.device)}
+            # Lightning knows no such accelerator, and would move the model back to the CPU in the end.
+            accelerator.setup_device, settings["strategy"].teardown = lambda device: None, lambda: None
         if precision == "16-mixed":  # on a CPU, Lightning would fall back to bf16
             plugin = package.plugins.MixedPrecision(precision, "cpu", scaler=cpu_scaler())
             settings |= {"precision": None, "plugins": [plugin]}
@@ -265,7 +273,8 @@ class Harness:
     ):
         import transformers
 
-        settings = {"use_cpu": True, "bf16": precision == "bf16-mixed"}
+        settings = {"use_cpu": self.device == "cpu", "bf16": precision == "bf16-mixed"}
+        os.environ.update({"ACCELERATE_TORCH_DEVICE": self.device} if self.device != "cpu" else {})
         arguments = transformers.TrainingArguments(
             output_dir=str(folder),
             num_train_epochs=epochs,
@@ -281,6 +290,7 @@ class Harness:
             save_steps=save_every or 500,
             report_to="tensorboard" if tensorboard else "none",
             disable_tqdm=True,
+            dataloader_pin_memory=False,
             **settings | dict(extra),
         )
         model = HuggingFaceModel(net.bfloat16() if precision == "bf16-true" else net, loss)
@@ -298,7 +308,7 @@ class Harness:
     def _fit_loop(
         self, callbacks, net, loss, data, folder, lr, *, epochs=2, steps=None, validate=False, tensorboard=False
     ):
-        model, loader = HuggingFaceModel(net, loss), DataLoader(data, batch_size=BATCH)
+        model, loader = HuggingFaceModel(net, loss).to(self.device), DataLoader(data, batch_size=BATCH)
         optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=lr, momentum=0.9)
         total, done = steps or epochs * len(loader), 0
         counts = {"total_steps": total, "steps_per_epoch": len(loader)}
@@ -307,15 +317,19 @@ class Harness:
                 model.train()
                 for batch in islice(loader, total - done):
                     optimizer.zero_grad()
-                    (value := model(**batch)["loss"]).backward()
+                    (value := model(**on_device(batch))["loss"]).backward()
                     optimizer.step()
                     run.log(train_loss=value)
                     done += 1
                 model.eval()
                 for batch in loader if validate else ():
                     with torch.no_grad():
-                        model(**batch)
+                        model(**on_device(batch))
         return run
+
+
+def on_device(batch):
+    return {name: tensor.to(Harness.device) for name, tensor in batch.items()}
 
 
 def same_bits(first, second):

@@ -192,15 +192,15 @@ def test_every_bit_of_a_large_integer_counts():
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_a_reference_under_autocast(inside):
+def test_a_reference_under_autocast(inside, device):
     def reference(x, weight):
-        with torch.autocast("cpu", BF16, enabled=inside or torch.is_autocast_enabled("cpu")):
+        with torch.autocast(device, BF16, enabled=inside or torch.is_autocast_enabled(device)):
             return F.linear(x, weight).float().softmax(-1)
 
     def kernel(x, weight, factor=1.0):
         return (x.to(BF16).float() @ weight.to(BF16).float().T * factor).float().softmax(-1)
 
-    with torch.autocast("cpu", BF16, enabled=not inside):
+    with torch.autocast(device, BF16, enabled=not inside):
         assert quick(kernel, reference, drawn((32, 16), (24, 16))).status == "pass"
         assert quick(lambda *args: kernel(*args, 1.1), reference, drawn((32, 16), (24, 16))).status == "fail"
 
@@ -384,6 +384,7 @@ def test_the_diagnosis_and_the_report(tmp_path):
     assert "Map of the error" in write_report(tail, tmp_path / "r.html").read_text()
 
 
+@pytest.mark.cpu_only
 @NEEDS_TORCH_2_9  # an older one decomposes SiLU's backward pass in the dtype
 def test_terms_that_are_rounded_before_they_cancel_are_imprecise_and_not_wrong():
     assert quick(lambda x: x * x.sigmoid(), F.silu, drawn((64, 96), dtype=BF16)).status == "imprecise"

@@ -80,7 +80,7 @@ def test_a_kernel_a_reference_and_a_maker():
     ran = check("fused", "--json", "--vary", "layout,sequence", "--strict", maker="by_name")
     document = json.loads(ran.out)
     assert (ran.code, document["status"], document["coverage"]["strict"]) == (0, "pass", True)
-    assert set(document["coverage"]["families"].values()) == {"layout", "sequence"}
+    assert {"a sliced gate", "no_grad"} < set(document["coverage"]["variations"])
     assert check("swiglu", "--strict", "--vary", "none").out.startswith("IMPRECISE")
 
 
@@ -188,3 +188,11 @@ FAMILIES = {
     "layout": ["offset", "gaps"],
     "sequence": [""],
 }
+
+
+@pytest.mark.parametrize("where", ["kernel", "--import"])
+def test_a_hang_at_import_is_cut_off(where):
+    Path("slow.py").write_text("import time\ntime.sleep(600)\n")
+    flags = ["slow.py:kernel"] if where == "kernel" else ["mine.py:fused", "--import", "slow.py"]
+    ran = peat("check", *flags, "--reference", "mine.py:swiglu", "--args", "mine.py:example", "--timeout", 1)
+    assert (ran.code, "slow.py" in ran.err, "--timeout 1 s" in ran.err) == (2, True, True)

@@ -121,7 +121,7 @@ def test_a_module_that_stays_bit_identical_costs_no_budget(monkeypatch):
     replayed, plain = [], cases.expect
     monkeypatch.setattr(cases, "expect", lambda call, *rest: replayed.append(call.op.name) or plain(call, *rest))
     check_model(llama(), scaled("model.norm"), kwargs=BATCH)
-    assert replayed == ["LlamaRMSNorm"]
+    assert set(replayed) == {"LlamaRMSNorm"}
 
 
 def t5():

@@ -111,7 +111,7 @@ def test_a_recorded_sample_replays_to_the_gradients_of_training(trainer, tmp_pat
     assert [(sample.step, sample.epoch) for sample in samples] == [(step, step // 4) for step in range(8)]
     for sample in samples:
         for name, replayed in zip(("O", "dA", "dW"), replay_gradients(sample), strict=True):
-            assert torch.equal(replayed, net.seen[name][sample.step])
+            assert torch.equal(replayed, net.seen[name][sample.step].cpu())
 
 
 def test_master_weights_are_never_written_and_statistics_update_once(trainer):
@@ -193,8 +193,8 @@ def test_both_callbacks_work_on_one_layer_in_either_order(trainer, tmp_path):
 def test_a_faulty_run_records_clean_operands(trainer, tmp_path):
     seen = spy_on_linear(trainer, PEATCallback(Fault("rz", num_pos=30)), PlaybackRecorder(tmp_path / "recording"))
     (sample,) = Recording(tmp_path / "recording").samples()
-    assert torch.equal(sample.args[1], seen["W"])
-    assert torch.equal(seen["O"], sample.args[2].expand(4, 5))
+    assert torch.equal(sample.args[1], seen["W"].cpu())
+    assert torch.equal(seen["O"].cpu(), sample.args[2].expand(4, 5))
 
 
 def test_the_same_seed_gives_the_same_run(trainer):

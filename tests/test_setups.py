@@ -268,3 +268,24 @@ def test_a_layer_under_vmap_is_skipped_by_name(lightning, tmp_path):
         lightning.fit(PlaybackRecorder(tmp_path / "r"), PEATCallback(Fault("rv")), net=seeded(Mapped))
     assert any("'net.head' inside torch.vmap" in str(warning.message) for warning in caught)
     assert Recording(tmp_path / "r").layers == NET_LAYERS[:-1]
+
+
+class TooLargeAtFirst(Net):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if len(x) > 2 and self.calls == 3:
+            raise RuntimeError("CUDA out of memory.")
+        return super().forward(x)
+
+
+def test_a_retry_with_a_smaller_batch_keeps_the_trainers_step_numbers(tmp_path):
+    fault = PEATCallback(Fault("rv", layers="head", window=Window.steps(1, 2)), every=1)
+    callbacks = fault, PlaybackRecorder(tmp_path / "r", every=1)
+    extra = {"auto_find_batch_size": True}
+    fitted = Harness("transformers", tmp_path).fit(*callbacks, net=seeded(TooLargeAtFirst), steps=4, extra=extra)
+    assert fitted.trainer.state.global_step == 4
+    assert Recording(tmp_path / "r").steps == sorted(set(fault.profile["step"])) == [0, 1, 2, 3]
+    assert list(fault.strikes["step"]) == [1]
+    assert all(len(sample.args[0]) < 4 for sample in Recording(tmp_path / "r").samples("head"))

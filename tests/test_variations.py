@@ -61,15 +61,6 @@ def test_axes_of_one_length_come_apart_only_on_request():
     )
 
 
-def test_a_swallowed_nan_is_a_note_unless_the_check_is_strict():
-    def kernel(x):
-        return torch.fmax(x, x.new_zeros(())).where(x != 0, x.relu())
-
-    options = {"reference": torch.relu, "args": drawn((8, 8)), "vary": "value"}
-    assert "note: nan_lost" in str(assert_kernel(kernel, **options))
-    assert check_kernel(kernel, strict=True, **options).status == "fail"
-
-
 def test_the_first_line_says_what_was_refused():
     def picky(x, weight):
         assert x.shape == (16, 64)

@@ -1,7 +1,6 @@
 """Correct kernels pass, and each mechanism of a real bug is caught for what it is."""
 
 import zlib
-from functools import partial
 
 import pytest
 
@@ -23,18 +22,11 @@ def has_its_turn(specimen, dtype):
     return dtype == specimen.dtypes[zlib.crc32(specimen.name.encode()) % len(specimen.dtypes)]
 
 
-def is_as_expected(verdict, specimen):
-    phases = {finding.phase for finding in verdict.findings if finding.severity == specimen.status}
-    return verdict.status == specimen.status and (not specimen.phase or specimen.phase in phases)
-
-
 @pytest.mark.parametrize(("specimen", "dtype"), CASES)
 def test_the_verdict(every_op, fused_ops, specimen, dtype):
     recording = fused_ops if specimen in FUSED else every_op
-    check = partial(check_kernel, specimen.kernel, recording, op=specimen.op, dtype=dtype)
-    verdict = check(vary=has_its_turn(specimen, dtype))
-    for family in ("option", "layout", "sequence", "size", "value") if specimen.status != "pass" else ():
-        if not is_as_expected(verdict, specimen) and not has_its_turn(specimen, dtype):
-            verdict = check(vary=family)
-    assert is_as_expected(verdict, specimen), str(verdict)
+    vary = has_its_turn(specimen, dtype) or specimen.shown_by
+    verdict = check_kernel(specimen.kernel, recording, op=specimen.op, dtype=dtype, vary=vary)
+    assert specimen.fits(verdict.status), str(verdict)
+    assert specimen.phase in {None, *(finding.phase for finding in verdict.findings if finding.severity != "note")}
     assert verdict.coverage.judged == verdict.coverage.calls

@@ -1,12 +1,12 @@
 """A second device, `"standin"`, for a machine with no GPU. It computes with the CPU's kernels, in host memory.
 
 Like CUDA, it refuses an op that mixes devices, runs backward passes on a thread of its own, has its own generator, and
-dies for good of an index that is out of range. It has no streams, and autocast casts nothing on it.
+dies for good of an index that is out of range. It has no streams, and its autocast only narrows products.
 """
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -34,6 +34,8 @@ def _register() -> None:
     module = SimpleNamespace(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        device=lambda index: nullcontext(),
+        _utils=SimpleNamespace(_get_device_index=lambda device, optional: 0),
         device_count=lambda: 1,
         current_device=lambda: 0,
         _is_in_bad_fork=lambda: False,

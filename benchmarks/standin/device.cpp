@@ -1,8 +1,10 @@
 // An accelerator that lives in host memory. Every op is the CPU's kernel, called on the same bytes.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
@@ -25,11 +27,17 @@ c10::DataPtr relabelled(const Storage& storage, c10::Device device) {
   return {storage.mutable_data(), new Storage(storage), [](void* kept) { delete static_cast<Storage*>(kept); }, device};
 }
 
-struct Allocator final : c10::Allocator {
+struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     return relabelled(Storage(Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator()), kDevice);
   }
-  void copy_data(void* target, const void* source, size_t bytes) const override { default_copy_data(target, source, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return {}; }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override {}
 } allocator;
 
 // One op's trip to the host and back. Views, `set_` and `resize_` work since each storage is paired with its twin.
@@ -171,6 +179,15 @@ Tensor copy_between(const Tensor& source, const Tensor& target, bool) {
   return target;
 }
 
+void in_autocast_dtype(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::impl::ExcludeDispatchKeyGuard once(DispatchKey::AutocastPrivateUse1);
+  const auto dtype = at::autocast::get_autocast_dtype(c10::kPrivateUse1);
+  for (size_t index = stack->size() - op.schema().arguments().size(); index < stack->size(); index++)
+    (*stack)[index] = with_each_tensor(
+        (*stack)[index], [&](const Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, c10::kPrivateUse1); });
+  op.callBoxed(stack);
+}
+
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kPrivateUse1> {
   c10::Device getDevice() const override { return kDevice; }
   c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
@@ -207,6 +224,11 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 }
 
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(torch::CppFunction::makeFallthrough()); }
+
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
+  for (const char* name : {"linear", "mm", "bmm", "addmm", "matmul", "conv1d", "conv2d", "scaled_dot_product_attention"})
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&in_autocast_dtype>());
+}
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", copy_between);

@@ -125,9 +125,23 @@ rounded_split_k = parts.linear_through(partial(parts.split_k, partial_dtype=torc
 
 FAULTY = [
     Specimen("dA written over dO (Liger-Kernel#376)", "rms_norm", overwrites_grad_output, "fail", "input_grad"),
-    Specimen("strided dO read as dense (FlagGems#1084)", "rms_norm", reads_grad_output_as_dense, "fail", "input_grad"),
-    Specimen("strided weight read as dense (pytorch#162779)", "linear", reads_weight_as_dense, "fail", "fwd"),
-    Specimen("eps ignored (cutlass#1112)", "rms_norm", ignores_eps, "fail", "fwd"),
+    Specimen(
+        "strided dO read as dense (FlagGems#1084)",
+        "rms_norm",
+        reads_grad_output_as_dense,
+        "fail",
+        "input_grad",
+        shown_by="layout",
+    ),
+    Specimen(
+        "strided weight read as dense (pytorch#162779)",
+        "linear",
+        reads_weight_as_dense,
+        "fail",
+        "fwd",
+        shown_by="layout",
+    ),
+    Specimen("eps ignored (cutlass#1112)", "rms_norm", ignores_eps, "fail", "fwd", shown_by="option"),
     Specimen(
         "E[x^2] - E[x]^2 (pytorch#40302)",
         "layer_norm",
@@ -135,13 +149,25 @@ FAULTY = [
         "imprecise",
         "fwd",
         FP32,
+        shown_by="value",
     ),
     Specimen(
-        "E[x^2] - E[x]^2 in groups", "group_norm", parts.group_norm_through(parts.one_pass), "imprecise", "fwd", FP32
+        "E[x^2] - E[x]^2 in groups",
+        "group_norm",
+        parts.group_norm_through(parts.one_pass),
+        "imprecise",
+        "fwd",
+        FP32,
+        shown_by="value",
     ),
     Specimen("split-K parts rounded (FlagGems#5876)", "linear", rounded_split_k, "imprecise", "fwd"),
     Specimen(
-        "dB as a running bf16 sum (pytorch#68048)", "conv2d", sums_bias_gradient_in_bf16, "imprecise", "weight_grad"
+        "dB as a running bf16 sum (pytorch#68048)",
+        "conv2d",
+        sums_bias_gradient_in_bf16,
+        "imprecise",
+        "weight_grad",
+        shown_by="option",
     ),
     Specimen("linear truncated to bf16 (triton#11217)", "linear", truncating(F.linear), "imprecise", "fwd"),
     Specimen("rms_norm truncated to bf16", "rms_norm", truncating(F.rms_norm), "imprecise", "fwd", BF16),
@@ -151,7 +177,14 @@ FAULTY = [
     Specimen("TF32 operands", "linear", parts.linear_through(tf32_matmul), "imprecise", "fwd", FP32),
     Specimen("FP16 inside an FP32 kernel", "linear", in_half, "imprecise", "weight_grad", FP32),
     Specimen("K's tail dropped", "linear", parts.linear_through(drops_k_tail), "fail", "fwd"),
-    Specimen("last channel lost in odd batches", "conv2d", odd_batch_loses_last_channel, "fail", "weight_grad"),
+    Specimen(
+        "last channel lost in odd batches",
+        "conv2d",
+        odd_batch_loses_last_channel,
+        "fail",
+        "weight_grad",
+        shown_by="size",
+    ),
     Specimen("variance over n - 1", "layer_norm", parts.layer_norm_through(unbiased_variance), "fail", "fwd", FP32),
     Specimen(
         "a term missing from dA", "layer_norm", parts.layer_norm_through(mean_without_gradient), "fail", "input_grad"

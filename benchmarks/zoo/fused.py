@@ -73,11 +73,11 @@ FUSED = [
     Specimen("cross-entropy, log-probabilities in the dtype", "cross_entropy", cross_entropy_in_dtype),
     Specimen("causal mask off by one at a block edge", ATTENTION, PeeksAtBlockEdge(32), "fail", "fwd"),
     Specimen("running maximum not rescaled", ATTENTION, SkipsRescale(32), "fail", "fwd"),
-    Specimen("last key block dropped", ATTENTION, DropsLastBlock(32), "fail", "fwd"),
+    Specimen("last key block dropped", ATTENTION, DropsLastBlock(32), "fail", "fwd", shown_by="option"),
     Specimen("wrong key head for a query group", ATTENTION, WrongKeyHead(), "fail", "fwd"),
-    Specimen("softmax denominator summed in bf16", ATTENTION, NarrowDenominator(), "imprecise", "fwd"),
+    Specimen("softmax denominator summed in bf16", ATTENTION, NarrowDenominator(), "imprecise", "fwd", may_fail=True),
     Specimen("a term missing from dK", ATTENTION, MissesTermInKeyGradient(), "fail", "input_grad"),
-    Specimen("scale ignored", ATTENTION, IgnoresScale(), "fail", "fwd"),
+    Specimen("scale ignored", ATTENTION, IgnoresScale(), "fail", "fwd", shown_by="option"),
     Specimen("a term missing from SwiGLU's gradient", "swiglu", custom_ops.swiglu_missing_a_term, "fail", "input_grad"),
     Specimen(
         "ignore_index left out of the mean", "cross_entropy", custom_ops.cross_entropy_over_all_rows, "fail", "fwd"

@@ -18,6 +18,13 @@ class Specimen(NamedTuple):
     #: A phase that the verdict must name.
     phase: str | None = None
     dtypes: tuple[str, ...] = DTYPES
+    #: The family of variations that shows its fault, if the recorded calls do not.
+    shown_by: str | bool = False
+    #: Whether its imprecision leaves no digit in some variation, which is a `fail`.
+    may_fail: bool = False
+
+    def fits(self, status):
+        return status == self.status or (self.may_fail and status == "fail")
 
 
 def in_fp32(kernel):

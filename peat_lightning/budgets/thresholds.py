@@ -23,5 +23,7 @@ COMES_BACK, FRESH_CALLS = 2, 3
 #: No error is called rounding that leaves fewer bits than this, or is so many FP32 budgets, unless a waiver admits it.
 #: An FP32 result that is rounded to bf16 keeps 8 bits, and is some 5,000 budgets off.
 LEAST_BITS, GROSS = 1, 2**14
+#: Within so many budgets, a result with few bits left is one that cancels, and no correct kernel keeps many more.
+SLIGHT = 8
 #: Rounding that a reference does in Python, out of the tape's sight, is taken to leave at least so many bits.
 LEAST_BITS_IN_DOUBT = 3

@@ -57,7 +57,8 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def is_on_autocast_list(function: str, device: str) -> bool:
     try:
-        return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{function}", f"Autocast{device.upper()}")
+        key = torch._C._dispatch_key_for_device(device)
+        return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{function}", f"Autocast{key}")
     except RuntimeError:  # this build knows no autocast for the device
         return False
 

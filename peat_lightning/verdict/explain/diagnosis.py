@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.budget import FP32_UNIT, root_mean_square
-from peat_lightning.budgets.thresholds import GROSS, LEAST_BITS
+from peat_lightning.budgets.thresholds import GROSS, LEAST_BITS, SLIGHT
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.dry_run import loss_scaled
 from peat_lightning.ops.op import BuiltinOp
@@ -81,7 +81,7 @@ class _WrongResult:
     def unless_gross(self, found: Diagnosis) -> Diagnosis:
         """Whatever it looks like, a gross error is rounding only if a half-precision kernel would make it too."""
         is_far = self.measured.used > GROSS * max(1.0, FP32_UNIT / self.measured.unit)
-        if not is_far and (self.excess.bits >= LEAST_BITS or self.measured.used <= 1):
+        if not is_far and (self.excess.bits >= LEAST_BITS or self.measured.used <= SLIGHT):
             return found
         halves = ("bf16", "fp16") if self.total > _HALF_BITS else ()
         if any(self.rerun.passes(self.result, half, "flush_denormals") for half in halves):
@@ -150,8 +150,8 @@ class _WrongResult:
             return self.imprecise("terms that cancel are probably rounded apart, where the reference keeps them")
         if is_local and not earlier.cancels:
             return Diagnosis("mismatch", "the other elements are far better, so this is probably not rounding")
-        if excess.bits < 1 if probe is None else _is_garbage(probe, excess, self.total):
-            return Diagnosis("mismatch", "the result has nothing to do with the reference")
+        if measured.used > SLIGHT and (excess.bits < 1 if probe is None else _is_garbage(probe, excess, self.total)):
+            return Diagnosis("mismatch", "hardly a digit of the result is right")
         cause = f"the error looks like noise, as from a narrower format or accumulator{lean}"
         return self.imprecise(cause)._replace(is_noise=True)
 

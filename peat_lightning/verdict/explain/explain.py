@@ -9,6 +9,7 @@ import torch
 
 from peat_lightning.budgets.allowance import precision_name
 from peat_lightning.budgets.expected import narrowest_dtype
+from peat_lightning.budgets.thresholds import SLIGHT
 from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.tensors import is_real
@@ -135,7 +136,8 @@ def _is_the_same_loss(varied: Measurement, given: Measurement) -> bool:
     """No worse than the given call, in its worst element and over all. Anything worse gets a diagnosis of its own."""
     if varied.excess is None or given.excess is None:
         return False
-    return varied.used < 4 * max(given.used, 1) and varied.excess.bits > max(given.excess.bits - 2, 2)
+    keeps_bits = varied.used <= SLIGHT or varied.excess.bits > max(given.excess.bits - 2, 2)
+    return varied.used < 4 * max(given.used, 1) and keeps_bits
 
 
 def _plausible_waivers(rerun: Rerun, ruling: Ruling) -> list[tuple[str, ...]]:

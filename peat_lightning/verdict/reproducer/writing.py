@@ -30,7 +30,8 @@ _CALLS = 3
 def write_reproducer(given: Any, find: Callable, finding: Finding, folder: Path, source: str | None) -> Path:
     """`given` is the kernel as the user passed it."""
     loading, shown = _loading(source or _source_of(given), folder), find(finding)
-    case, kinds = replace(shown.case, reruns=Reruns.SAME), NUMERICAL if finding.kind in NUMERICAL else [finding.kind]
+    case = replace(shown.case, reruns=Reruns.SAME)
+    kinds = [finding.kind, *(NUMERICAL if finding.kind in (*NUMERICAL, "shared_buffer") else ())]
 
     def failure(call: Call) -> Examined | None:
         runs = (examine(replace(case, load=lambda: call)) for _ in range(_CALLS))

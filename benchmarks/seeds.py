@@ -1,0 +1,75 @@
+"""Does a correct kernel ever raise an alarm? Each meets `check_kernel` on the data of many seeds."""
+
+import argparse
+import sys
+
+import pandas as pd
+import torch
+from torch.utils._pytree import tree_map_only
+
+import standin
+from fused_ops import DTYPES, moved
+from peat_lightning import check_kernel
+from real_kernels import verdict_on
+from tables import show
+from zoo.fused_ops import FUSED_OPS, random_tensors
+from zoo.fused_ops_traps import TRAPS, trap_tensors
+from zoo.interpreter import stand_in
+from zoo.public_bugs import KINDS, PUBLIC
+
+
+def fused(seed, options):
+    source = random_tensors(seed) | trap_tensors()
+    for name, op in (FUSED_OPS | TRAPS).items():
+        for dtype in DTYPES:
+            args = tree_map_only(torch.Tensor, lambda x: moved(x, options.device), op.example(source, DTYPES[dtype])[0])
+            for kernel, function in op.correct.items():
+                verdict = check_kernel(function, reference=op.reference, args=args, vary=options.vary)
+                yield f"{name}: {kernel}", dtype, verdict
+
+
+def twins(seed, options):
+    """Always with variations. A tensor that has a gradient is moved a little, which keeps it valid."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def anew(x):
+        factors = 0.75 + 0.5 * torch.rand(x.shape, generator=generator)
+        return (x.detach() * factors).to(x.dtype).requires_grad_() if x.requires_grad else x
+
+    for name, bug in (PUBLIC | KINDS).items():
+        truth = {"op" if isinstance(bug.reference, str) else "reference": bug.reference}
+        args = tree_map_only(torch.Tensor, anew, bug.plain())
+        yield name, "", check_kernel(bug.right, args=args, device=options.device, **truth)
+
+
+def real(seed, options):
+    from zoo.real import REAL
+
+    for name, kernel in REAL.items():
+        if not kernel.needs_gpu or options.device == "cuda":
+            yield name, "float32", verdict_on(kernel, "float32", options.device, seed, vary=options.vary)
+
+
+def main():
+    sets = {"fused": fused, "twins": twins, "real": real}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sets", nargs="+", choices=sets, default=list(sets))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(10))
+    parser.add_argument("--device", default="cpu", type=standin.provide)
+    parser.add_argument("--vary", action="store_true")
+    options, rows = parser.parse_args(), []
+    if options.device != "cuda":
+        stand_in()
+    for name in options.sets:
+        for seed in options.seeds:
+            for kernel, dtype, verdict in sets[name](seed, options):
+                rows.append({"set": name, "kernel": kernel, "dtype": dtype, "seed": seed, "status": verdict.status})
+                if not verdict:
+                    print(f"{kernel}, seed {seed}: {verdict}", file=sys.stderr, flush=True)
+    table = pd.DataFrame(rows)
+    counts = table.groupby(["set", "status"]).size().reset_index(name="checks")
+    show({"Verdicts": counts, "No pass": table[table["status"] != "pass"]}, as_json=False)
+
+
+if __name__ == "__main__":
+    main()
