@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# What verdicts and callbacks promise is tested again on a second device.
+ON_A_DEVICE := second_device contract any_function variations check_model wrong_passes false_words
 
 .PHONY: demo test slow gpu
 
@@ -12,6 +14,7 @@ test: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow" --device standin $(ON_A_DEVICE:%=tests/test_%.py)
 
 slow: .venv/.installed
 	$(BIN)/pytest -n 2 -m slow

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 import standin
 from fused_ops import DTYPES, moved
+from judging import tensors
 from peat_lightning import check_kernel
 from real_kernels import verdict_on
 from tables import show
@@ -24,7 +25,10 @@ def fused(seed, options):
         for dtype in DTYPES:
             args = tree_map_only(torch.Tensor, lambda x: moved(x, options.device), op.example(source, DTYPES[dtype])[0])
             for kernel, function in op.correct.items():
-                verdict = check_kernel(function, reference=op.reference, args=args, vary=options.vary)
+                backward = any(x.requires_grad for x in tensors(args))
+                verdict = check_kernel(
+                    function, reference=op.reference, args=args, backward=backward, vary=options.vary
+                )
                 yield f"{name}: {kernel}", dtype, verdict
 
 

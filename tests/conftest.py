@@ -31,6 +31,12 @@ def pytest_configure(config):
     Harness.device = standin.provide(config.getoption("device"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with torch.device(Harness.device) if Harness.device != "cpu" else nullcontext():  # for the modules' own tensors
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

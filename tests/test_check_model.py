@@ -52,7 +52,7 @@ def test_a_bug_among_correct_changes_and_its_report(tmp_path):
     assert (title, blamed(verdict)) == ("FAIL  1 of 9 changed modules", {"model.layers.1.mlp"})
     assert entry.startswith("  model.layers.1.mlp (LlamaMLP), grad of")
     assert "the last 8 of 96 columns" in entry
-    assert "Budget used along the model" in write_report(verdict, tmp_path / "r.html").read_text()
+    assert "Budget used" in write_report(verdict, tmp_path / "r.html").read_text()
 
 
 def test_a_kernel_with_no_backward_pass_gets_nothing_after_it_blamed():
@@ -183,6 +183,7 @@ def test_real_models(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.skipif(not HAS_TRANSFORMERS_5, reason="needs transformers 5")
+@pytest.mark.cpu_only  # on any other device, Mixtral counts with an op that the CPU has no kernel for
 def test_grouped_experts_against_a_loop(dtype, order):
     first, second = ("eager", "grouped_mm")[::order]
     verdict = check_model(

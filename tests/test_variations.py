@@ -147,6 +147,7 @@ def test_pytorchs_own_fp32_norms_raise_no_alarm(op, make):
     assert_kernel(getattr(F, op), op=op, args=make(), vary=False)
 
 
+@pytest.mark.cpu_only
 def test_that_batch_norm_errs_as_a_plain_serial_fp32_sum_does():
     """With NumPy alone. Half of the terms are equal, and so their roundings do not cancel."""
     x, *_ = channels_last()

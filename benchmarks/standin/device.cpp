@@ -230,6 +230,10 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&in_autocast_dtype>());
 }
 
+// The host's copy resolves these lazy flags. To resolve them first would take another copy, without end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", copy_between);
   // An op's generic kernel would come before the fallback, and is often another algorithm than the CPU's.

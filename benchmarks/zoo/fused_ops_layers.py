@@ -21,7 +21,7 @@ def swiglu(gate, up):
 
 
 def swiglu_without_tail(gate, up):
-    kept = torch.arange(gate.shape[-1]) < gate.shape[-1] - 3
+    kept = torch.arange(gate.shape[-1], device=gate.device) < gate.shape[-1] - 3
     return swiglu(gate, up) * kept
 
 

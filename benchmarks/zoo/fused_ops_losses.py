@@ -34,7 +34,7 @@ def linear_loss(hidden, head, labels):
 
 def linear_loss_online(hidden, head, labels, blocks=slice(None)):
     """Never holds all logits: the log of the sum grows a block of the vocabulary at a time."""
-    total = torch.full(labels.shape, -torch.inf)
+    total = torch.full(labels.shape, -torch.inf, device=labels.device)
     for block in head.chunk(16)[blocks]:
         total = torch.logaddexp(total, (hidden @ block.T).logsumexp(-1))
     return (total - (hidden * head[labels.clamp(min=0)]).sum(-1)) * (labels != -100)
@@ -74,7 +74,7 @@ def preference(logits, teacher, labels):
 def preference_by_softplus(logits, teacher, labels, masked=True):
     gains = picked(logits - teacher, labels) - logits.logsumexp(-1) + teacher.logsumexp(-1)
     gains = gains.where(labels != -100, 0) if masked else gains
-    return F.softplus(gains.view(-1, 8) @ torch.tensor([-BETA] * 4 + [BETA] * 4))
+    return F.softplus(gains.view(-1, 8) @ gains.new_tensor([-BETA] * 4 + [BETA] * 4))
 
 
 def preference_by_cross_entropy(logits, teacher, labels):

@@ -15,7 +15,8 @@ def shared(x, q):
 
 
 def visible(q, window=None):
-    distance = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
+    positions = torch.arange(q.shape[2], device=q.device)
+    distance = positions[:, None] - positions
     return (distance >= 0) & (distance < (window or q.shape[2]))
 
 
@@ -34,7 +35,7 @@ def flash(cap=None, window=None, rescales=True, through_cap=True):
         return scores, scores.masked_fill(~visible(q, window), -torch.inf)
 
     def forward(dtype, q, k, v):
-        top, total, output = torch.full((*q.shape[:3], 1), -1e30), 0, 0
+        top, total, output = torch.full((*q.shape[:3], 1), -1e30, device=q.device), 0, 0
         for scores, values in zip(scores_of(q, k)[1].split(8, -1), shared(v, q).split(8, 2), strict=True):
             higher = torch.maximum(top, scores.amax(-1, True))
             p, shrink, top = (scores - higher).exp(), (top - higher).exp(), higher
@@ -111,7 +112,7 @@ def experts_sorted(x, router, weights, spare=0):
     order = chosen.flatten().argsort(stable=True)
     groups = x[order // 2].split(chosen.flatten().bincount(minlength=len(weights)).tolist())
     outputs = F.silu(torch.cat([group @ weight.T for group, weight in zip(groups, weights, strict=True)]))
-    outputs = outputs * (torch.arange(len(order)) < len(order) - spare)[:, None]
+    outputs = outputs * (torch.arange(len(order), device=order.device) < len(order) - spare)[:, None]
     return (outputs[order.argsort()].view(len(x), 2, -1) * shares[..., None]).sum(1)
 
 

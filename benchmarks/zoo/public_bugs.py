@@ -242,7 +242,7 @@ class _Scratch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, bug, x, weight):
-        shared = _Scratch.buffers.setdefault((x.shape, x.dtype), torch.empty(x.shape, dtype=x.dtype))
+        shared = _Scratch.buffers.setdefault((x.shape, x.dtype, x.device), x.new_empty(x.shape))
         ctx.gate = (shared if bug else torch.empty_like(x)).copy_(x.sigmoid())
         ctx.save_for_backward(weight)
         return ctx.gate * weight
@@ -261,7 +261,7 @@ def _caches_weight(bug, x, weight):
 def _shares_output(bug, x, weight):
     output = gated(x, weight)
     if bug:
-        output.data = _Scratch.buffers.setdefault(("output", x.shape), torch.empty(x.shape)).copy_(output.detach())
+        output.data = _Scratch.buffers.setdefault((x.shape, x.device), x.new_empty(x.shape)).copy_(output.detach())
     return output
 
 
@@ -344,7 +344,9 @@ def _sdpa(bug, query, key, value, mask, dropout_p, is_causal, *, scale, enable_g
     if bug == "equal lengths":
         key, value = key[..., : query.shape[-2], :], value[..., : query.shape[-2], :]
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril() if is_causal else None if bug == "no mask" else mask
+    mask = (
+        scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril() if is_causal else None if bug == "no mask" else mask
+    )
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
     weights = (scores if bug == "no maximum" else scores - scores.amax(-1, True).nan_to_num(neginf=0.0).detach()).exp()

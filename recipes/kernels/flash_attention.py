@@ -68,7 +68,8 @@ class TiledAttention:
             part = mask.expand(*mask.shape[:-1], key.shape[-2])[..., block]
             scores = scores + part.float() if part.is_floating_point() else scores.masked_fill(~part, -math.inf)
         if is_causal:
-            rows, columns = torch.arange(query.shape[-2])[:, None], torch.arange(block.start, block.stop)
+            rows = torch.arange(query.shape[-2], device=query.device)[:, None]
+            columns = torch.arange(block.start, block.stop, device=query.device)
             scores = scores.masked_fill(self.is_future(rows, columns).to(scores.device), -math.inf)
         return scores
 
