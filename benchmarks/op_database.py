@@ -7,6 +7,7 @@ import argparse
 import random
 import warnings
 from collections import Counter
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -55,7 +56,10 @@ def outcome(op, dtype, seed, vary, device):
 def _case(op, dtype, seed, device):
     """The reference and arguments of a sample that the seed picks, or why the op has none to judge."""
     torch.manual_seed(seed)
-    samples = [sample for sample, _ in zip(op.sample_inputs(device, dtype, True), range(MOST_SAMPLES), strict=False)]
+    try:
+        samples = list(islice(op.sample_inputs(device, dtype, True), MOST_SAMPLES))
+    except NotImplementedError:
+        return "has no sample on this device"
     random.Random(f"{seed} {op.full_name}").shuffle(samples)
     reason = "has no sample"
     for sample in samples:

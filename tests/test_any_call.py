@@ -329,7 +329,7 @@ def test_what_is_not_covered_is_said(caplog):
         model[2](model[1](model[0](torch.arange(3)))[0]).sum().backward()
     for text in (caplog.text, peat("info", "r").out):
         assert "hold 12% of the model's parameters; the rest are in 'LSTM', 'Embedding'" in text
-    assert register_op(module=nn.LSTM) == "LSTM"
+    assert register_op(nn.LSTM) == "LSTM"
     with attach(model, PlaybackRecorder("with", op="all", results=True)):
         model[2](model[1](model[0](torch.arange(3)))[0]).sum().backward()
     assert "hold 60%" in peat("info", "with").out

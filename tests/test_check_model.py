@@ -158,7 +158,9 @@ REAL = {
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_real_models(name):
+def test_real_models(name, device):
+    if name == "grouped MoE" and device != "cpu":
+        pytest.skip("there Mixtral counts with an op that the CPU has no kernel for")
     if "MoE" in name and not HAS_TRANSFORMERS_5:
         pytest.skip("needs transformers 5")
     build, module = REAL[name]

@@ -1,7 +1,6 @@
 """The one interface to budgets: the FP64 answer to a call, and each element's budget."""
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,6 +27,9 @@ class Expected:
     A large call's `answers` and `budgets` may have to be put together first. All else works a tile at a time.
     """
 
+    answers: Results
+    budgets: dict[str, Budget]
+    _out_of_range: list[str]
     #: What each result is meant to be: its dtype and shape, on the `meta` device.
     forms: Results
     updated: list[str]
@@ -56,22 +58,10 @@ class Expected:
             self.allowed_unit = self.unit
 
     @property
-    def answers(self) -> Results:
-        raise NotImplementedError
-
-    @property
-    def budgets(self) -> dict[str, Budget]:
-        raise NotImplementedError
-
-    @property
     def obstacle(self) -> str | None:
         """Why the call cannot be judged, if it cannot."""
         name = next(iter(self._out_of_range), None)
         return name and f"the reference's {name} overflows {str(self.forms[name].dtype)[6:]} or is not finite"
-
-    @cached_property
-    def _out_of_range(self) -> list[str]:
-        raise NotImplementedError
 
     @property
     def outputs(self) -> list[str]:

@@ -69,9 +69,7 @@ class Job(NamedTuple):
         except (ValueError, TypeError) as error:
             raise PeatError(f"{str(path)!r} is damaged ({one_line(error)}); delete it to repeat that run") from None
         if record.fault != self.description:
-            raise PeatError(
-                f"{str(self.folder)!r} holds a run of {record.fault}; give {self.fault} another name or path"
-            )
+            raise PeatError(f"{str(self.folder)!r} holds a run of {record.fault}; give {self.fault} another name")
         return record
 
     def clear(self) -> None:

@@ -1,8 +1,7 @@
 """The work of `peat check`: it loads the user's code, gets the verdict and saves what was asked for."""
 
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,9 @@ import torch
 from peat_lightning.checks.kernel.check import check_kernel
 from peat_lightning.checks.recording import check_recording
 from peat_lightning.cli.imports import load_function, load_module
-from peat_lightning.cli.outputs import Outputs
+from peat_lightning.cli.outputs import Outputs, shared_work
 from peat_lightning.cli.request import Answer, Request
 from peat_lightning.cli.supervisor import Tell
-from peat_lightning.cli.terminal import shared_work
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.support.messages import PeatError, listing, one_line, warn
 from peat_lightning.support.work import is_leader
@@ -30,8 +28,7 @@ def answer(request: Request, tell: Tell) -> Answer | Finding | None:
     outputs.check()
     watchdog.set(tell)
     for module in request.imports:
-        with _loading(f"the import of {module!r}"):
-            load_module(module)
+        _load(module, load_module)
     try:
         with shared_work("Checking") as work:
             verdict, source = _verdict(request, work)
@@ -52,13 +49,11 @@ def _verdict(request: Request, work: dict[str, Any]) -> tuple[Verdict, str | Non
     if request.kernel is None:
         given = [*(options.keys() - _FOR_STORED_RESULTS), *(n for n in ("reference", "args") if getattr(request, n))]
         if given:
-            raise PeatError(
-                f"--{given[0].replace('_', '-')} is for a kernel; name one, or drop it to judge stored results"
-            )
+            raise PeatError(f"--{given[0].replace('_', '-')} is for a kernel; name one, or leave the flag out")
         return check_recording(request.recording or "", **options, **work), None
     if request.kernel.endswith(".py") and (request.reference or "").endswith(".py"):
         return _kernelbench(request, work)
-    kernel, reference = _loaded(request.kernel), request.reference and _loaded(request.reference)
+    kernel, reference = _load(request.kernel), request.reference and _load(request.reference)
     if request.recording is None and request.args is None:
         raise PeatError("there are no calls to judge; give --args with a function that makes them, or a recording")
     arguments = _arguments(request.args) if request.args else {}
@@ -66,25 +61,23 @@ def _verdict(request: Request, work: dict[str, Any]) -> tuple[Verdict, str | Non
     return verdict, request.kernel
 
 
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
+def _watched(what: str, action: Callable[..., Any], *arguments: Any) -> Any:
     """The user's code can hang before any kernel runs."""
     tell: Any = watchdog.get()
     tell(what)
     try:
-        yield
+        return action(*arguments)
     finally:
         tell(None)
 
 
-def _loaded(source: str) -> Any:
-    with _loading(f"the import of {source!r}"):
-        return load_function(source)
+def _load(source: str, load: Callable[[str], Any] = load_function) -> Any:
+    return _watched(f"the import of {source!r}", load, source)
 
 
 def _arguments(source: str) -> dict[str, Any]:
     """A maker returns a tuple of arguments, a dict of them by name, or a pair of the two."""
-    made = _made_by(_loaded(source), source)
+    made = _made_by(_load(source), source)
     if isinstance(made, Mapping):
         return {"kwargs": made}
     is_pair = isinstance(made, tuple) and len(made) == 2
@@ -96,8 +89,7 @@ def _arguments(source: str) -> dict[str, Any]:
 def _made_by(maker: Any, source: str, *arguments: Any) -> Any:
     torch.manual_seed(0)
     try:
-        with _loading(repr(source)):
-            return maker(*arguments) if callable(maker) else maker
+        return _watched(repr(source), maker, *arguments) if callable(maker) else maker
     except Exception as error:
         raise PeatError(f"{source!r} raised ({one_line(error)}); mend it") from error
 
@@ -107,8 +99,7 @@ def _kernelbench(request: Request, work: dict[str, Any]) -> tuple[Verdict, str]:
     solution, problem = str(request.kernel), str(request.reference)
     names = {problem: ("Model", "get_inputs", "get_init_inputs"), solution: ("ModelNew",)}
     for file, wanted in names.items():
-        with _loading(f"the import of {file!r}"):
-            module = load_module(file)
+        module = _load(file, load_module)
         if missing := [name for name in wanted if not hasattr(module, name)]:
             raise PeatError(f"{file!r} lacks KernelBench's {listing(missing)}; for anything else, write file.py:name")
 

@@ -1,11 +1,10 @@
 """`peat info`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
 
-from peat_lightning.cli.terminal import console, print_json, print_table
+from peat_lightning.cli.outputs import console, print_json, print_table
 from peat_lightning.recording.archive import Archive
 from peat_lightning.recording.format import TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor
@@ -48,23 +47,15 @@ def _print_lines(*lines: str) -> None:
 
 
 def _layers(recording: Archive) -> pd.DataFrame:
-    def shape(sizes: Iterable[int]) -> str:
-        return "x".join(map(str, sizes))
+    def shape(entry: TensorEntry | None) -> str | None:
+        return "x".join(map(str, entry.shape)) if entry else None
 
     rows: dict[tuple[str, str], dict] = {}
-    for sample in recording.calls():
-        tensors = sample.entry.tensors
-        first, weight = next(iter(tensors.values()), None), tensors.get("weight")
-        described = {
-            "layer": sample.layer,
-            "op": sample.entry.op,
-            "input": first and shape(first.shape),
-            "weight": weight and shape(weight.shape),
-            "dtype": first and first.dtype,
-            "autocast": sample.entry.autocast,
-            "samples": 0,
-        }
-        rows.setdefault((sample.layer, sample.entry.op), described)["samples"] += 1
+    for entry in (sample.entry for sample in recording.calls()):
+        first = next(iter(entry.tensors.values()), None)
+        row = {"layer": entry.layer, "op": entry.op, "input": shape(first)}
+        row |= {"weight": shape(entry.tensors.get("weight")), "dtype": first.dtype if first else None}
+        rows.setdefault((entry.layer, entry.op), {**row, "autocast": entry.autocast, "samples": 0})["samples"] += 1
     order = {name: index for index, name in enumerate(recording.layers)}
     return pd.DataFrame(sorted(rows.values(), key=lambda row: order[row["layer"]]))
 

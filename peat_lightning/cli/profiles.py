@@ -5,8 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from peat_lightning.cli.outputs import Outputs
-from peat_lightning.cli.terminal import print_json, print_table, shared_work
+from peat_lightning.cli.outputs import Outputs, print_json, print_table, shared_work
 from peat_lightning.profiler.compare import compare
 from peat_lightning.profiler.playback import playback
 from peat_lightning.profiler.profile_files import load_profile

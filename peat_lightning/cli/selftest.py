@@ -11,7 +11,7 @@ from torch import Tensor
 from peat_lightning import __version__
 from peat_lightning.checks.kernel.check import check_kernel
 from peat_lightning.cli.check import EXIT_CODES
-from peat_lightning.cli.terminal import print_json
+from peat_lightning.cli.outputs import print_json
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import graft
 from peat_lightning.support.flags import narrowing_flags

@@ -33,13 +33,6 @@ def unravel(position: int, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(index))
 
 
-def ravel(index: Sequence[int], shape: Sequence[int]) -> int:
-    position = 0
-    for within, size in zip(index, shape, strict=True):
-        position = position * size + within % size
-    return position
-
-
 def put(tensor: Tensor, indices: Sequence[tuple[int, ...]], values: Tensor) -> None:
     if len(indices) == 1:
         tensor[indices[0]] = values[0]

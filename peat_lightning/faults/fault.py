@@ -87,9 +87,7 @@ class Fault:
             given: Any = self.index if is_many else [self.index]
             indices = tuple(dict.fromkeys(tuple(map(operator.index, index)) for index in given))
         except TypeError:
-            raise PeatError(
-                f"index={self.index!r} is not valid; give a tuple of whole numbers, such as (0, 3)"
-            ) from None
+            raise PeatError(f"index={self.index!r} is not valid; give whole numbers, such as (0, 3)") from None
         if self.num_pos not in (1, len(indices)):
             raise PeatError(f"num_pos={self.num_pos} is not the number of elements in index={self.index!r}; drop it")
         object.__setattr__(self, "index", indices if is_many else indices[0])

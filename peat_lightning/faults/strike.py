@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from peat_lightning.faults.corruption import CORRUPTIONS, put, ravel, take, unravel
+from peat_lightning.faults.corruption import CORRUPTIONS, put, take, unravel
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.support.randomness import own_randomness
@@ -49,7 +50,7 @@ class Strike:
         random = Random(self.seed)
         positions = random.sample(range(tensor.numel()), min(self.num_pos, tensor.numel()))
         if self.indices:  # they are drawn all the same, so that the values are those of the random strike
-            positions = [ravel(index, tensor.shape) for index in self.indices]
+            positions = [int(np.ravel_multi_index(index, tensor.shape, mode="wrap")) for index in self.indices]
         values = CORRUPTIONS[self.error](tensor.detach(), positions, random, self.bit)
         if self.witness:
             self.witness(self, tensor.shape, positions, take(tensor.detach(), positions), values)

@@ -1,23 +1,67 @@
-"""A plain run of the reference. It shows what a call returns and changes, and whether it is a valid call at all."""
+"""A plain run of the reference. It shows what a call returns and changes, and whether it is a valid call at all.
+
+On a GPU an index out of range is no exception: it trips an assert that ends all later work in the process.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.in_range import in_range_on
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass, run
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import own_generator, own_randomness
 from peat_lightning.support.tensors import like, same_bits, with_strides
-from peat_lightning.support.torch_names import version_of
+from peat_lightning.support.torch_names import DispatchMode, as_written, name_of, tree_leaves, tree_map, version_of
 
 #: A loss scale puts the largest FP16 gradient here, which leaves intermediates a factor of 16 to the maximum.
 _SCALED_GRADIENT = 2.0**12
 _FEW_ELEMENTS = 8
+#: These assert on floats too.
+_WITH_A_DOMAIN = ("binary_cross_entropy", "multinomial", "bernoulli", "bernoulli_", "poisson", "_assert_async")
+
+
+class InRange(DispatchMode):
+    """Each op that may assert on an accelerator runs on the CPU first, where it raises instead.
+
+    That covers every tensor that a function reaches, be it an argument, a closure's or one that it makes itself.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _may_assert(op, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]):
+            try:
+                with own_randomness(torch.device("cpu")):
+                    op(*tree_map(_on_cpu, args), **tree_map(_on_cpu, kwargs))
+            except RuntimeError as error:
+                if not isinstance(error, NotImplementedError) and "not implemented" not in str(error):
+                    raise
+        return op(*args, **kwargs)
+
+
+@contextmanager
+def in_range_on(device: torch.device) -> Iterator[None]:
+    with ExitStack() as careful:
+        if device.type != "cpu":
+            careful.enter_context(as_written())
+            careful.enter_context(InRange())
+        yield
+
+
+def _may_assert(op: Any, tensors: list[Tensor]) -> bool:
+    if op.namespace != "aten" or op.is_view or torch.Tag.pointwise in op.tags or all(t.is_cpu for t in tensors):
+        return False
+    return name_of(op) in _WITH_A_DOMAIN or any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
+
+
+def _on_cpu(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.to("cpu", copy=True)
+    return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
 
 
 class DryRun(NamedTuple):
@@ -98,8 +142,4 @@ def _largest_gradient(call: Call) -> float:
         except RuntimeError:  # it casts to FP16 itself, and cannot take anything else
             results = run(call)
     gradients = [*call.grad_outputs.values(), *(results[operand.gradient] for operand in call.differentiable)]
-    return max((_largest(gradient) for gradient in gradients if gradient.numel()), default=0.0)
-
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.abs().max())
+    return max((float(gradient.abs().max()) for gradient in gradients if gradient.numel()), default=0.0)

@@ -28,12 +28,11 @@ def choose_ops(op: Names) -> list[Op]:
 
 
 def register_op(
-    target: type[nn.Module] | Callable[..., Any] | None = None,
+    target: type[nn.Module] | Callable[..., Any],
     reference: Callable[..., Any] | None = None,
     *,
     name: str | None = None,
     attributes: Mapping[str, str] | None = None,
-    module: type[nn.Module] | None = None,
 ) -> str:
     """Makes a function or a module class an op that can be recorded, struck, played back and checked.
 
@@ -46,9 +45,7 @@ def register_op(
             parameters and settings it needs, by their names. A kernel for the op has the reference's signature.
         name: What `op=` calls it. The default is the function's name, or for a class its reference's or its own.
         attributes: The module's attribute for any argument that is named otherwise, such as `{"w1": "up.weight"}`.
-        module: Another name for `target`.
     """
-    target = module if target is None else target
     is_class = isinstance(target, type) and issubclass(target, nn.Module)
     if not callable(target) or not (reference is None or callable(reference)) or isinstance(target, type) != is_class:
         raise PeatError(f"register_op takes a function or a module class, and received {target!r} and {reference!r}")

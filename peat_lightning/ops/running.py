@@ -51,15 +51,10 @@ class Pass:
     """
 
     def __init__(
-        self,
-        call: Call,
-        operands: Sequence[Operand] = (),
-        kernel: Callable[..., Any] | None = None,
-        *,
-        writable: Collection[str] = (),
-        copy: Callable[[Tensor], Tensor] = Tensor.clone,
+        self, call: Call, operands: Sequence[Operand] = (), kernel: Callable | None = None, writable: Collection = ()
     ) -> None:
-        """`operands` get gradients. Those that are `writable` are passed as `copy` makes them, and so as no leaves."""
+        """`operands` get gradients. A `writable` one is no leaf: a copy, or for a kernel the same memory."""
+        copy = alias if kernel else Tensor.clone
         self._leaves = {operand.gradient: call[operand.argument].requires_grad_() for operand in operands}
         self._device = device = call.device
         drawing = nullcontext() if call.random_state is None else own_randomness(device, call.random_state)

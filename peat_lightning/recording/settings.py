@@ -97,20 +97,10 @@ def _readable(holder: object) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not name.startswith("__")}
 
 
-_DECODERS: Mapping[str, Callable[[Any], Any]] = {
-    "int": lambda digits: int(digits, 16),
-    "float": float,
-    "complex": lambda parts: complex(*parts),
-    "list": list,
-    "dict": dict,
-    "slice": lambda parts: slice(*parts),
-    "dtype": _DTYPES.__getitem__,
-    "device": torch.device,
-    "tensor": Slot,
-    "module": lambda parts: Blueprint(*parts),
-    "object": lambda attributes: SimpleNamespace(**attributes),
-    "function": _FUNCTIONS.__getitem__,
-}
+_DECODERS: dict[str, Callable[[Any], Any]] = {"float": float, "list": list, "dict": dict, "tensor": Slot}
+_DECODERS |= {"int": lambda digits: int(digits, 16), "complex": lambda parts: complex(*parts), "device": torch.device}
+_DECODERS |= {"dtype": _DTYPES.__getitem__, "function": _FUNCTIONS.__getitem__, "slice": lambda parts: slice(*parts)}
+_DECODERS |= {"module": lambda parts: Blueprint(*parts), "object": lambda attributes: SimpleNamespace(**attributes)}
 
 
 def decode(stored: Any) -> Any:

@@ -92,9 +92,7 @@ class Run(ABC):
 
     def check_ranks(self, ranks: Sequence[int] | None) -> None:
         if ranks and max(ranks) >= self.world_size:
-            raise PeatError(
-                f"ranks={list(ranks)} names a process that this run lacks; it has {self.world_size}, from 0"
-            )
+            raise PeatError(f"ranks={list(ranks)} names a process that this run lacks; it has {self.world_size}")
 
     def together(self, action: Callable[[], Result]) -> list[Result]:
         return [action()] if self.world_size == 1 or not dist.is_initialized() else gathered(action)

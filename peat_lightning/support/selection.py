@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from itertools import accumulate
 
 from peat_lightning.support.messages import PeatError, listing
 
@@ -21,8 +22,7 @@ def as_names(argument: str, value: Names) -> tuple[str, ...] | None:
 
 def lineage(name: str) -> list[str]:
     """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
-    parts = name.split(".")
-    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+    return list(accumulate(name.split("."), "{}.{}".format))
 
 
 def match_modules(pattern: str, modules: Collection[str]) -> set[str]:

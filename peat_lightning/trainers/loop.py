@@ -48,10 +48,11 @@ def attach(
     listed: list[Any] = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     if not all(isinstance(callback, SessionOwner) for callback in listed) or len(set(map(id, listed))) < len(listed):
         raise PeatError(f"callbacks={callbacks!r} is not valid; give each PEATCallback and PlaybackRecorder once")
-    counts = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
-    counts = {name: None if value is None else require_integer(name, value, 1) for name, value in counts.items()}
+    total = None if total_steps is None else require_integer("total_steps", total_steps, 1)
+    per_epoch = None if steps_per_epoch is None else require_integer("steps_per_epoch", steps_per_epoch, 1)
     folder = None if log_dir is None else Path(log_dir).expanduser().absolute()
-    run = LoopRun(model, listed, optimizer, scaler, require_integer("first_step", first_step, 0), folder, **counts)
+    counts = require_integer("first_step", first_step, 0), total, per_epoch
+    run = LoopRun(model, listed, optimizer, scaler, folder, counts)
     with ExitStack() as leaving:
         leaving.callback(run.close)
         sessions = []

@@ -15,23 +15,18 @@ from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
 from peat_lightning.support.messages import PeatError, log
 from peat_lightning.trainers.loop_passes import Passes
 
+#: The first step, the total of steps, and those in an epoch.
+Counts = tuple[int, int | None, int | None]
+
 
 class LoopRun(Run):
     shows_batches = False
     passes: Passes
 
     def __init__(
-        self,
-        model: nn.Module,
-        callbacks: Sequence[Any],
-        optimizer: Any,
-        scaler: Any,
-        first_step: int,
-        log_dir: Path | None,
-        *,
-        total_steps: int | None,
-        steps_per_epoch: int | None,
+        self, model: nn.Module, callbacks: Sequence, optimizer: Any, scaler: Any, log_dir: Path | None, counts: Counts
     ) -> None:
+        first_step, total_steps, steps_per_epoch = counts
         _check(model, optimizer, scaler)
         self.model, self.callbacks, self.compiled = _unwrapped(model), callbacks, is_compiled(model)
         self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -67,9 +62,7 @@ class LoopRun(Run):
             try:
                 self._writer = SummaryWriter(str(folder))
             except OSError as error:
-                raise PeatError(
-                    f"the log folder {str(folder)!r} cannot be made ({error}); pass another log_dir"
-                ) from None
+                raise PeatError(f"the log folder {str(folder)!r} cannot be made ({error}); pass another") from None
             log.info(f"writing a TensorBoard run; see it with: tensorboard --logdir {folder}")
         return self._writer
 

@@ -106,6 +106,8 @@ def _coverage(rulings: Sequence[Ruling], allowance: Allowance, device: torch.dev
     refused, unjudged = sum(r.is_stopped for r in given), sum(r.obstacle is not None for r in given)
     judged, layers = len(given) - refused - unjudged, len({r.label.layer for r in given} - {None})
     strict = {ruling.is_strict for ruling in given if ruling.measurements}
+    recorded = f"{judged} of {len(given)} recorded calls judged in {layers} layers, {refused} refused"
+    lone = f"the given call was {'judged' if judged else 'judged in part' if tested else 'not judged'}"
     return Coverage(
         calls=len(given),
         judged=judged,
@@ -126,11 +128,7 @@ def _coverage(rulings: Sequence[Ruling], allowance: Allowance, device: torch.dev
         is_upper_bound=any(ruling.is_provisional for ruling in given),
         strict=True if allowance.strict or strict == {True} else False if False in strict else None,
         never_given=tuple(dict.fromkeys(name for ruling in given for name in ruling.never_given)),
-        scope=(
-            f"{judged} of {len(given)} recorded calls judged in {layers} layers, {refused} refused"
-            if layers
-            else f"the given call was {'judged' if judged else 'judged in part' if tested else 'not judged'}",
-        ),
+        scope=(recorded if layers else lone,),
     )
 
 

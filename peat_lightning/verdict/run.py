@@ -11,7 +11,7 @@ from peat_lightning.budgets.expected import Expected
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.ops.op import BuiltinOp
-from peat_lightning.ops.running import Pass, alias
+from peat_lightning.ops.running import Pass
 from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.messages import listing, one_line
 from peat_lightning.support.tensors import same_bits
@@ -49,7 +49,7 @@ class Attempt:
         call = self.call.replace({name: guarded.tensor for name, guarded in self.memory.items()})
         operands = call.differentiable if call.grad_outputs else []
         writable = [o.argument for o in operands if self._aliased or o.argument in self.expected.updated]
-        self._pass = Pass(call, operands, self.kernel, writable=writable, copy=alias)
+        self._pass = Pass(call, operands, self.kernel, writable)
         synchronise(call.device)
         self._is_usable = self._accept_outputs(self._pass.outputs, self._pass.returned)
         self.outcome.results |= {name: self.memory[name].tensor.detach().clone() for name in self.expected.updated}
@@ -59,7 +59,7 @@ class Attempt:
         if not (self._is_usable and self.call.grad_outputs):
             return
         self.phase, outputs = "input_grad", self._pass.outputs
-        given = {name: _in_dtype(tensor, outputs[name].dtype) for name, tensor in self.call.grad_outputs.items()}
+        given = {name: tensor.to(outputs[name].dtype) for name, tensor in self.call.grad_outputs.items()}
         incoming = {name: Guarded(tensor) for name, tensor in given.items()}
         self.is_in_backward = True
         tensors = {name: guarded.tensor for name, guarded in incoming.items()}
@@ -135,10 +135,6 @@ class Attempt:
             if not guarded.is_intact():
                 self._changed.add(name)
                 self._breach("out_of_bounds", None, f"{_PHASES[self.phase]} wrote outside the elements of its {name}")
-
-
-def _in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 #: Makes the calls of one run. It gets the attempt that is judged, and a way to begin another on a call of its own.

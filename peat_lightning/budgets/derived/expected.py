@@ -58,12 +58,12 @@ class DerivedExpected(Expected):
         if sum(form.numel() for form in self.forms.values()) <= _KEPT_TILES * tile_size(call.device):
             self._whole  # noqa: B018
 
-    @property
-    def answers(self) -> Results:
+    @cached_property
+    def answers(self) -> Results:  # type: ignore[override]
         return self._whole[0]
 
-    @property
-    def budgets(self) -> dict[str, Budget]:
+    @cached_property
+    def budgets(self) -> dict[str, Budget]:  # type: ignore[override]
         return self._whole[1]
 
     def tiles(self, names: Collection[str], *, surer: bool = False) -> Iterator[Tile]:
@@ -98,7 +98,7 @@ class DerivedExpected(Expected):
         return self._outline(name).lost
 
     @cached_property
-    def _out_of_range(self) -> list[str]:
+    def _out_of_range(self) -> list[str]:  # type: ignore[override]
         return [name for name, form in self.forms.items() if self._outline(name).largest > torch.finfo(form.dtype).max]
 
     def _outline(self, name: str) -> _Outline:

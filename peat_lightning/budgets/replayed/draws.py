@@ -1,6 +1,6 @@
 """The budget of any PyTorch function: its FP64 answer, and how far replays with rounding noise stray from it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -35,19 +35,18 @@ class Replayed:
     """Calls `run` once. It returns named tensors: outputs, gradients, and arguments that were changed in place."""
 
     def __init__(self, run: Callable[[], dict[str, Tensor]], formats: Formats, seed: int = 0) -> None:
-        self._formats, dtype = formats, formats.dtype
-        self.nominal, self._program = _taped(run, dtype)
-        self.untaped, self._seed = self._program.untaped, seed
-        places = list(self._program.places())
+        self._formats, self._seed, dtype = formats, seed, formats.dtype
+        self.nominal, self.program = _taped(run, dtype)
+        places = list(self.program.places())
         self._device = next((place.device for place in places if place.device.type != "cpu"), torch.device("cpu"))
         is_wide = dtype == torch.float64 or any(place.dtype.to_real() == torch.float64 for place in places)
-        self._is_large = max(self._program.sizes(), default=0) >= _LARGE
+        self._is_large = max(self.program.sizes(), default=0) >= _LARGE
         self._dtype = torch.float32 if self._is_large and not is_wide else torch.float64
-        results = sum(place.size for place in self._program.results.values())
-        require_room(_LIVE_BYTES * self._program.peak_size() + _RESULT_BYTES * results, self._device)
-        calls = [call for call, _ in self._program.steps]
+        results = sum(place.size for place in self.program.results.values())
+        require_room(_LIVE_BYTES * self.program.peak_size() + _RESULT_BYTES * results, self._device)
+        calls = [call for call, _ in self.program.steps]
         self._survey = Survey(self._formats, calls, is_large=self._dtype == torch.float32)
-        self.answers = _answers(self._program, self._survey, self.nominal)
+        self.answers = _answers(self.program, self._survey, self.nominal)
         self._tallies: dict[str, Tally] = {}
         self._budgets: dict[str, Budget] = {}
         self._linear: dict[str, Tensor] = {}
@@ -56,10 +55,7 @@ class Replayed:
 
     @property
     def has_products(self) -> bool:
-        return any(kind_of(call.op) is Kind.PRODUCT for call, _ in self._program.steps)
-
-    def copy_constants(self, *, but: Iterable[Tensor]) -> None:
-        self._program.copy_constants(but=but)
+        return any(kind_of(call.op) is Kind.PRODUCT for call, _ in self.program.steps)
 
     def budgets(self) -> dict[str, Budget]:
         """Those of the first draws. Until all of these are made, each limit is a lower bound of what it will be."""
@@ -97,7 +93,7 @@ class Replayed:
         with undisturbed(self._device, dtype):
             return {
                 name: Tally(self.answers[name], place.dtype, self._formats, self._survey.terms.get(place.storage, 0.0))
-                for name, place in self._program.results.items()
+                for name, place in self.program.results.items()
             }
 
     def _first_budgets(self) -> dict[str, Budget]:
@@ -119,14 +115,14 @@ class Replayed:
         self._drawn = total
 
     def _tally(self, tallies: dict[str, Tally], draws: range, dtype: torch.dtype, strength: float = 1.0) -> None:
-        sizes = self._program.sizes() or [1]
+        sizes = self.program.sizes() or [1]
         cached = max(_CACHED_ELEMENTS, tile_size(self._device) * (self._device.type != "cpu"))
-        fitting = min(cached * len(sizes) // (sum(sizes) + 1), _HELD_ELEMENTS // (self._program.peak_size() + 1))
+        fitting = min(cached * len(sizes) // (sum(sizes) + 1), _HELD_ELEMENTS // (self.program.peak_size() + 1))
         step = max(fitting, 1)
         with undisturbed(self._device, dtype):
             for batch in (draws[start : start + step] for start in range(0, len(draws), step)):
                 noise = Noise(self._seed, batch, min(max(sizes), tile_size(self._device)), strength)
-                results = self._program.run(Rounded(self._survey, noise, self._program.outermost))
+                results = self.program.run(Rounded(self._survey, noise, self.program.outermost))
                 while results:
                     name, rows = results.popitem()
                     tallies[name].add(as_real(rows), len(batch))

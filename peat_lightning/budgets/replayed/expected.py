@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -33,32 +34,25 @@ class ReplayedExpected(Expected):
             formats = Formats(self.dtype, allowance.strict, *waived, self.scaled_step)
             self._replayed = Replayed(lambda: self._run(copies), formats, allowance.seed)
         if call.op.shares_globals:
-            self._replayed.copy_constants(but=[*copies.tensors.values(), *copies.grad_outputs.values()])
-        self.untaped = self._replayed.untaped
+            self._replayed.program.copy_constants(but=[*copies.tensors.values(), *copies.grad_outputs.values()])
+        self.answers, self.untaped = self._replayed.answers, self._replayed.program.untaped
         nominal, self.has_products = self._replayed.nominal, self._replayed.has_products
         self.forms = {name: torch.empty_like(result, device="meta") for name, result in nominal.items()}
         self.integers = {n: t.to(self.answers[n].device) for n, t in nominal.items() if t.dtype == torch.int64}
         self._out_of_range = [name for name, result in nominal.items() if _overflows(result, self.answers[name])]
         nominal.clear()
         self._floors = floors(call, self.answers) if self.dtype != torch.float64 else {}
-        self._budgets: dict[str, Budget] = {}
 
-    @property
-    def answers(self) -> Results:
-        return self._replayed.answers
-
-    @property
-    def budgets(self) -> dict[str, Budget]:
-        if not self._budgets:
-            self._budgets = {name: self._widened(name, own) for name, own in self._replayed.budgets().items()}
-        return self._budgets
+    @cached_property
+    def budgets(self) -> dict[str, Budget]:  # type: ignore[override]
+        return {name: self._widened(name, own) for name, own in self._replayed.budgets().items()}
 
     @property
     def is_provisional(self) -> bool:
         return self._replayed.is_provisional
 
     def firm_up(self) -> None:
-        self._budgets = {}
+        vars(self).pop("budgets", None)
         self._replayed.firm_up()
 
     def further_draws(self) -> Iterator[None]:

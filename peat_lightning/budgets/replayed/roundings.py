@@ -12,7 +12,7 @@ from peat_lightning.budgets.replayed.survey import Survey
 from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Place, is_fp8, rounds, unit_of
 from peat_lightning.budgets.taped.replay import Exact, evaluate_draws
-from peat_lightning.ops.in_range import InRange
+from peat_lightning.ops.dry_run import InRange
 
 #: A rare flip of a decision moves a result far. With the error magnified, every draw has a fair chance to show it.
 _MAGNIFY = 3

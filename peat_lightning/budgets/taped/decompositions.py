@@ -141,17 +141,9 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dt
     return product
 
 
-def _scaled_mm(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None = None,
-    scale_result: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
-) -> Any:
+def _scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *more: Any) -> Any:
     """FP8's product, with a scale for each tensor, row or block. Swizzled scales are a device's own business."""
+    bias, scale_result, out_dtype = (*more, None, None, None)[:3]
     pairs = [(x, scale.view(1, 1) if scale.numel() == 1 else scale) for x, scale in ((a, scale_a), (b, scale_b))]
     fits = all(s.dim() == 2 and not (len(x) % len(s) or x.shape[1] % s.shape[1]) for x, s in pairs)
     if not fits or scale_result is not None or scale_a.itemsize == 1:

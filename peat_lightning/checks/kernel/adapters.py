@@ -26,9 +26,7 @@ def as_kernel(kernel: Any, op: Op) -> Kernel:
         return ModuleKernel(function)
     if op.function is call_module and not isinstance(op, WholeModule):
         if held := getattr(op, "module", nn.Module()).state_dict():
-            raise PeatError(
-                f"the reference holds {listing(held, most=3)}, so the kernel must be a module with the same"
-            )
+            raise PeatError(f"the reference holds {listing(held, most=3)}, so the kernel must be a module with them")
         return partial(_without_module, function)
     if isinstance(function, nn.Module) and function.state_dict():
         raise PeatError(

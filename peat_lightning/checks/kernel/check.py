@@ -14,11 +14,11 @@ from peat_lightning.checks.subjects import ReferenceOp, Subject, device_of, from
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import name_of
 from peat_lightning.ops.op import Op
-from peat_lightning.ops.registry import OPS
+from peat_lightning.ops.registry import choose_ops
 from peat_lightning.recording.archive import Steps
 from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
-from peat_lightning.support.messages import PeatError, listing, require_choice
+from peat_lightning.support.messages import PeatError, listing
 from peat_lightning.support.selection import Names
 from peat_lightning.support.work import Device, Progress, Work, choose_device
 from peat_lightning.verdict.decide import checking_on, decide
@@ -79,7 +79,7 @@ def check_kernel(
         own = None if reference is None else ReferenceOp(reference)
         if recording is None:
             options = Options(choose_device(device or device_of(args, kwargs, reference), "cpu"), *settings)
-            truth = own or _known(op)
+            truth = own or choose_ops(op)[0]
             with checking_on(options.device):
                 subjects = [from_example(truth, () if args is None else args, kwargs or {}, options)]
         else:
@@ -127,11 +127,6 @@ def _check_sources(recording: object, op: object, reference: object, has_argumen
         raise PeatError("nothing says what is right; pass reference= with a PyTorch function, or op= with an op's name")
     if recording is None and has_scope:
         raise PeatError("layers= and steps= choose among a recording's calls; drop them, since args= gives the call")
-
-
-def _known(op: str | None) -> Op:
-    require_choice("op", op, OPS)
-    return OPS[str(op)]
 
 
 def _recorded(recording: RecordingLike, layers: Names, op: Names, steps: Steps, own: Op | None) -> list[StoredCall]:

@@ -73,11 +73,12 @@ def ruling_on(part: Part, index: int, allowance: Allowance) -> tuple[Ruling, boo
     if not first.results and first.breaches:
         findings = [finding_for(breach, label, allowance) for breach in first.breaches]
         return Ruling(label, findings, is_stopped=True), False
-    if not first.breaches and _are_same(first.results, plain):
+    is_same = first.results.keys() == plain.keys() and all(same_bits(first.results[n], plain[n]) for n in plain)
+    if is_same and not first.breaches:
         measurements = {name: Measurement(0.0, result.numel()) for name, result in plain.items()}
         phases = {name: call.phase_of(name) for name in plain}
         return Ruling(label, measurements=measurements, phases=phases, informative=set(plain)), True
-    del plain
+    plain.clear()
 
     def run(own: Call, expected: Expected) -> Outcome:
         return _fitted(first if own is call else _changed(part, label, own), expected)
@@ -129,10 +130,6 @@ def _fitted(outcome: Outcome, expected: Expected) -> Outcome:
     breaches = [Breach("missing_gradient", expected.call.phase_of(name), name, "it gives none") for name in missing]
     results = {name: result for name, result in outcome.results.items() if name in expected.forms}
     return Outcome(results, outcome.breaches + breaches, outcome.flags)
-
-
-def _are_same(results: Results, expected: Results) -> bool:
-    return results.keys() == expected.keys() and all(same_bits(results[name], expected[name]) for name in results)
 
 
 def run_the_same_ops(whole: Part) -> bool:

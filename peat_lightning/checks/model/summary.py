@@ -73,7 +73,12 @@ def summarise(ledger: Ledger, allowance: Allowance, device: torch.device, flags:
     left_out, model = dict(_left_out(ledger)), ledger.reference.side.model
     notes = [Label().finding("not_compared", NOTE, text) for text in left_out.values()]
     verdict = conclude(type(model).__name__, rulings, allowance, device, [*ledger.findings, *notes])
-    gaps = dict.fromkeys(f"{_place(f.layer)} ({_GAPS[f.kind]})" for f in verdict.findings if f.kind in _GAPS)
+    names = {None: "the whole", "": "the root"}
+    gaps = dict.fromkeys(
+        f"{names.get(f.layer, f.layer)} ({_GAPS[f.kind]})" for f in verdict.findings if f.kind in _GAPS
+    )
+    modules = ledger.reference.side.modules
+    blamed = {f.layer: type(modules[f.layer]).__name__ for f in ledger.findings if f.layer is not None}
     tensors = (*ledger.reference.side.tensors.values(), *ledger.reference.root.returned.tensors.values())
     dtypes = [ledger.reference.root.autocast, *(tensor.dtype for tensor in tensors)]
     coverage = replace(
@@ -81,22 +86,11 @@ def summarise(ledger: Ledger, allowance: Allowance, device: torch.device, flags:
         layers=len(ledger.classes),
         untested=(),
         dtypes=tuple(dict.fromkeys(str(own).removeprefix("torch.") for own in dtypes if own and own.is_floating_point)),
-        modules={
-            finding.layer: _class_of(ledger, finding.layer) for finding in ledger.findings if finding.layer is not None
-        }
-        | ledger.classes,
+        modules=blamed | ledger.classes,
         scope=(*_scope(ledger), *(f"{flag} was off in both" for flag in flags)),
         left_out=(*left_out, *list(gaps)[:3], *[f"{len(gaps) - 3} more modules in part"] * (len(gaps) > 3)),
     )
     return replace(verdict, coverage=coverage, title=_title(verdict, ledger))
-
-
-def _class_of(ledger: Ledger, layer: str) -> str:
-    return type(ledger.reference.side.modules[layer]).__name__
-
-
-def _place(layer: str | None) -> str:
-    return "the whole" if layer is None else layer or "the root"
 
 
 def _title(verdict: Verdict, ledger: Ledger) -> str:

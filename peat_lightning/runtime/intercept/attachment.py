@@ -42,9 +42,7 @@ class Attachment:
         self._rest.close()
         if displaced and not self._has_warned:
             self._has_warned = True
-            warn(
-                f"the forward of {listing(displaced)} was replaced in mid-step, so their later calls in it were missed"
-            )
+            warn(f"the forward of {listing(displaced)} was replaced in mid-step, so its later calls were missed")
 
     def _intercept(self) -> None:
         for plan in self._plans:

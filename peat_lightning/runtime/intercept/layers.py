@@ -46,9 +46,7 @@ class ModelLayers:
             if isinstance(target, FunctionCalls):
                 functions[target.op] = replace(target, chosen=target.chosen | functions.get(target.op, target).chosen)
             elif (other := layers.setdefault(target.name, target)).op is not target.op:
-                raise PeatError(
-                    f"{target.name!r} is chosen both as {other.op.name} and as {target.op.name}; choose one op"
-                )
+                raise PeatError(f"{target.name!r} is chosen both as {other.op.name} and as {target.op.name}; keep one")
         return [*(layers[name] for name in self._modules if name in layers), *functions.values()]
 
     def named(self, layers: Names) -> set[str]:

@@ -4,21 +4,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-class _State(threading.local):
-    is_quiet = False
-
-
-_state = _State()
+_state = threading.local()
 
 
 def is_quiet() -> bool:
-    return _state.is_quiet
+    return getattr(_state, "is_quiet", False)
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    before, _state.is_quiet = _state.is_quiet, True
+    before, _state.is_quiet = is_quiet(), True
     try:
         yield
     finally:

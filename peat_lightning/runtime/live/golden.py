@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from peat_lightning.profiler.alignment import check_layer, pair_samples
+from peat_lightning.profiler.compare import check_layer, pair_samples
 from peat_lightning.recording.archive import Archive
 from peat_lightning.recording.format import StepEntry
 from peat_lightning.recording.stored_call import StoredCall

@@ -16,10 +16,10 @@ from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.support.randomness import own_generator
 from peat_lightning.support.tensors import like
 from peat_lightning.verdict.case import Reruns
+from peat_lightning.verdict.examine import Rerun, jittered
 from peat_lightning.verdict.judge.comparison import errors, relative_error
 from peat_lightning.verdict.judge.excess import TYPICAL_ROUNDING, Excess
 from peat_lightning.verdict.judge.measure import Measurement
-from peat_lightning.verdict.rerun import Rerun, jittered
 
 #: Rounding noise is near Gaussian, so its worst element is under ten times a typical one.
 _OUTLIER, _CONFINED_OUTLIER = 32, 12

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,11 +15,11 @@ from peat_lightning.support.messages import one_line
 from peat_lightning.support.tensors import is_real
 from peat_lightning.verdict.case import Case
 from peat_lightning.verdict.crashes import DeviceError
+from peat_lightning.verdict.examine import Rerun
 from peat_lightning.verdict.explain.diagnosis import SHIFTED_MEAN, Diagnosis, Earlier, diagnose
 from peat_lightning.verdict.findings import GIVEN, NOTE, Finding
 from peat_lightning.verdict.judge.measure import Measurement
 from peat_lightning.verdict.judge.ruling import Ruling
-from peat_lightning.verdict.rerun import Rerun
 
 _MOST_WAIVER_TRIALS = 6
 #: A product of two such numbers is denormal in FP32.
@@ -44,8 +44,8 @@ class _Fault(NamedTuple):
     def measurement(self) -> Measurement:
         return self.ruling.measurements[self.name]
 
-    def amend(self, **fields: object) -> None:
-        self.ruling.findings[self.position] = replace(self.finding, **fields)  # type: ignore[arg-type]
+    def amend(self, **fields: Any) -> None:
+        self.ruling.findings[self.position] = replace(self.finding, **fields)
 
 
 def explain(faulty: Sequence[tuple[Case, Ruling]]) -> None:

@@ -13,7 +13,7 @@ from peat_lightning.budgets.budget import Budget, root_mean_square, slope_weight
 from peat_lightning.budgets.expected import Expected
 from peat_lightning.budgets.thresholds import DEVIATIONS, LEAN
 from peat_lightning.ops.call import Call
-from peat_lightning.verdict.judge.place import locate
+from peat_lightning.verdict.judge.excess import locate
 
 _LEAST_FOR_LEAN = 32
 #: A slice is a large part of a result if there are at most so many, and it has at least so many elements.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.in_range import in_range_on
+from peat_lightning.ops.dry_run import in_range_on
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import run
 from peat_lightning.support.tensors import is_real, same_bits

@@ -34,9 +34,10 @@ def values(call: Call) -> Iterator[Variation]:
     if constant := [name for name in call.tensors if name in free and _is_constant(call[name])]:
         # A young norm's weight is all ones and its bias all zeros, and a kernel could ignore both.
         yield Variation("value.rough_parameters", "other parameters", change(constant, _roughened))
+    inputs = {operand.argument for operand in call.operands if operand.phase == "input_grad"}
     for label, names in groups(call, lambda name, tensor: name in free and tensor.numel() > 1).items():
         yield Variation(f"value.zero_row[{label}]", f"a zero row in {label}", change(names, _with_zero_row))
-        if call[names[0]].dim() > 1 and call.phase_of(_gradient(call, names[0])) == "input_grad":
+        if call[names[0]].dim() > 1 and names[0] in inputs:
             yield Variation(f"value.outlier[{label}]", f"an outlier channel in {label}", change(names, _with_outlier))
     if first := next((name for name, tensor in call.tensors.items() if tensor is call.input and name in free), None):
         yield Variation(f"value.shifted_mean[{first}]", f"a shifted mean in {first}", change([first], _shifted))
@@ -44,10 +45,6 @@ def values(call: Call) -> Iterator[Variation]:
     if rough := {name: _roughened(t) for name, t in call.grad_outputs.items() if is_real(t) and _is_constant(t)}:
         make = partial(call.but, grad_outputs={**call.grad_outputs, **rough})
         yield Variation("value.rough[dO]", "a dO that differs by element", make)
-
-
-def _gradient(call: Call, argument: str) -> str:
-    return next(operand.gradient for operand in call.operands if operand.argument == argument)
 
 
 def _ties(call: Call, free: set[str]) -> Iterator[Variation]:
