@@ -10,7 +10,6 @@ import torch
 import standin
 from peat_lightning import check_kernel
 from tables import show
-from zoo.interpreter import stand_in
 
 
 def verdict_on(real, dtype, device, seed=0, **options):
@@ -23,7 +22,7 @@ def verdict_on(real, dtype, device, seed=0, **options):
 
 def row_for(name, real, dtype, options):
     start = time.perf_counter()
-    verdict = verdict_on(real, dtype, options.device, options.seed, vary=options.vary or True)
+    verdict = verdict_on(real, dtype, options.device, options.seed, vary=options.vary or True, seconds=options.seconds)
     print(name, verdict, file=sys.stderr, flush=True)
     faults = [finding for finding in verdict.findings if finding.severity != "note"]
     return {
@@ -32,6 +31,7 @@ def row_for(name, real, dtype, options):
         "status": verdict.status,
         "variations": len(verdict.coverage.variations),
         "refused": len(verdict.coverage.refused_variations),
+        "untried": len(verdict.coverage.untried_variations),
         "mutates": any(finding.kind == "mutation" for finding in verdict.findings),
         "shown by": ", ".join(dict.fromkeys(finding.variation for finding in faults)),
         "seconds": round(time.perf_counter() - start),
@@ -41,22 +41,20 @@ def row_for(name, real, dtype, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", type=standin.provide)
-    parser.add_argument("--dtype", nargs="+", default=["float32"], help="the interpreter's bf16 is itself wrong")
+    parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--only", nargs="+", default=[""], help="words in the kernels' names")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--vary", nargs="+")
+    parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    is_interpreted = options.device in ("cpu", standin.NAME)
-    if is_interpreted:
-        stand_in()
     from zoo.real import REAL
 
     rows = [
         row_for(name, real, dtype, options)
         for name, real in REAL.items()
         for dtype in options.dtype
-        if any(word in name for word in options.only) and not (real.needs_gpu and is_interpreted)
+        if any(word in name for word in options.only)
     ]
     show({"Real kernels": pd.DataFrame(rows)}, as_json=options.json)
 

@@ -15,7 +15,6 @@ from real_kernels import verdict_on
 from tables import show
 from zoo.fused_ops import FUSED_OPS, random_tensors
 from zoo.fused_ops_traps import TRAPS, trap_tensors
-from zoo.interpreter import stand_in
 from zoo.public_bugs import KINDS, PUBLIC
 
 
@@ -50,8 +49,7 @@ def real(seed, options):
     from zoo.real import REAL
 
     for name, kernel in REAL.items():
-        if not kernel.needs_gpu or options.device == "cuda":
-            yield name, "float32", verdict_on(kernel, "float32", options.device, seed, vary=options.vary)
+        yield name, "float32", verdict_on(kernel, "float32", options.device, seed, vary=options.vary)
 
 
 def main():
@@ -62,8 +60,6 @@ def main():
     parser.add_argument("--device", default="cpu", type=standin.provide)
     parser.add_argument("--vary", action="store_true")
     options, rows = parser.parse_args(), []
-    if options.device != "cuda":
-        stand_in()
     for name in options.sets:
         for seed in options.seeds:
             for kernel, dtype, verdict in sets[name](seed, options):

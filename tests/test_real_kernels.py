@@ -23,7 +23,7 @@ IN_TRITON = [
 CHECK_ALL = """
 import sys
 from peat_lightning import check_kernel
-from peat_lightning.cli.imports import load_function
+from peat_lightning.cli.user_code import load_function
 
 recording, device, *dtypes = sys.argv[1:]
 for source, op, status, words in {cases!r}:

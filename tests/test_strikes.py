@@ -123,7 +123,7 @@ def test_attention_is_struck_in_the_first_gradient_that_training_asks_for(tmp_pa
         ({"index": (3, 0)}, r"index=\(3, 0\) is not in the weight of 'net.head', whose shape is \(3, 48\)"),
         ({"index": (0,), "operand": "output"}, "one number for each dimension"),
         ({"index": (0, 48), "operand": "output", "phase": "weight_grad"}, r"whose shape is \(3, 48\)"),
-        ({"index": 5}, "a tuple of whole numbers"),
+        ({"index": 5}, "give whole numbers"),
         ({"index": (0, 0), "num_pos": 2}, "drop it"),
         ({"operand": "output", "bit": 32}, "choose a bit from 0 to 31"),
     ],

@@ -176,7 +176,7 @@ FAULTY = [
     Specimen("a reused buffer (Liger-Kernel#1305)", "linear", dirty_workspace(), "fail", "weight_grad"),
     Specimen("TF32 operands", "linear", parts.linear_through(tf32_matmul), "imprecise", "fwd", FP32),
     Specimen("FP16 inside an FP32 kernel", "linear", in_half, "imprecise", "weight_grad", FP32),
-    Specimen("K's tail dropped", "linear", parts.linear_through(drops_k_tail), "fail", "fwd"),
+    Specimen("K's tail dropped", "linear", parts.linear_through(drops_k_tail), "fail", "fwd", shown_by="size"),
     Specimen(
         "last channel lost in odd batches",
         "conv2d",

@@ -23,7 +23,6 @@ class Real(NamedTuple):
     #: From a function that draws a tensor of a shape, to the arguments.
     example: Callable
     allow: tuple = ()
-    needs_gpu: bool = False
 
 
 def rms_norm(x, weight, eps):
@@ -80,9 +79,7 @@ REAL = {
     ),
     "Liger LayerNorm": Real(liger.liger_layer_norm, layer_norm, lambda d: (d(16, 64), d(64), d(64), 1e-6)),
     "Liger PolyNorm": Real(liger.liger_poly_norm, poly_norm, lambda d: (d(16, 64), d(3), d()), MUTATES),
-    "Liger SwiGLU": Real(
-        liger.liger_swiglu, lambda a, b: F.silu(a) * b, lambda d: (d(16, 64), d(16, 64)), MUTATES, needs_gpu=True
-    ),
+    "Liger SwiGLU": Real(liger.liger_swiglu, lambda a, b: F.silu(a) * b, lambda d: (d(16, 64), d(16, 64)), MUTATES),
     "Liger GeGLU": Real(
         liger.liger_geglu, lambda a, b: F.gelu(a, approximate="tanh") * b, lambda d: (d(16, 64), d(16, 64)), MUTATES
     ),
@@ -109,13 +106,12 @@ REAL = {
         lambda d: _gated(d, 1, 8, 2, 16, count=3),
     ),
     "fla chunked HGRN": Real(
-        chunk_hgrn, lambda x, g: naive_recurrent_hgrn(x, g), lambda d: _gated(d, 2, 8, 32, count=1), needs_gpu=True
+        chunk_hgrn, lambda x, g: naive_recurrent_hgrn(x, g), lambda d: _gated(d, 2, 8, 32, count=1)
     ),
     "fla chunked GLA": Real(
         chunk_gla,
         lambda q, k, v, g: naive_recurrent_gla(q, k, v, g),
         lambda d: _gated(d, 1, 8, 2, 16, count=3),
         ("tf32",),
-        needs_gpu=True,
     ),
 }

@@ -1,5 +1,6 @@
 """The arguments of a check, validated."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ import torch
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.support.messages import PeatError, require_choice
 from peat_lightning.support.precisions import PRECISIONS
-from peat_lightning.verdict.findings import DEFAULT_FAMILIES
+from peat_lightning.verdict.findings import DEFAULT_FAMILIES, FAMILIES, GIVEN, family_of
 from peat_lightning.verdict.judge.ruling import CONTRACT_WAIVERS
 
 Dtype = torch.dtype | str | None
@@ -17,7 +18,6 @@ Choices = str | Sequence[str]
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WAIVERS = (*CONTRACT_WAIVERS, "flush_denormals", "winograd", *(name for name in PRECISIONS if name != "fp64"))
-FAMILIES = (*DEFAULT_FAMILIES, "shape")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Options:
     allowance: Allowance = field(default_factory=Allowance)
     #: Families of variations, or single ones by id.
     vary: tuple[str, ...] = ()
+    seconds: float = math.inf
 
 
 def parse_dtype(name: str, dtype: Dtype) -> torch.dtype | None:
@@ -44,8 +45,22 @@ def parse_allowance(allow: Choices, strict: bool = False) -> Allowance:
 
 def parse_vary(vary: bool | Choices) -> tuple[str, ...]:
     if isinstance(vary, bool):
-        return DEFAULT_FAMILIES if vary else ()
-    return _parse_choices("vary", vary, FAMILIES)
+        vary = DEFAULT_FAMILIES if vary else ()
+    names = [vary] if isinstance(vary, str) else vary
+    is_listed = isinstance(names, list | tuple)
+    ids = [name for name in names if is_id(name)] if is_listed else []
+    families = _parse_choices("vary", [name for name in names if name not in ids] if is_listed else vary, FAMILIES)
+    return (*ids, *families, *["launch"] * (bool(families) or not ids))
+
+
+def is_id(name: object) -> bool:
+    return isinstance(name, str) and name not in FAMILIES and family_of(name) in (*FAMILIES, GIVEN)
+
+
+def parse_seconds(seconds: float) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
+        raise PeatError(f"seconds={seconds!r} is not valid; give a number of 0 or more, or math.inf for no limit")
+    return seconds
 
 
 def _parse_choices(argument: str, given: Choices, known: Collection[str]) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -37,9 +37,12 @@ class Subject:
     load: Callable[[], Call]
     #: Where a recorded call lies.
     stored: StoredCall | None = None
+    is_one_of_several: bool = False
 
     def label(self, index: int) -> Label:
-        return Label(index, self.stored.layer, self.stored.step.step) if self.stored else Label(index)
+        if self.stored:
+            return Label(index, self.stored.layer, self.stored.step.step)
+        return Label(index, example=index + 1 if self.is_one_of_several else None)
 
     def case(self, index: int, run: Run, allowance: Allowance) -> Case:
         columns = self.stored.place if self.stored else {}
@@ -80,6 +83,16 @@ class ReferenceOp(FunctionOp):
 
     def gradient_name(self, argument: str) -> str:
         return f"grad of {argument}"
+
+
+def from_examples(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> list[Subject]:
+    """A list of tuples is several examples, unless the reference takes those tuples as its arguments."""
+    try:
+        return [from_example(op, args, kwargs, options)]
+    except PeatError:
+        if not (isinstance(args, list) and args and all(isinstance(example, tuple) for example in args)):
+            raise
+    return [replace(from_example(op, example, kwargs, options), is_one_of_several=len(args) > 1) for example in args]
 
 
 def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> Subject:

@@ -26,7 +26,7 @@ TensorBoard = Annotated[Path | None, Option("--tensorboard", help="Log the figur
 
 
 def _import_ops(modules: list[str] | None) -> None:
-    from peat_lightning.cli.imports import load_module
+    from peat_lightning.cli.user_code import load_module
 
     for module in modules or ():
         load_module(module)
@@ -119,8 +119,9 @@ def compare(
 
 @app.command()
 def check(
-    first: Annotated[str, Argument(metavar="[RECORDING]", help="The folder that PlaybackRecorder wrote.")],
-    second: Annotated[str | None, Argument(metavar="[KERNEL]", help="module:name or file.py:name.")] = None,
+    paths: Annotated[
+        list[str], Argument(metavar="[RECORDING] [KERNEL]", help="A kernel is module:name or file.py:name.")
+    ],
     reference: Annotated[str | None, Option(help="What is right, as module:name or file.py:name.")] = None,
     args: Annotated[str | None, Option(metavar="MAKER", help="A function that returns example arguments.")] = None,
     op: Annotated[str | None, Option(help="The op that the kernel computes, such as linear.")] = None,
@@ -129,11 +130,17 @@ def check(
     device: Device = None,
     layers: Layers = None,
     steps: Steps = None,
-    backward: Annotated[bool | None, Option(help="Judge gradients too. Default: yes, but not KernelBench's.")] = None,
+    backward: Annotated[bool | None, Option(help="Judge gradients too. Default: if there is a backward.")] = None,
     strict: Annotated[bool, Option("--strict", help="The kernel must stay in FP32 inside, and round once.")] = False,
     vary: Annotated[list[str] | None, Option(help="none, or of layout, size, value, option, sequence, shape.")] = None,
+    case: Annotated[str | None, Option(metavar="ID", help="Only the given call, and the case with this id.")] = None,
+    seconds: Annotated[
+        float | None, Option(help="The time limit of the search through variations. Default: 30.")
+    ] = None,
     allow: Annotated[list[str] | None, Option(help="A waiver that a verdict names, such as mutation or tf32.")] = None,
-    timeout: Annotated[float, Option(help="The seconds after which an import or a run counts as hung.")] = 600,
+    timeout: Annotated[
+        float | None, Option(help="When a run counts as hung. Default: 600 s, or 120 in folders.")
+    ] = None,
     repro: Annotated[Path, Option(help="The folder for a failing kernel's reproducer.")] = Path("peat-repro"),
     out: Out = None,
     report: Report = None,
@@ -145,22 +152,23 @@ def check(
     \b
     peat check KERNEL --reference REF --args MAKER
     peat check solution.py --reference problem.py    KernelBench's files, as they are
+    peat check FOLDER...                             a row for each solution.py
     peat check RECORDING KERNEL --op OP
     peat check RECORDING                             what results=True stored
 
     Exits 0 for pass, 1 for imprecise or fail, 3 for inconclusive, and 2 for an error.
     """
-    from peat_lightning.cli.check import run_check, sources
+    from peat_lightning.cli.check import run_check
     from peat_lightning.cli.request import Request
 
     families = _listed(vary)
     given: dict[str, object] = {"op": op, "layers": layers or None, "steps": steps or None, "device": device}
     given |= {"dtype": dtype, "param_dtype": param_dtype, "backward": backward, "strict": strict or None}
     given |= {"allow": _listed(allow), "vary": False if families in (["none"], ["false"], ["False"]) else families}
+    given |= {"seconds": seconds, **({"vary": case} if case else {})}
     options = {name: value for name, value in given.items() if value is not None}
-    recording, kernel = sources(first, second, reference)
-    request = Request(recording, kernel, reference, args, imports or [], repro, out, report, json, options)
-    raise typer.Exit(run_check(request, timeout))
+    request = Request(None, None, reference, args, imports or [], repro, out, report, json, options)
+    raise typer.Exit(run_check(paths, request, timeout))
 
 
 @app.command()

@@ -18,7 +18,7 @@ class Request:
     reference: str | None
     args: str | None
     imports: list[str]
-    repro: Path
+    repro: Path | None
     profile: Path | None
     report: Path | None
     as_json: bool

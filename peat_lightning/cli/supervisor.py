@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,11 +16,17 @@ from peat_lightning.verdict.findings import Finding
 Tell = Callable[[Finding | str | None], None]
 
 
-def supervise(job: Callable[[Tell], Any], timeout: float) -> Any:
-    """What `job` returns, or the finding that the kernel ended it. `timeout` is for each run of the user's code."""
+def supervise(job: Callable[[Tell], Any], timeout: float, shared: Sequence[str] = ()) -> Any:
+    """What `job` returns, or the finding that the kernel ended it. `timeout` is for each run of the user's code.
+
+    The `shared` modules are imported once, for all the jobs that follow.
+    """
     torch = sys.modules.get("torch")
     has_threads = torch is not None and (torch.get_num_threads() > 1 or torch.cuda.is_initialized())
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" and not has_threads else "spawn")
+    method = "spawn" if sys.platform != "linux" else "forkserver" if shared else "spawn" if has_threads else "fork"
+    context: Any = multiprocessing.get_context(method)
+    if method == "forkserver":
+        context.set_forkserver_preload(list(shared))
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_child, args=(job, theirs))
     child.start()

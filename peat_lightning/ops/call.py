@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from peat_lightning.interpreter.launches import Launch, Launches
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.trees import Slot, map_leaves
 from peat_lightning.support.randomness import RandomState
@@ -45,6 +46,17 @@ class Form(NamedTuple):
     keywords: tuple[str, ...] = ()
 
 
+class Known(NamedTuple):
+    """What a check knows of the kernel, which its variations heed."""
+
+    #: What the given call launched in Triton.
+    launches: Launches | None = None
+    #: Lengths that the kernel's module was built for.
+    fixed: frozenset[int] = frozenset()
+    #: Tensors that we added, for which it need give no gradient.
+    optional: frozenset[str] = frozenset()
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     op: Op
@@ -62,6 +74,8 @@ class Call:
     random_state: RandomState | None = None
     #: Operands that get no gradient, even if the op's would always have one.
     constants: frozenset[str] = frozenset()
+    launch: Launch = Launch()  # noqa: RUF009
+    known: Known = Known()  # noqa: RUF009
 
     def __getitem__(self, argument: str) -> Any:
         return self.arguments[argument]

@@ -52,4 +52,6 @@ def _budget_used(verdict: Verdict) -> Picture:
     layer_axis(axes[0, 0], [layer or "the root" for layer in layers])
     legend(figure)
     key = "budget_by_module" if verdict.coverage.modules else "budget_by_layer"
-    return Picture(key, "Budget used", "Each layer's worst element, in the order in which the layers ran.", figure)
+    return Picture(
+        key, "Budget used along the model", "Each layer's worst element, in the order in which the layers ran.", figure
+    )

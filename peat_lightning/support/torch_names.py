@@ -214,6 +214,13 @@ def parameters_of(op: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
 
 
+def arguments_of(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    """By name, with those that were left at their defaults."""
+    known = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in known if argument.has_default_value()}
+    return defaults | dict(zip((argument.name for argument in known), args, strict=False)) | kwargs
+
+
 @cache
 def written_parameters(op: OpOverload) -> list[tuple[int, str]]:
     arguments = enumerate(op._schema.arguments)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.budgets.choice import expect
 from peat_lightning.budgets.expected import Expected
+from peat_lightning.interpreter.launches import Launches
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.profiler.context import Row
 from peat_lightning.verdict.findings import UNNAMED, Label
@@ -33,6 +34,7 @@ class Outcome:
     breaches: list[Breach] = field(default_factory=list)
     #: Torch's flags that let its kernels work in a narrower format during the run, each with that format.
     flags: Mapping[str, str] = field(default_factory=dict)
+    launches: Launches = field(default_factory=Launches)
 
 
 class CannotJudge(Exception):

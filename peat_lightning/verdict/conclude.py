@@ -1,6 +1,5 @@
 """From the rulings on all cases to one verdict. It says what was not judged, and lets no pass rest on nothing."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,9 +8,22 @@ import torch
 
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.faults.strike import PHASES
-from peat_lightning.verdict.findings import DEFAULT_FAMILIES, GIVEN, NOTE, SEVERITIES, Coverage, Finding, Label
+from peat_lightning.verdict.findings import (
+    DEFAULT_FAMILIES,
+    GIVEN,
+    NOTE,
+    SEVERITIES,
+    Coverage,
+    Finding,
+    Label,
+    family_of,
+)
 from peat_lightning.verdict.judge.ruling import NUMERICAL, Ruling
+from peat_lightning.verdict.variations.launches import REVERSED, TUNING
 from peat_lightning.verdict.verdict import Verdict
+
+INTERPRETED = ", in Triton's interpreter"
+_TF32 = "tl.dot's rounding to TF32 (the interpreter multiplies in FP32)"
 
 
 def conclude(
@@ -31,7 +43,8 @@ def conclude(
         if finding in findings and finding.kind in NUMERICAL and (excess := ruling.excess_of(finding))
     }
     rows = [row for ruling in rulings for row in ruling.rows]
-    verdict = Verdict(name, findings, coverage, f"{name} {' and '.join(coverage.dtypes)}", (), rows, maps)
+    title = f"{name} {' and '.join(coverage.dtypes)}" + INTERPRETED * coverage.interpreted
+    verdict = Verdict(name, findings, coverage, title, (), rows, maps)
     return replace(verdict, hints=tuple(_hints(verdict, rulings)))
 
 
@@ -128,7 +141,9 @@ def _coverage(rulings: Sequence[Ruling], allowance: Allowance, device: torch.dev
         is_upper_bound=any(ruling.is_provisional for ruling in given),
         strict=True if allowance.strict or strict == {True} else False if False in strict else None,
         never_given=tuple(dict.fromkeys(name for ruling in given for name in ruling.never_given)),
-        scope=(recorded if layers else lone,),
+        interpreted=any(ruling.programs for ruling in rulings),
+        scope=(recorded if layers else lone if len(given) < 2 else f"{judged} of {len(given)} examples judged",),
+        left_out=(_TF32,) * any(ruling.has_tf32 for ruling in rulings),
     )
 
 
@@ -138,12 +153,17 @@ def _hints(verdict: Verdict, rulings: Sequence[Ruling]) -> Iterator[str]:
         yield f"PyTorch's own kernels may compute so while this is on: {', '.join(flags)}"
     if "tf32" in verdict.waivers and coverage.device == "cuda":
         yield 'Triton\'s tl.dot uses TF32 unless it is given input_precision="ieee"'
-    if faults and "bfloat16" in coverage.dtypes and os.environ.get("TRITON_INTERPRET") == "1":
-        yield "Triton's interpreter truncates and miscomputes bfloat16 by itself; check float16 or float32 in it"
-    if faults and GIVEN not in (families := {finding.variation_id.partition(".")[0] for finding in faults}):
-        rest = [family for family in DEFAULT_FAMILIES if family not in families]
-        refuse = "have its forward pass assert that, or keep to" if any(f.phase == "fwd" for f in faults) else "keep to"
-        yield f"if the kernel never promised such calls, {refuse} vary={rest or False!r}"
+    varied = [finding for finding in faults if family_of(finding.variation_id) != GIVEN]
+    if any(finding.variation_id == TUNING for finding in varied):
+        yield "a kernel that adds to its output or changes an input needs reset_to_zero= or restore_value= in autotune"
+    if any(REVERSED in finding.variation_id for finding in varied):
+        yield "a GPU runs programs in any order, so none may read or overwrite what another writes"
+    if varied and len(varied) == len(faults):
+        yield f"to try only the worst case: vary={varied[0].variation_id!r}"
+        if "launch" not in (families := {family_of(finding.variation_id) for finding in varied}):
+            rest = [family for family in DEFAULT_FAMILIES if family not in families]
+            refuse = "have its forward pass assert that, or " * any(finding.phase == "fwd" for finding in faults)
+            yield f"if the kernel never promised such calls, {refuse}keep to vary={rest or False!r}"
     recorded = [f for f in faults if f.kind in NUMERICAL and f.variation_id == GIVEN and f.step is not None]
     if recorded := [finding for finding in recorded if finding.kind != "nonfinite"]:
         yield from _signature(verdict, recorded)

@@ -15,11 +15,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from peat_lightning.interpreter.launches import OutOfTime, Rejected, Uninterpretable
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.torch_names import is_library_file
 from peat_lightning.verdict.case import Breach
-from peat_lightning.verdict.findings import UNNAMED, Finding, Label
+from peat_lightning.verdict.findings import OUT_OF_TIME, UNNAMED, Finding, Label
 
 Result = TypeVar("Result")
 
@@ -67,9 +68,9 @@ def breach_for(error: BaseException, phase: str, on: torch.device, label: Label,
         return Breach("shape", phase, None, text)
     if is_leaf_error(error):
         return Breach("mutation", phase, None, f"it tried to change an input in place ({text})")
-    cause = _root_cause(error)
-    if type(error).__name__ == "InterpreterError" and is_library_file(_frames(cause)[-1].filename):
-        return Breach("untried", phase, None, f"Triton's interpreter cannot run it ({one_line(cause)[:100]})")
+    if isinstance(error, Uninterpretable):
+        return Breach("untried", phase, None, OUT_OF_TIME if isinstance(error, OutOfTime) else str(error))
+    cause = error if isinstance(error, Rejected) else _root_cause(error)
     # The caller does not choose dO, so a backward pass cannot refuse what its forward pass took.
     if isinstance(error, torch.OutOfMemoryError) or (phase == "fwd" and _is_deliberate(cause, again)):
         return Breach("refusal", phase, None, f"it raised{where} on {subject}: {text}")
@@ -96,7 +97,7 @@ def _is_deliberate(error: BaseException, again: Again) -> bool:
     code = last.tb_frame.f_code
     if code.co_code[last.tb_lasti] == _RAISE and not is_library_file(code.co_filename):
         return True
-    if code.co_name in ("_check_with", "_assert") or isinstance(error, NotImplementedError):  # as `torch._check`
+    if code.co_name in ("_check_with", "_assert") or isinstance(error, NotImplementedError | Rejected):
         return True
     if type(error) is not RuntimeError:
         return False

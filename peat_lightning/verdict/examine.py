@@ -11,6 +11,7 @@ from torch import Tensor
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.budgets.expected import Expected
 from peat_lightning.budgets.thresholds import COMES_BACK, FRESH_CALLS
+from peat_lightning.interpreter.launches import Launches
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.profiler.context import Row, call_context
 from peat_lightning.profiler.scores import score
@@ -82,6 +83,7 @@ class Examined(NamedTuple):
     #: These are large, and only serve to make further cases.
     expected: Expected | None = None
     results: Results = {}
+    launches: Launches | None = None
 
 
 def examine(case: Case, expected: Expected | None = None, known: Results | None = None) -> Examined:
@@ -109,7 +111,7 @@ def examine(case: Case, expected: Expected | None = None, known: Results | None 
             excuse(ruling, name, measure(own[name], name, expected))
     if case.reruns is Reruns.ANY:
         _ask_again(Rerun(case, call), ruling, outcome.results, expected)
-    return Examined(case, ruling, expected, outcome.results)
+    return Examined(case, ruling, expected, outcome.results, outcome.launches)
 
 
 def _require_answers(expected: Expected, case: Case) -> None:

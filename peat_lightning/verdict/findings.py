@@ -1,5 +1,6 @@
 """What a verdict is made of: what was found, in which case, and what was looked at."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,10 +12,18 @@ SEVERITIES = ("fail", "imprecise", "inconclusive", NOTE)
 GIVEN = "given"
 #: The families of variations that a check tries by default.
 DEFAULT_FAMILIES = ("layout", "size", "value", "option", "sequence")
+#: Launch settings are other runs of the very same call, so they are always tried.
+FAMILIES = (*DEFAULT_FAMILIES, "shape", "launch")
+OUT_OF_TIME = "the time was up"
 
 
 def family_of(variation_id: str) -> str:
     return variation_id.partition(".")[0]
+
+
+def parts_of(variation_id: str) -> list[str]:
+    """The id of several changes at once joins theirs with a plus."""
+    return re.split(rf"\+(?=(?:{'|'.join(FAMILIES)})\.)", variation_id)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class Label(NamedTuple):
     step: int | None = None
     variation_id: str = GIVEN
     variation: str = "recorded"
+    #: Its number from 1, where `args` holds several.
+    example: int | None = None
 
     @property
     def is_given(self) -> bool:
@@ -57,6 +68,8 @@ class Label(NamedTuple):
 
     @property
     def where(self) -> str:
+        if self.example:
+            return f", in example {self.example}"
         return "" if self.step is None else f", at step {self.step} of {self.layer!r}"
 
     def finding(self, kind: str, severity: str, message: str, phase: Name = None, output: Name = None) -> Finding:
@@ -102,6 +115,10 @@ class Coverage:
     strict: bool | None = None
     #: Optional arguments that stayed None in every variation.
     never_given: tuple[str, ...] = ()
+    #: The lines of the kernel and of the reference that no case reached.
+    never_run: tuple[str, ...] = ()
+    #: Whether Triton's kernels ran in its interpreter.
+    interpreted: bool = False
     #: Of a model, each changed module's class, in the order in which they finish. None for other checks.
     modules: dict[str, str] | None = field(default=None, hash=False)
     #: In words: what was looked at, and what else a pass must say that it left out.

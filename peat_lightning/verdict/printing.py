@@ -6,7 +6,7 @@ from typing import Any
 
 from peat_lightning.support.messages import listing
 from peat_lightning.support.names import printable
-from peat_lightning.verdict.findings import GIVEN, NOTE, Coverage, Finding
+from peat_lightning.verdict.findings import GIVEN, NOTE, OUT_OF_TIME, Coverage, Finding
 
 _MOST_NAMED, _MOST_RESULTS = 6, 3
 _STRICTNESS = {
@@ -19,13 +19,17 @@ _STRICTNESS = {
 def text_of(verdict: Any) -> str:
     findings, coverage, waivers, status = verdict.findings, verdict.coverage, verdict.waivers, verdict.status
     first = f"{status.upper()}  {verdict.title}"
+    first += f": {verdict.reason}" if verdict.reason else ""
     if status == "pass":
         share = f"{'at most ' * coverage.is_upper_bound}{coverage.budget_used:.0%}"
         first += f": the worst element uses {share} of its rounding budget{_STRICTNESS[coverage.strict]}"
         first += f"; not judged: {', '.join(gaps)}" if (gaps := list(_gaps(findings, coverage))) else ""
     lines = [*(_by_problem(findings, coverage) if coverage.modules is None else _by_module(findings, coverage.modules))]
     lines += [f"it would pass with allow={list(waivers) if len(waivers) > 1 else waivers[0]!r}"] if waivers else []
-    lines += [*verdict.hints, *_untried(coverage.untried_variations), *[f"covered: {coverage}"] * bool(coverage.scope)]
+    lines += [*verdict.hints, *_untried(coverage.untried_variations)]
+    if coverage.never_run and status != "fail":
+        lines.append(f"never ran, so add an example that gets there: {_some(coverage.never_run, '; ')}")
+    lines += [f"covered: {coverage}"] * bool(coverage.scope)
     return "\n".join(map(printable, [first, *(f"  {line}" for line in lines)]))
 
 
@@ -33,14 +37,29 @@ def _gaps(findings: Sequence[Finding], coverage: Coverage) -> Iterator[str]:
     if coverage.refused:
         yield f"{coverage.refused} of {coverage.calls} calls (refused)"
     total = len({*coverage.variations, *coverage.refused_variations, *coverage.untried_variations})
-    for own, reason in ((coverage.refused_variations, "refused"), (coverage.untried_variations, "could not be tried")):
-        yield from [f"{len(own)} of {total} variations ({reason})"] * bool(own)
+    late = sum(reason == OUT_OF_TIME for reason in coverage.untried_variations.values())
+    counts = len(coverage.refused_variations), len(coverage.untried_variations) - late, late
+    for count, reason in zip(counts, ("refused", "could not be tried", "out of time; give more seconds"), strict=True):
+        yield from [f"{count} of {total} variations ({reason})"] * bool(count)
+    yield from ["some lines (never ran)"] * bool(coverage.never_run)
     yield from (f"{phase} (untested)" for phase in coverage.untested)
     yield from (f"{name} (always None)" for name in coverage.never_given)
     reasons = {"blind": "blind in part", "untested": "all zeros" + " in some layers" * bool(coverage.layers)}
     own_results = (f for f in findings if f.kind in reasons and f.output and coverage.modules is None)
     yield from dict.fromkeys(f"{finding.output} ({reasons[finding.kind]})" for finding in own_results)
     yield from coverage.left_out
+
+
+def left_out(verdict: Any) -> Iterator[str]:
+    """What was refused, waived or left untried, for a summary of many checks."""
+    coverage = verdict.coverage
+    if coverage.refused_variations:
+        yield f"refused: {_some(coverage.refused_variations, ', ')}"
+    if coverage.allowed:
+        yield f"waived: {', '.join(coverage.allowed)}"
+    yield from _untried(coverage.untried_variations)
+    if coverage.never_run:
+        yield f"never ran: {_some(coverage.never_run, '; ')}"
 
 
 def grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:

@@ -1,5 +1,6 @@
 """Runs the kernel under test, and notes breaches of its contract, which need no answers to show."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.expected import Expected
+from peat_lightning.interpreter.launches import Launches, can_interpret, launching
+from peat_lightning.interpreter.pretence import reaches_triton
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.ops.op import BuiltinOp
@@ -20,6 +23,7 @@ from peat_lightning.verdict.case import Breach, Outcome
 from peat_lightning.verdict.crashes import breach_for, supervised, synchronise
 from peat_lightning.verdict.findings import UNNAMED, Label
 from peat_lightning.verdict.guarded import Guarded, poisoned_allocations
+from peat_lightning.verdict.lines import Lines
 
 Kernel = Callable[..., Any]
 _PHASES = {"fwd": "it", "input_grad": "the backward pass"}
@@ -120,7 +124,7 @@ class Attempt:
                 self._keep(operand.gradient, gradient.to_dense())
             elif self.expected.is_zero(operand.gradient):
                 self.outcome.results[operand.gradient] = torch.zeros_like(self.call[operand.argument])
-            else:
+            elif operand.argument not in self.call.known.optional:
                 hint = "" if has_graph else "; check a forward-only kernel with backward=False (--no-backward)"
                 message = f"it gives no gradient for {operand.argument}{hint}"
                 self._breach("missing_gradient", operand.gradient, message, operand.phase)
@@ -158,10 +162,14 @@ def overwritten(returned: Results, copies: Results) -> list[str]:
 class Runner:
     """Runs one kernel on one call after another. It alone touches the user's kernel."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, *, is_reference: bool = False) -> None:
+        self.kernel, self.lines = kernel, Lines()
         #: Results that need no second copy.
         self.known: Results = {}
+        #: When the interpreter gives the next run up. Later runs, which ask about its faults, take their time.
+        self.deadline = math.inf
+        #: Whether it is shown the CPU as a CUDA device. Its first run decides.
+        self.pretends: bool | None = False if is_reference or torch.cuda.is_available() else None
         self._last: tuple[Results, Results] = {}, {}
 
     def forget(self) -> None:
@@ -171,8 +179,21 @@ class Runner:
         self, call: Call, expected: Expected, label: Label = UNNAMED, procedure: Procedure = once, poison: bool = False
     ) -> Outcome:
         """With `poison`, `torch.empty` gives NaN."""
+
+        def attempt(pretend: bool) -> Attempt:
+            launches, self.deadline = Launches(call.launch, self.deadline), math.inf
+            with launching(launches, pretend=pretend), self.lines.watching():
+                judged = self._attempt(call, expected, label, procedure, aliased=False)
+                self.lines.add(launches.lines)
+            for message, is_backward in launches.strays.items():
+                phase = "input_grad" if is_backward else "fwd"
+                judged.outcome.breaches.append(Breach("out_of_bounds", phase, None, message))
+            judged.outcome.launches = launches
+            return judged
+
         with poisoned_allocations() if poison else nullcontext(), without_recompile_limit():
-            judged = self._attempt(call, expected, label, procedure, aliased=False)
+            is_decided = self.pretends is not None or call.device.type != "cpu"
+            judged = attempt(bool(self.pretends)) if is_decided else self._first(attempt)
         outcome, outcome.flags = judged.outcome, narrowing_flags(call.device, expected.dtype)
         for name in overwritten(*self._last):
             message = f"the {name} of an earlier call changed when it ran again, so the two share a buffer"
@@ -182,6 +203,26 @@ class Runner:
         changed = overwritten(returned, outcome.results)
         self._last = {name: tensor for name, tensor in returned.items() if name not in changed}, outcome.results
         return outcome
+
+    def _first(self, attempt: Callable[[bool], Attempt]) -> Attempt:
+        """The pretence must come first, or a kernel with a fallback for the CPU would pass on that.
+
+        It is kept only if it leads to Triton. Triton itself may only be imported by the first run.
+        """
+
+        def merit(pretend: bool) -> tuple[bool, bool, bool]:
+            outcome = runs[pretend].outcome
+            is_stopped = any(breach.kind in ("refusal", "crash") for breach in outcome.breaches)
+            return outcome.launches.count > 0, not is_stopped, pretend is (is_stopped and first)
+
+        first = reaches_triton(self.kernel) and can_interpret()
+        runs = {first: attempt(first)}
+        has_launched, is_finished, _ = merit(first)
+        if can_interpret() and not (is_finished and (has_launched or not first)):
+            runs[not first] = attempt(not first)
+        useful = [pretend for pretend in runs if pretend is first or merit(pretend)[0] or not pretend]
+        self.pretends = max(useful, key=merit)
+        return runs[self.pretends]
 
     def _attempt(self, call: Call, expected: Expected, label: Label, procedure: Procedure, *, aliased: bool) -> Attempt:
         attempts: list[Attempt] = []

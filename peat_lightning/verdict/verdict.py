@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import msgspec
 
+from peat_lightning.support import testing
 from peat_lightning.support.messages import PeatError
 from peat_lightning.verdict.findings import NOTE, SEVERITIES, Coverage, Finding
 from peat_lightning.verdict.printing import text_of
@@ -40,8 +41,10 @@ class Verdict:
     hints: tuple[str, ...] = ()
     _rows: list[dict[str, Any]] = field(default_factory=list, compare=False)
     _error_maps: dict[str, Any] = field(default_factory=dict, compare=False)
+    #: For a kernel that does not pass, in a few words: `wrong on the given call`, `ignores strides`.
+    reason: str = ""
     #: It holds the user's kernel, so no copy of the verdict has it.
-    _reproduce: Callable[[Finding, Path, str | None], Path] | None = field(default=None, compare=False)
+    _reproduce: Callable[[Finding, Path, str | None, str], Path] | None = field(default=None, compare=False)
 
     @property
     def status(self) -> str:
@@ -81,11 +84,13 @@ class Verdict:
             raise PeatError(f"this verdict is {self.status!r}, and holds no call to reproduce")
         if self._reproduce is None:
             raise PeatError("this verdict holds no kernel to run; call this on the one that check_kernel returned")
-        return self._reproduce(finding, Path(folder), kernel)
+        return self._reproduce(finding, Path(folder), kernel, "")
 
     def to_dict(self) -> dict[str, Any]:
         """All but the profile, as strict JSON takes it. An infinite `budget_used` is the string `"inf"`."""
-        fields = {name: getattr(self, name) for name in ("status", "op", "title", "findings", "coverage", "hints")}
+        fields = {
+            name: getattr(self, name) for name in ("status", "op", "title", "reason", "findings", "coverage", "hints")
+        }
         document = msgspec.json.decode(msgspec.json.encode(fields | {"waivers": self.waivers}))
         if document["coverage"]["budget_used"] is None:
             document["coverage"]["budget_used"] = "inf"
@@ -96,7 +101,9 @@ class Verdict:
         """The verdict that `to_dict` was given, with an empty profile."""
         findings = msgspec.convert(document["findings"], list[Finding])
         coverage = msgspec.convert(document["coverage"], Coverage, strict=False)
-        return cls(document["op"], findings, coverage, document["title"], tuple(document["hints"]))
+        return cls(
+            document["op"], findings, coverage, document["title"], tuple(document["hints"]), reason=document["reason"]
+        )
 
     def __bool__(self) -> bool:
         return self.status == "pass"
@@ -117,7 +124,10 @@ def asserting(check: Callable[Arguments, Verdict]) -> Callable[Arguments, Verdic
     @wraps(check)
     def asserted(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Verdict:
         __tracebackhide__ = True
-        if not (verdict := check(*args, **kwargs)):
+        verdict = check(*args, **kwargs)
+        if session := testing.current:
+            session.verdicts.append(verdict)
+        if not verdict:
             raise AssertionError(str(verdict))
         return verdict
 

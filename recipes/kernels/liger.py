@@ -1,19 +1,11 @@
 """Liger Kernel's RMSNorm and LayerNorm, each wrapped rightly and wrongly.
 
-    TRITON_INTERPRET=1 peat check RECORDING peat_lightning.recipes.kernels.liger:rms_norm --op rms_norm
-
-Leave the variable out on a GPU. The interpreter's own bf16 arithmetic is wrong, so check FP32 and FP16 in it.
+peat check RECORDING peat_lightning.recipes.kernels.liger:rms_norm --op rms_norm
 """
 
-import os
-
-import triton.language as tl
 from liger_kernel.ops import layer_norm as liger_layer_norm
 from liger_kernel.ops import rms_norm as liger_rms_norm
 from torch import Tensor
-
-if os.environ.get("TRITON_INTERPRET") == "1":  # the interpreter has no libdevice
-    liger_rms_norm.rsqrt = liger_layer_norm.rsqrt = lambda x: tl.math.rsqrt(x)
 
 Shape = tuple[int, ...]
 

@@ -1,6 +1,6 @@
 """An RMSNorm in Triton, and one that reads a strided dO as if it were dense.
 
-    TRITON_INTERPRET=1 peat check RECORDING peat_lightning.recipes.kernels.triton_rms_norm:rms_norm --op rms_norm
+    peat check RECORDING peat_lightning.recipes.kernels.triton_rms_norm:rms_norm --op rms_norm
 
 Leave the variable out on a GPU. The interpreter's own bf16 arithmetic is wrong, so check FP32 and FP16 in it.
 """

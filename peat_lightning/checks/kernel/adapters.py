@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,13 +16,15 @@ from peat_lightning.ops.op import BuiltinOp, Op
 from peat_lightning.ops.registry import ModuleWithReference, WholeModule
 from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.support.tensors import same_bits
-from peat_lightning.support.torch_names import by_plain_name, plain_name
+from peat_lightning.support.torch_names import by_plain_name, plain_name, tree_leaves
 from peat_lightning.verdict.run import Kernel
+from peat_lightning.verdict.variations.variation import module_tensors
 
 
 def as_kernel(kernel: Any, op: Op) -> Kernel:
     """A kernel that cannot take the op's call is a mistake in its use, and not a refusal."""
-    function = as_function(kernel, "kernel")
+    if isinstance(function := as_function(kernel, "kernel"), ModuleKernel):
+        return function
     if op.function is call_module and isinstance(function, nn.Module):
         return ModuleKernel(function)
     if op.function is call_module and not isinstance(op, WholeModule):
@@ -66,8 +69,9 @@ def _without_module(kernel: Kernel, module: nn.Module, /, *args: Any, **kwargs: 
 class ModuleKernel:
     """A copy of the user's module, which computes with the tensors and in the mode of the reference's."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.original, self.__name__ = module, type(module).__name__
+    def __init__(self, module: nn.Module, names: Mapping[str, str] = {}) -> None:
+        """`names` are the reference's for the module's tensors, where they differ."""
+        self.original, self.names, self.__name__ = module, names, type(module).__name__
         held = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
         try:
             self.module = copy.deepcopy(module, held)  # a call replaces those tensors, so they need no copy
@@ -77,23 +81,34 @@ class ModuleKernel:
         #: The reference's tables, where the kernel builds another. No state dict would replace those.
         self._unshared: dict[str, Tensor] = {}
 
+    def _theirs(self, name: str) -> str:
+        return self.names.get(name) or plain_name(name)
+
+    def fixed_lengths(self, call: Call) -> frozenset[int]:
+        """A module with a setting such as `out_features` is built for its sizes, and may read them from there."""
+        settings = tree_leaves([[*vars(part).values()] for part in self.module.modules()])
+        numbers = {setting for setting in settings if type(setting) is int and setting > 2}
+        held = {length for name in module_tensors(call) for length in call[name].shape}
+        return frozenset(numbers | held if numbers else ())
+
     def require_match(self, call: Call) -> None:
         blueprint = call[call.form.positional[0]]
         assert isinstance(blueprint, Blueprint)
         reference, loadable = blueprint.build(call.tensors), self.module.state_dict().keys()
-        ours, theirs = _parameters(self.module), _parameters(reference)
+        ours = {self._theirs(name): own for name, own in self.module.named_parameters(remove_duplicate=False)}
+        theirs = _parameters(reference)
         tables = by_plain_name(reference.named_buffers(remove_duplicate=False))
         for name, own in self._own_buffers.items():
-            table = tables.get(plain_name(name))
+            table = tables.get(self._theirs(name))
             if name not in loadable and table is not None and not same_bits(own.to(table), table):
-                self._unshared[plain_name(name)] = table
+                self._unshared[self._theirs(name)] = table
         for side, lacking in (("kernel", theirs.keys() - ours.keys()), ("reference", ours.keys() - theirs.keys())):
-            if lacking:
+            if lacking := lacking - {*self.names.values()}:
                 raise PeatError(
                     f"the two modules' parameters differ: the {side} lacks {listing(sorted(lacking))}; "
                     "give them the same names, or compare two functions that take the parameters as arguments"
                 )
-        if misshapen := [name for name in ours if ours[name].shape != theirs[name].shape]:
+        if misshapen := [name for name in ours if name in theirs and ours[name].shape != theirs[name].shape]:
             name = misshapen[0]
             raise PeatError(
                 f"the two modules' parameters differ: {name!r} is {tuple(ours[name].shape)} in the kernel and "
@@ -109,8 +124,8 @@ class ModuleKernel:
         for name, part in self.module.named_modules():
             part.training = modes.get(plain_name(name), reference.training)
         device = next(iter(given.values())).device if given else None
-        tensors = {name: given[plain_name(name)] for name, _ in self.module.named_parameters(remove_duplicate=False)}
-        tensors |= {name: given.get(plain_name(name), own.to(device)) for name, own in self._own_buffers.items()}
+        tensors = {name: given[self._theirs(name)] for name, _ in self.module.named_parameters(remove_duplicate=False)}
+        tensors |= {name: given.get(self._theirs(name), own.to(device)) for name, own in self._own_buffers.items()}
         # They stay in place for the backward pass, in which a checkpointed module runs again.
         for name, tensor in tensors.items():
             owner, _, leaf = name.rpartition(".")

@@ -1,5 +1,7 @@
 """A kernel's cases: each given call three times over, and then its variations."""
 
+import math
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,31 +12,34 @@ import torch
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.budgets.choice import expect
 from peat_lightning.budgets.expected import Expected
-from peat_lightning.checks.kernel.adapters import misfit
-from peat_lightning.checks.options import Options
+from peat_lightning.checks.kernel.adapters import ModuleKernel, misfit
+from peat_lightning.checks.kernel.search import Search
+from peat_lightning.checks.options import Options, is_id
 from peat_lightning.checks.subjects import Subject
 from peat_lightning.ops.builtin.conv import Conv
-from peat_lightning.ops.call import Call
+from peat_lightning.ops.call import Call, Known
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.selection import spread
 from peat_lightning.support.tensors import same_bits
-from peat_lightning.verdict.case import CannotJudge, Case
+from peat_lightning.support.torch_names import as_written
+from peat_lightning.verdict.case import CannotJudge, Case, Outcome, Run
 from peat_lightning.verdict.examine import Examined, examine
-from peat_lightning.verdict.findings import GIVEN, NOTE, Finding, Label, family_of
+from peat_lightning.verdict.findings import FAMILIES, GIVEN, NOTE, Finding, Label, family_of, parts_of
 from peat_lightning.verdict.judge.aggregates import blind_results, without_blind_rows
 from peat_lightning.verdict.judge.measure import measured, settled
 from peat_lightning.verdict.judge.ruling import Ruling, unjudged
+from peat_lightning.verdict.lines import Lines
 from peat_lightning.verdict.run import Kernel, Runner
-from peat_lightning.verdict.variations.catalogue import variations_of
 from peat_lightning.verdict.variations.settings import never_given
 from peat_lightning.verdict.variations.sizes import cropped
-from peat_lightning.verdict.variations.variation import Variation
+from peat_lightning.verdict.variations.variation import Variation, accepted, if_possible
 
 #: Variations are tried on one call of each shape and setting, up to this many.
 MAX_VARIED_CALLS = 12
 #: A larger call is not replayed a second time only to say whether the pass is a strict one.
 _MOST_FOR_STRICTNESS = 2**20
+_CROPPED = "size.cropped"
 
 
 class KernelCases:
@@ -44,7 +49,19 @@ class KernelCases:
             subject.case(index, partial(self._runner.run, label=subject.label(index)), options.allowance)
             for index, subject in enumerate(subjects)
         ]
-        self._varied = _representatives(subjects)
+        self._varied, self._reference = _representatives(subjects), Lines()
+        self._seconds_left = options.seconds
+        #: Of a recording's calls, one meets changes in pairs.
+        self._paired = self._varied if subjects[0].stored is None else {max(self._varied)}
+        #: The ids in `vary` that no call has had.
+        self.unknown_ids = [own for own in options.vary if is_id(own) and family_of(own) != GIVEN]
+
+    @property
+    def pretends(self) -> bool:
+        return bool(self._runner.pretends)
+
+    def never_run(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self._runner.lines.never_run(), *self._reference.never_run())))
 
     def follow(self, case: Case, vary: Collection[str] | None = None) -> Iterator[Examined]:
         """Examines a given call's case, and those that follow from it."""
@@ -54,10 +71,11 @@ class KernelCases:
             yield first
             if first.expected and not first.ruling.is_stopped:
                 self._runner.known = first.results
+                self._watch_reference(call)
                 yield from self._repeated(first, call)
                 yield from self._past_blindness(first)
                 first.ruling.is_strict = _is_strict(first)
-                yield from self._variations(first, call, vary) if vary else ()
+                yield from self._searched(first, call, vary) if vary else ()
         finally:
             self._runner.forget()
 
@@ -100,48 +118,86 @@ class KernelCases:
                     del blind[name]
             yield seen
 
-    def _variations(self, first: Examined, call: Call, vary: Collection[str]) -> Iterator[Examined]:
+    def _searched(self, first: Examined, call: Call, vary: Collection[str]) -> Iterator[Examined]:
+        """Each of the calls that are still to be varied gets an equal share of the time that is left."""
         assert first.expected is not None
+        start, index, kernel = time.monotonic(), first.case.label.call, self._runner.kernel
+        deadline = start + self._seconds_left / max(len(self._varied), 1)
+        self._varied = self._varied - {index}
         given = replace(first.case, usual_sizes={name: first.expected.size(name) for name in first.expected.forms})
-        base, crop = first, Variation("size.cropped", "a cropped copy", partial(cropped, call))
-        for base in self._tried(given, crop, call, first):
-            yield base
-        if base.expected is None or base.ruling.is_stopped:  # it takes only the sizes that it was given
-            base = first
-        call = call if base is first or base.expected is None else base.expected.call
-        if "option" in vary:
-            first.ruling.never_given = tuple(name for name in never_given(call) if self._takes(call, name))
-        for variation in variations_of(call, vary):
-            yield from self._tried(given, variation, call, base)
+        fixed = kernel.fixed_lengths(call) if isinstance(kernel, ModuleKernel) else frozenset[int]()
+        call, first = call.but(known=Known(first.launches, fixed)), first._replace(case=given)
 
-    def _tried(self, given: Case, variation: Variation, unvaried: Call, base: Examined) -> Iterator[Examined]:
-        """NaN in fresh memory takes torch's deterministic mode, in which a kernel may go another way. So both run."""
+        def search_from(base: Examined, unvaried: Call) -> Search:
+            attempt = partial(self._tried, given, unvaried, base)
+            return Search(unvaried, first, attempt, lambda: len(self._runner.lines) + len(self._reference), deadline)
+
+        search = whole = search_from(first, call)
+        families, ids = [own for own in vary if own in FAMILIES], [own for own in vary if is_id(own)]
+        yield from whole.singles({"launch"} & {*families})
+        if {family_of(own) for own in vary} - {"launch", GIVEN} or any(len(parts_of(own)) > 1 for own in ids):
+            crop = Variation(_CROPPED, "a cropped copy", partial(cropped, call))
+            yield from (seen := self._tried(given, call, first, crop, deadline if not ids else math.inf))
+            if seen and seen[-1].expected and not seen[-1].ruling.is_stopped:  # else it takes only its own sizes
+                search = search_from(seen[-1], seen[-1].expected.call)
+                search.clean = whole.clean
+        for own in (own for own in ids if family_of(own) != GIVEN):
+            replayed = list((whole if family_of(own) == "launch" else search).replayed(own))
+            self.unknown_ids = [
+                other for other in self.unknown_ids if other != own or not (replayed or own == _CROPPED)
+            ]
+            yield from replayed
+        yield from search.singles([family for family in families if family != "launch"])
+        yield from search.pairs() if index in self._paired and len(families) > 1 else ()
+        if "option" in vary:
+            tried = {variation.factor for variation in search.clean}
+            first.ruling.never_given = tuple(n for n in never_given(call) if n not in tried and self._takes(call, n))
+        self._seconds_left -= time.monotonic() - start
+
+    def _tried(self, given: Case, unvaried: Call, base: Examined, variation: Variation, end: float) -> list[Examined]:
+        """NaN in fresh memory takes torch's deterministic mode, in which a kernel may go another way. So both run.
+
+        Triton knows no such mode, and several changes at once have each run both ways.
+        """
         try:
-            if (call := variation.make()) is None:
-                return
+            if (call := variation.make()) is None or (variation.guess and not self._takes(unvaried, variation.guess)):
+                return []
             self._require_promise(call, unvaried)
         except Exception as error:
             reason = f"it could not be built ({one_line(error)[:150]})"
             reason = str(error) if isinstance(error, CannotJudge) else reason
-            yield Examined(given, unjudged(_label(given, variation), reason))
-            return
+            return [Examined(given, unjudged(_label(given, variation), reason))]
         expected, known = (base.expected, base.results) if variation.keeps_answer else (None, None)
-        for poison in (False,) if variation.is_large else (True, False):
-            yield (seen := _examined(self._case(given, variation, call, poison=poison), call, expected, known))
-            if seen.expected is None or seen.ruling.faults or seen.ruling.is_stopped:
-                return
-            expected, known = seen.expected, seen.results
+        is_once = base.ruling.programs > 0 or len(parts_of(variation.id)) > 1
+        seen: list[Examined] = []
+        for poison in (True,) if is_once else (False,) if variation.is_large else (True, False):
+            self._runner.deadline = end
+            seen.append(last := _examined(self._case(given, variation, call, poison=poison), call, expected, known))
+            self._runner.deadline = math.inf
+            if last.expected is None or last.ruling.faults or last.ruling.is_stopped:
+                break
+            expected, known = last.expected, last.results
+        if seen[0].expected and not (seen[0].ruling.is_stopped or seen[0].ruling.obstacle):
+            self._watch_reference(call)
+        return seen
+
+    def _watch_reference(self, call: Call) -> None:
+        if self._reference.is_wanted and not isinstance(call.op, BuiltinOp):
+            with as_written(), self._reference.watching():
+                if_possible(accepted, call)
 
     def _case(self, given: Case, variation: Variation, call: Call, *, poison: bool = False) -> Case:
         label, allowance = _label(given, variation), given.allowance
-        if family_of(variation.id) == "value" and not variation.keeps_answer:
+        if "value" in map(family_of, parts_of(variation.id)) and not variation.keeps_answer:
             # Extreme values bring out what costs training nothing: FP32's denormals flushed, and rounded inputs.
             flushing = () if torch.float16 in (*call.dtypes, call.autocast) else ("flush_denormals",)
             allowance = replace(allowance, allow=(*allowance.allow, *flushing), backward_stable=not variation.is_exact)
         how: dict[str, Any] = {"label": label, "procedure": variation.procedure}
         has_control = family_of(variation.id) != GIVEN and not isinstance(call.op, BuiltinOp)
-        control = partial(Runner(call.op.function).run, **how) if has_control else None
-        run, load = partial(self._runner.run, poison=poison, **how), cast(Callable[[], Call], variation.make)
+        control = partial(Runner(call.op.function, is_reference=True).run, **how) if has_control else None
+        run: Run = partial(self._runner.run, poison=poison, **how)
+        load = cast(Callable[[], Call], variation.make)
+        run = partial(_leniently, run) if variation.may_be_refused else run
         return replace(given, load=load, run=run, allowance=allowance, label=label, expect=_expect, control=control)
 
     def _takes(self, call: Call, name: str) -> bool:
@@ -157,6 +213,14 @@ class KernelCases:
             raise CannotJudge("a transform is built for one size of filter")
         if not all(self._takes(unvaried, name) for name in call.form.keywords):
             raise CannotJudge("the kernel does not take that argument")
+
+
+def _leniently(run: Run, call: Call, expected: Expected) -> Outcome:
+    """These faults are loud, and the call is one that the kernel may never have promised."""
+    outcome = run(call, expected)
+    loud = {"kind": "refusal", "waiver": None}
+    outcome.breaches = [own._replace(**loud) if own.kind in ("crash", "shape") else own for own in outcome.breaches]  # type: ignore[arg-type]
+    return outcome
 
 
 def _label(given: Case, variation: Variation) -> Label:
@@ -202,6 +266,8 @@ def _is_strict(first: Examined) -> bool | None:
 
 def _representatives(subjects: Sequence[Subject]) -> set[int]:
     """The latest call of each kind, and one with a gradient if there is one."""
+    if subjects[0].stored is None:
+        return set(range(len(subjects)))
     kinds = {}
     has_gradient = [bool(subject.stored and subject.stored.entry.grad_outputs) for subject in subjects]
     for index, subject in sorted(enumerate(subjects), key=lambda own: has_gradient[own[0]]):

@@ -9,8 +9,17 @@ import torch
 
 from peat_lightning.checks.kernel.adapters import ModuleKernel, as_kernel, require_fit
 from peat_lightning.checks.kernel.cases import KernelCases
-from peat_lightning.checks.options import Choices, Dtype, Options, parse_allowance, parse_dtype, parse_vary
-from peat_lightning.checks.subjects import ReferenceOp, Subject, device_of, from_example, from_recording
+from peat_lightning.checks.kernel.reasons import reason_for
+from peat_lightning.checks.options import (
+    Choices,
+    Dtype,
+    Options,
+    parse_allowance,
+    parse_dtype,
+    parse_seconds,
+    parse_vary,
+)
+from peat_lightning.checks.subjects import ReferenceOp, Subject, device_of, from_examples, from_recording
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import name_of
 from peat_lightning.ops.op import Op
@@ -18,11 +27,12 @@ from peat_lightning.ops.registry import choose_ops
 from peat_lightning.recording.archive import Steps
 from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
+from peat_lightning.support import testing
 from peat_lightning.support.messages import PeatError, listing
 from peat_lightning.support.selection import Names
 from peat_lightning.support.work import Device, Progress, Work, choose_device
 from peat_lightning.verdict.decide import checking_on, decide
-from peat_lightning.verdict.findings import Finding
+from peat_lightning.verdict.findings import Finding, Label
 from peat_lightning.verdict.reproducer.writing import write_reproducer
 from peat_lightning.verdict.run import Kernel
 from peat_lightning.verdict.verdict import Verdict, asserting
@@ -38,6 +48,7 @@ def check_kernel(
     kwargs: Mapping[str, Any] | None = None,
     strict: bool = False,
     vary: bool | Choices = True,
+    seconds: float = 30,
     dtype: Dtype = None,
     param_dtype: Dtype = None,
     device: Device = None,
@@ -59,8 +70,11 @@ def check_kernel(
         op: The op that the kernel computes. The kernel is then a drop-in for its function in `torch.nn.functional`.
         reference: Any deterministic PyTorch function or module that takes the same arguments as the kernel.
         args, kwargs: Example arguments. Tensors may lie in tuples, lists and dicts. They are never changed.
+            `args` may also be a list of tuples, one for each of several examples.
         strict: The kernel must stay in FP32 inside, and round once.
         vary: False, or some of the families `layout`, `size`, `value`, `option`, `sequence` and `shape`.
+            A finding's `variation_id` replays that one case.
+        seconds: The time limit of the search through variations. The given call is always judged.
         dtype: float32, float16 or bfloat16, for every floating operand. The default is what each call has.
         param_dtype: Another dtype for the parameters and running statistics.
         device: The default is the arguments', or the kind that the recording was made on, if present.
@@ -74,14 +88,16 @@ def check_kernel(
     """
     _check_sources(recording, op, reference, args is not None or kwargs is not None, layers or steps is not None)
     dtypes = parse_dtype("dtype", dtype), parse_dtype("param_dtype", param_dtype)
-    settings = *dtypes, bool(backward), parse_allowance(allow, strict), parse_vary(vary)
+    if test := testing.current:
+        vary, seconds = test.case or vary, seconds if test.seconds is None else test.seconds
+    settings = *dtypes, bool(backward), parse_allowance(allow, strict), parse_vary(vary), parse_seconds(seconds)
     with torch.inference_mode(False), torch.enable_grad():
         own = None if reference is None else ReferenceOp(reference)
         if recording is None:
             options = Options(choose_device(device or device_of(args, kwargs, reference), "cpu"), *settings)
             truth = own or choose_ops(op)[0]
             with checking_on(options.device):
-                subjects = [from_example(truth, () if args is None else args, kwargs or {}, options)]
+                subjects = from_examples(truth, () if args is None else args, kwargs or {}, options)
         else:
             calls = _recorded(recording, layers, op, steps, own)
             options, truth = Options(choose_device(device, calls[0].entry.device), *settings), own or calls[0].op
@@ -99,14 +115,21 @@ def check_subjects(given: Any, op: Op, name: str, subjects: Sequence[Subject], o
     kernel = as_kernel(given, op)
     cases = KernelCases(kernel, subjects, options)
 
-    def reproduce(finding: Finding, folder: Path, source: str | None) -> Path:
+    def reproduce(finding: Finding, folder: Path, source: str | None, suffix: str) -> Path:
         with checking_on(options.device):
-            return write_reproducer(given, cases.find, finding, folder, source)
+            return write_reproducer(given, cases.find(finding), finding, folder, source, suffix, cases.pretends)
 
     with checking_on(options.device):
         _require_fit(kernel, op, subjects[0].load())
     verdict = decide(name, cases.given, options.device, options.backward, work, cases.follow)
-    return replace(verdict, _reproduce=reproduce)
+    if not work.distributed:  # each process knows only its own share
+        if verdict and cases.unknown_ids:
+            message = f"{cases.unknown_ids[0]!r} is no case of this call; copy a finding's variation_id whole"
+            verdict = replace(
+                verdict, findings=[Label().finding("unjudged", "inconclusive", message), *verdict.findings]
+            )
+        verdict = replace(verdict, coverage=replace(verdict.coverage, never_run=cases.never_run()))
+    return replace(verdict, reason=reason_for(verdict), _reproduce=reproduce)
 
 
 def _require_fit(kernel: Kernel, op: Op, call: Call) -> None:

@@ -2,7 +2,8 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,11 +20,13 @@ from peat_lightning.checks.model.summary import Ledger, summarise
 from peat_lightning.checks.model.visits import Visit, Watcher
 from peat_lightning.checks.options import Choices, parse_allowance
 from peat_lightning.checks.subjects import device_of
+from peat_lightning.interpreter.launches import Launches, launching
 from peat_lightning.ops.running import current_autocast
 from peat_lightning.support.flags import full_fp32, narrowing_flags
 from peat_lightning.support.messages import PeatError, one_line
 from peat_lightning.support.torch_names import as_written, call_of, called_as, compiler_of
 from peat_lightning.support.work import Device, Progress, choose_device, progress_bar
+from peat_lightning.verdict.conclude import INTERPRETED
 from peat_lightning.verdict.decide import checking_on
 from peat_lightning.verdict.findings import Label
 from peat_lightning.verdict.verdict import Verdict, asserting
@@ -63,7 +66,9 @@ def check_model(
         inside.enter_context(full_fp32())  # TF32 that was on before is no fault of the change's
         progress = progress or inside.enter_context(progress_bar("check_model"))
         inside.callback(gc.collect)  # the two copies of the model lie in cycles
-        return summarise(_compare(model, change, batch, allowance, progress), allowance, chosen, flags)
+        launches = Launches()
+        verdict = summarise(_compare(model, change, batch, allowance, progress, launches), allowance, chosen, flags)
+    return replace(verdict, title=verdict.title + INTERPRETED * bool(launches.count))
 
 
 assert_model = asserting(check_model)
@@ -96,19 +101,23 @@ def _changed(reference: Side, change: Change, batch: Batch) -> Side:
     return Side(model if returned is None else returned, patches.applied, reference, earlier)
 
 
-def _compare(model: nn.Module, change: Change, batch: Batch, allowance: Allowance, progress: Progress) -> Ledger:
+def _compare(
+    model: nn.Module, change: Change, batch: Batch, allowance: Allowance, progress: Progress, launches: Launches
+) -> Ledger:
     copy = copy_of(model) if device_of(model) == batch.device else copy_of(model).to(batch.device)
     reference = watch_reference(Side(copy, as_written), batch)
     changed = _changed(reference.side, change, batch)
-    ledger = _watched(reference, changed, batch)
-    names = constant_parameters(reference.side, changed) if ledger.root else []
-    with moved(names, reference.side, changed):
-        if names:
-            ledger = _watched(watch_reference(reference.side, batch), changed, batch)
-            ledger.moved = names
-        del reference  # it holds a pass's activations
-        if ledger.root:
-            _judge(ledger, ledger.root, batch, allowance, progress)
+    with launching(launches, pretend=False) if batch.device.type == "cpu" else nullcontext():
+        ledger = _watched(reference, changed, batch)
+        names = constant_parameters(reference.side, changed) if ledger.root else []
+        with moved(names, reference.side, changed):
+            if names:
+                ledger = _watched(watch_reference(reference.side, batch), changed, batch)
+                ledger.moved = names
+            del reference  # it holds a pass's activations
+            if ledger.root:
+                _judge(ledger, ledger.root, batch, allowance, progress)
+    ledger.findings += (Label().finding("out_of_bounds", "fail", message) for message in launches.strays)
     return ledger
 
 

@@ -78,7 +78,7 @@ class ActiveSwap(Intervention):
             return None
         backward = any(call.entry.grad_outputs for call in chosen)
         device = torch.device(chosen[0].entry.device)
-        options = Options(device, backward=backward, allowance=self._allowance, vary=(INTERLEAVED,))
+        options = Options(device, backward=backward, allowance=self._allowance, vary=(INTERLEAVED, "launch"))
         subjects = [from_recording(call, options) for call in chosen]
         with compiling_again():
             verdict = check_subjects(self.swap.kernel, self._op, self._op.name, subjects, options, Work())

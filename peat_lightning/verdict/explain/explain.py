@@ -1,5 +1,6 @@
 """Explains the faults in one layer's rulings, and finds the waivers that would admit them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -20,6 +21,7 @@ from peat_lightning.verdict.explain.diagnosis import SHIFTED_MEAN, Diagnosis, Ea
 from peat_lightning.verdict.findings import GIVEN, NOTE, Finding
 from peat_lightning.verdict.judge.measure import Measurement
 from peat_lightning.verdict.judge.ruling import Ruling
+from peat_lightning.verdict.variations.launches import TUNING
 
 _MOST_WAIVER_TRIALS = 6
 #: A product of two such numbers is denormal in FP32.
@@ -98,13 +100,17 @@ class _Explainer:
             return
         if given and given is not fault and _is_the_same_loss(measurement, given.measurement):
             diagnosis = Diagnosis(given.finding.kind, "as in the given call")
+        elif label.variation_id == TUNING:
+            diagnosis = Diagnosis("mismatch", "what the trial runs wrote stays in the result")
         else:
             bits = self._forward_bits.get(label.variation_id, self._forward_bits.get(GIVEN))
             known = Earlier(bits if fault.finding.phase != "fwd" else None, any(own.cancels for own in earlier))
             earlier.append(diagnosis := diagnose(self._rerun_of(fault), fault.name, measurement, known))
         if fault.finding.phase == "fwd" and diagnosis.kind == "imprecise" and measurement.excess:
             self._forward_bits[label.variation_id] = measurement.excess.bits
-        is_resized = label.variation_id.startswith("size.longer") and self._rerun and self._rerun.case is fault.case
+        is_resized = (
+            re.search("size.(longer|wider)", label.variation_id) and self._rerun and self._rerun.case is fault.case
+        )
         sizes = f", for {self._rerun.call.describe()}" if is_resized and self._rerun else ""
         severity = "imprecise" if diagnosis.is_imprecise else "fail"
         message = f"{fault.finding.message}{sizes}: {diagnosis.cause}"

@@ -48,6 +48,9 @@ class Ruling:
     #: Whether `strict=True` would pass it too. None if that was not found out.
     is_strict: bool | None = None
     never_given: tuple[str, ...] = ()
+    #: The programs that Triton's interpreter ran, and whether a GPU would have multiplied in TF32.
+    programs: int = 0
+    has_tf32: bool = False
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -80,6 +83,7 @@ def judge(
     ruling = Ruling(label, dtypes=_dtypes(call), flags=outcome.flags, is_replayed=expected.is_replayed)
     ruling.phases = {n: call.phase_of(n) for n in (*expected.forms, *(o.gradient for o in call.differentiable))}
     ruling.only_updates, ruling.is_provisional = not expected.outputs, expected.is_provisional
+    ruling.programs, ruling.has_tf32 = outcome.launches.programs, outcome.launches.has_tf32
     for name, comparison in comparisons.items():
         measurement, result = measured(comparison), comparison.result
         if measurement.is_fault and name in expected.updated and expected.outputs and same_bits(result, call[name]):

@@ -40,6 +40,7 @@ _IMPORTS = {
     "Path(": "from pathlib import Path",
     "torch.": "import torch",
     "load_file(": "from safetensors.torch import load_file",
+    "with interpreted(": "from peat_lightning import interpreted",
 }
 _TAKEN = {"kernel", "output", "result", "expected", "budget", "error", "stored", "torch", "sys", "inf", "nan"}
 _TAKEN |= {"given", "before", "after", "changed", "lean", "import_module", "load_file", "Path", "bytes", "set"}
@@ -56,12 +57,15 @@ class Script:
         self._names = {name: self._identifier(name) for name in self._call.tensors}
         self._gradients = {n: self._identifier("dO" + n.removeprefix(call.op.output)) for n in call.grad_outputs}
 
-    def render(self, loading: list[str]) -> str:
+    def render(self, loading: list[str], launch: str | None) -> str:
+        """`launch` holds the arguments of `interpreted`, for a Triton kernel."""
         lines = list(filter(None, [*self._tensors(), *self._calls(), *self._checks()]))
         opening = ['stored = load_file(Path(__file__).with_suffix(".safetensors"))'] if self.stored else []
         wrap = partial(textwrap.fill, width=116, subsequent_indent="    ", break_long_words=False)
         wrapped = (wrap(line) if "tensor([" in line else line for line in lines)
         body = textwrap.indent("\n".join([*loading, *opening, *wrapped]), "    ")
+        if launch:
+            body = f"    with interpreted({launch}):\n{textwrap.indent(body, '    ')}"
         if self._finding.kind == "nonfinite":
             body = _POISONED.format(body=textwrap.indent(body, "    "))
         imports = [line for word, line in _IMPORTS.items() if (re.search(word, body) if "|" in word else word in body)]
@@ -129,8 +133,9 @@ class Script:
         if isinstance(self._given, type):
             (bound := AppliedFunction(self._given).__signature__.bind(*args, **kwargs)).apply_defaults()
             return f"kernel.apply(*{self._source(bound.args, names)})"
-        if module is not None and isinstance(self._given, torch.nn.Module):
-            own = {name: Slot(name) for name in self._given.state_dict() if name in names}
+        if module is not None and isinstance(held := getattr(self._given, "original", self._given), torch.nn.Module):
+            theirs = {name: getattr(self._given, "names", {}).get(name, name) for name in held.state_dict()}
+            own = {name: Slot(theirs[name]) for name in theirs if theirs[name] in names}
             target = f"kernel.train({bool(module.attributes.get('training'))})"
             given = ", ".join(self._source(part, names) for part in (own, args, kwargs))
             return f"torch.func.functional_call({target}, {given})"

@@ -35,9 +35,12 @@ _CALLS = 3
 _MOST_TRIALS = 60
 
 
-def write_reproducer(given: Any, find: Callable, finding: Finding, folder: Path, source: str | None) -> Path:
-    """`given` is the kernel as the user passed it."""
-    loading, shown = _loading(source or _source_of(given), folder), find(finding)
+def write_reproducer(
+    given: Any, shown: Examined, finding: Finding, folder: Path, source: str | None, suffix: str, as_cuda: bool
+) -> Path:
+    """`given` is the kernel as the user passed it, and `shown` the finding's case."""
+    source = source or _source_of(given)
+    loading = _loading(source, folder)
     case = replace(shown.case, reruns=Reruns.SAME)
     kinds = [finding.kind, *(NUMERICAL if finding.kind in (*NUMERICAL, "shared_buffer") else ())]
 
@@ -51,9 +54,11 @@ def write_reproducer(given: Any, find: Callable, finding: Finding, folder: Path,
         smallest = shrunk(call, lambda smaller: failure(smaller) is not None)
         call, shown = (smallest, again) if (again := failure(smallest)) else (call, shown)
     assert shown.expected is not None
-    test = _free_name(folder, re.sub(r"\W", "_", slug(call.op.name)))
+    test = _free_name(folder, re.sub(r"\W", "_", slug(_parts(source)[1].removesuffix(".apply"))) + suffix)
     script = Script(finding, call, shown.expected, shown.results, given)
-    text, stored = script.render(loading), script.stored
+    is_triton = shown.launches and (shown.launches.count or shown.launches.configs)
+    launch = f"{call.launch.config}, tuning={call.launch.tuning}, reverse={call.launch.reverse}, cuda={as_cuda}"
+    text, stored = script.render(loading, launch if is_triton else None), script.stored
     folder.mkdir(parents=True, exist_ok=True)
     if test.exists():
         test.with_suffix(".safetensors").unlink(missing_ok=True)
@@ -66,11 +71,13 @@ def write_reproducer(given: Any, find: Callable, finding: Finding, folder: Path,
 def _loading(source: str, folder: Path) -> list[str]:
     """The lines that define `kernel`. The user's text enters them only as a literal or a checked name."""
     where, name, arguments = _parts(source)
+    seeding = ["torch.manual_seed(0)"] * bool(arguments)  # as it was when the module was built
     if not where.endswith(".py"):
-        return [f"kernel = import_module({where!r}).{name}{arguments}"]
+        return [*seeding, f"kernel = import_module({where!r}).{name}{arguments}"]
     relative = Path(os.path.relpath(Path(where).parent.resolve(), folder.resolve())).as_posix()
     return [
         f"sys.path.insert(0, str(Path(__file__).parent / {relative!r}))",
+        *seeding,
         f"kernel = import_module({Path(where).stem!r}).{name}{arguments}",
     ]
 
@@ -94,6 +101,8 @@ def _free_name(folder: Path, op: str) -> Path:
 
 
 def _source_of(kernel: Any) -> str:
+    if inspect.isclass(owner := getattr(kernel, "__self__", None)):  # an `autograd.Function`'s `apply`
+        return f"{_source_of(owner)}.{kernel.__name__}"
     name, module = getattr(kernel, "__qualname__", "<"), sys.modules.get(getattr(kernel, "__module__", ""))
     if "<" in name or module is None:
         raise PeatError("the kernel cannot be imported by its name; pass kernel='module:name' or 'file.py:name'")

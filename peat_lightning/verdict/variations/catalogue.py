@@ -1,16 +1,16 @@
-"""All the variations of one call."""
+"""All the variations of one call, and several of them at once."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from peat_lightning.ops.call import Call
 from peat_lightning.support.names import modules_in
 from peat_lightning.verdict import variations
 from peat_lightning.verdict.findings import family_of
-from peat_lightning.verdict.variations.variation import Variation
+from peat_lightning.verdict.variations.variation import Variation, if_possible
 
-#: Those that need no answer of their own come first.
-_ORDER = ("layout", "sequence", "option", "size", "value", "shape")
+#: In this order changes are made, since each would undo those that follow it.
+_ORDER = ("option", "size", "shape", "value", "layout", "sequence", "launch")
 
 
 def variations_of(call: Call, chosen: Collection[str]) -> Iterator[Variation]:
@@ -21,6 +21,34 @@ def variations_of(call: Call, chosen: Collection[str]) -> Iterator[Variation]:
             if variation.id not in seen and (family in chosen or variation.id in chosen):
                 seen.add(variation.id)
                 yield variation
+
+
+def combined(call: Call, ids: Sequence[str]) -> Variation | None:
+    """Each change is made to what the one before has left. One that no longer fits is left out."""
+    parts = []
+    for own in sorted(ids, key=_turn):
+        part = next(variations_of(call, [own]), None)
+        if part and (made := if_possible(part.make)):
+            call = made
+            parts.append(part._replace(make=partial(lambda made: made, made)))
+    return chained(parts) if parts else None
+
+
+def _turn(variation_id: str) -> tuple[int, int]:
+    """A longer axis crops the others, and a new axis renumbers them."""
+    is_first, is_last = variation_id.startswith("size.wider"), variation_id.endswith("_axes")
+    return _ORDER.index(family_of(variation_id)), is_last - is_first
+
+
+def chained(parts: Sequence[Variation]) -> Variation:
+    """Each was generated from the call that the one before it makes."""
+    return parts[-1]._replace(
+        id="+".join(part.id for part in parts),
+        name=" and ".join(part.name for part in parts),
+        keeps_answer=all(part.keeps_answer for part in parts),
+        is_exact=all(part.is_exact for part in parts if family_of(part.id) == "value"),
+        may_be_refused=any(part.may_be_refused for part in parts),
+    )
 
 
 def _of_family(call: Call, family: str) -> Iterator[Variation]:

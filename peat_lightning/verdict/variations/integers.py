@@ -14,7 +14,7 @@ from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.trees import Slot
 from peat_lightning.support.tensors import uniform_noise
 from peat_lightning.support.torch_names import OpLog, as_written
-from peat_lightning.verdict.variations.variation import Variation, accepted, varied
+from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, varied
 
 IGNORED = -100
 
@@ -52,13 +52,13 @@ def shared_out(value: Any, meaning: Meaning, shares: Sequence[float], total: int
     """Counts or offsets like `value`, which divide `total` in these shares."""
     ends = [round(total * part / (sum(shares) or 1)) for part in accumulate(shares)]
     if meaning is Meaning.OFFSETS:
-        numbers = [0, *ends] if len(ends) < len(value) else ends
+        numbers = [0, *ends] if int(value[0]) == 0 else ends
     else:
         numbers = [end - start for start, end in pairwise([0, *ends])]
     return value.new_tensor(numbers) if isinstance(value, Tensor) else type(value)(numbers)
 
 
-def parts_of(value: Any, meaning: Meaning) -> list[int]:
+def sizes_of_parts(value: Any, meaning: Meaning) -> list[int]:
     numbers = numbers_in(value) or []
     if meaning is Meaning.COUNTS:
         return numbers
@@ -69,27 +69,37 @@ def lengths_in(call: Call) -> list[int]:
     return list(dict.fromkeys(length for tensor in call.tensors.values() for length in tensor.shape))
 
 
+def partitions_in(call: Call) -> dict[str, tuple[Meaning, int]]:
+    """The arguments that are counts or offsets, each with the length that it divides."""
+    meanings = {name: meaning_of(value, lengths_in(call)) for name, value in call.arguments.items()}
+    return {name: own for name, own in meanings.items() if own[0] in (Meaning.COUNTS, Meaning.OFFSETS)}
+
+
+def is_sorted(tensor: Tensor) -> bool:
+    """And too long to be so by chance, or beginning at 0, as the starts of bags do."""
+    is_telling = tensor.dim() > 0 and (tensor.shape[-1] > 3 or (tensor.dim() == 1 < len(tensor) and tensor[0] == 0))
+    return bool(is_telling and (tensor.diff() >= 0).all())
+
+
 def integers(call: Call) -> Iterator[Variation]:
     if not isinstance(call.op, FunctionOp):
         return
     for name, value in call.arguments.items():
-        meaning, total = meaning_of(value, lengths_in(call))
-        if meaning in (Meaning.COUNTS, Meaning.OFFSETS):
-            shares = [(1.2, 0.35, 1.0, 0.15, 0.6)[index % 5] for index in range(len(parts_of(value, meaning)))]
-            others = [*shares[:1], *shares[2:]]
-            single = sum(others) / max(total - 1, 1)
-            for key, label, own in (
-                ("uneven", f"uneven {name}", shares),
-                ("zero", f"a zero in {name}", [others[0], 0, *others[1:]]),
-                ("single", f"a part of length 1 in {name}", [others[0], single, *others[1:]]),
-            ):
-                if len(shares) > 1:
-                    changes = {name: shared_out(value, meaning, own, total)}
-                    yield Variation(f"value.{key}[{name}]", label, partial(varied, call, changes))
-        elif meaning is Meaning.OTHER and isinstance(value, Tensor) and is_integral(value) and value.numel() > 1:
+        meaning = meaning_of(value, lengths_in(call))[0]
+        if meaning is Meaning.OTHER and isinstance(value, Tensor) and is_integral(value) and value.numel() > 1:
             yield Variation(f"value.zero[{name}]", f"a zero in {name}", partial(_with_zero, call, name))
-            yield Variation(f"value.ignored[{name}]", f"{IGNORED} in {name}", partial(with_ignored, call, name))
-            yield Variation(f"value.unused[{name}]", f"an unused value in {name}", partial(_one_unused, call, name))
+            yield Variation(
+                f"value.ignored[{name}]",
+                f"{IGNORED} in {name}",
+                partial(_with_ignored, call, name),
+                pairing=Pairing.LEAD,
+            )
+            yield Variation(
+                f"value.unused[{name}]",
+                f"an unused value in {name}",
+                partial(_one_unused, call, name),
+                pairing=Pairing.PARTNER,
+            )
         if meaning is Meaning.OTHER and (uneven := _uneven(call, name)):
             yield Variation(f"value.uneven[{name}]", f"uneven {name}", partial(varied, call, uneven))
 
@@ -106,8 +116,7 @@ def has_distinct_rows(tensor: Tensor) -> bool:
 
 def _keeping_structure(call: Call, name: str, changed: Tensor) -> Call | None:
     tensor = call[name]
-    was_sorted = tensor.shape[-1] > 3 and bool((tensor.diff() >= 0).all())
-    breaks = was_sorted and bool((changed.diff() < 0).any())
+    breaks = is_sorted(tensor) and bool((changed.diff() < 0).any())
     breaks |= len(tensor) >= 8 and has_distinct_rows(tensor) and not has_distinct_rows(changed)
     return None if breaks or torch.equal(tensor, changed) else varied(call, {name: changed})
 
@@ -129,7 +138,7 @@ def _one_unused(call: Call, name: str) -> Call | None:
     return _keeping_structure(call, name, torch.where(tensor == used[1], used[absent], tensor))
 
 
-def with_ignored(call: Call, name: str) -> Call | None:
+def _with_ignored(call: Call, name: str) -> Call | None:
     """Only where the reference knows the value. Elsewhere it is an index from the end, which no kernel promises."""
     chosen = uniform_noise(call[name].shape, call[name].device) > 0.2
     with as_written(), OpLog() as log:

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from peat_lightning.ops.call import Call
 from peat_lightning.support.tensors import with_strides
-from peat_lightning.verdict.variations.variation import Variation, accepted, free_tensors, groups, varied
+from peat_lightning.verdict.variations.variation import (
+    Pairing,
+    Variation,
+    accepted,
+    free_tensors,
+    groups,
+    module_tensors,
+    varied,
+)
 
 Layout = Callable[[Tensor], Tensor]
 #: In elements. Both keep the 16-byte alignment that any view of whole rows has.
@@ -62,19 +70,35 @@ _EACH: Mapping[str, tuple[str, Layout]] = {
     "padded_rows": ("padded rows in {}", _padded_rows),
     "offset": ("a storage offset in {}", _offset),
 }
-_ALL: Mapping[str, Layout] = {"contiguous": _dense, "transposed": _transposed, "channels-last": _channels_last}
+_ALL: Mapping[str, tuple[Layout, Pairing]] = {
+    "transposed": (_transposed, Pairing.LEAD),
+    "padded": (_padded_rows, Pairing.PARTNER),
+    "contiguous": (_dense, Pairing.ALONE),
+    "channels-last": (_channels_last, Pairing.ALONE),
+}
 
 
 def layouts(call: Call) -> Iterator[Variation]:
-    named = groups(call, lambda name, tensor: tensor.numel() > 1)
-    for key, layout in _ALL.items():
-        make = partial(_laid_out, call, layout, list(call.tensors), True)
-        yield Variation(f"layout.{key.replace('-', '_')}", f"{key} operands", make, keeps_answer=True)
-    for label, members in (*named.items(), ("dO", [])):
+    """A module owns its tensors: sharding puts them at an offset, and `to` makes them channels-last, but no more.
+
+    A weight that is passed in may also be a transpose or a shard of columns. Nothing gives it every second element.
+    """
+    held, weights = module_tensors(call), {o.argument for o in call.operands if o.phase == "weight_grad"}
+    for key, (layout, pairing) in _ALL.items():
+        names = [name for name in call.tensors if name not in held or pairing is Pairing.ALONE]
+        make = partial(_laid_out, call, layout, names, True)
+        yield Variation(f"layout.{key.replace('-', '_')}", f"{key} operands", make, keeps_answer=True, pairing=pairing)
+    for label, members in (*groups(call, lambda name, tensor: tensor.numel() > 1).items(), ("dO", [])):
         for key, (name, layout) in _EACH.items():
-            make = partial(_laid_out, call, layout, members, not members)
-            yield Variation(f"layout.{key}[{label}]", name.format(label), make, keeps_answer=True)
-    yield Variation("layout.expanded[dO]", "an expanded dO", partial(_with_gradients, call, partial(_expanded, dim=-1)))
+            if not (key != "offset" and held & {*members}) and not (key == "sliced" and weights & {*members}):
+                make = partial(_laid_out, call, layout, members, not members)
+                yield Variation(f"layout.{key}[{label}]", name.format(label), make, keeps_answer=True)
+    for output in list(call.grad_outputs)[:4] if len(call.grad_outputs) > 1 else ():
+        label = "dO" + output.removeprefix(call.op.output)  # a kernel may read every dO by the strides of one
+        make = partial(call.but, grad_outputs={**call.grad_outputs, output: _padded_rows(call.grad_outputs[output])})
+        yield Variation(f"layout.padded_rows[{label}]", f"padded rows in {label} alone", make, keeps_answer=True)
+    expanded = partial(_with_gradients, call, partial(_expanded, dim=-1))
+    yield Variation("layout.expanded[dO]", "an expanded dO", expanded)
     of_sum = partial(_with_gradients, call, lambda t: t.new_ones(()).expand_as(t))
     yield Variation("layout.of_sum[dO]", "the dO of a sum", of_sum)
     inputs = [name for name in call.tensors if name in free_tensors(call) and call[name].dim() > 1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.support.tensors import is_real
-from peat_lightning.verdict.variations.variation import Variation, free_tensors, varied
+from peat_lightning.verdict.variations.variation import Pairing, Variation, free_tensors, varied
 
 #: An additive mask hides with this or less.
 _HIDDEN = -1e4
@@ -20,14 +20,17 @@ def masks(call: Call) -> Iterator[Variation]:
         for fill in _fills(name, tensor) if tensor.dim() and name not in free_tensors(call) else ():
             for side in ("left", "right"):
                 label = f"{side} padding in {name}" + (f", as {fill}" if isinstance(fill, bool) else "")
+                pairing = Pairing.LEAD if side == "left" else Pairing.ALONE
                 key = f"value.{side}_padding[{name}]" + "=True" * (fill is True)
-                yield Variation(key, label, partial(_padded, call, name, fill, side))
+                yield Variation(key, label, partial(_padded, call, name, fill, side), pairing=pairing)
 
 
 def _fills(name: str, tensor: Tensor) -> list[bool | float]:
     """What may stand for a hidden place. Nothing says which of a boolean mask's values that is."""
     if tensor.dtype == torch.bool:
-        return [False, True] if "mask" in name else []
+        return [False, True]
+    if "mask" in name and tensor.any() and ((tensor == 0) | (tensor == 1)).all():
+        return [0]
     if not (is_real(tensor) and tensor.numel() and ((tensor == 0) | (tensor <= _HIDDEN)).all()):
         return []
     return [float(tensor.min())] if tensor.any() else [torch.finfo(tensor.dtype).min] if "mask" in name else []

@@ -14,7 +14,7 @@ from peat_lightning.ops.builtin.norm import Norm
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BIAS, BuiltinOp, crop
 from peat_lightning.support.tensors import in_fp64, uniform_noise
-from peat_lightning.verdict.variations.variation import Variation, varied
+from peat_lightning.verdict.variations.variation import Pairing, Variation, varied
 
 Changes = Iterator[tuple[str, str, dict[str, Any]]]
 
@@ -22,7 +22,9 @@ Changes = Iterator[tuple[str, str, dict[str, Any]]]
 def op_contracts(call: Call) -> Iterator[Variation]:
     for kind, changes in ((BuiltinOp, _of_bias), (Conv, _of_convolution), (Norm, _of_norm), (Attention, _of_attention)):
         for key, name, arguments in changes(call) if isinstance(call.op, kind) else ():
-            yield Variation(f"option.{key}", name, partial(varied, call, arguments))
+            yield Variation(
+                f"option.{key}", name, partial(varied, call, arguments), pairing=Pairing.LEAD, factor=min(arguments)
+            )
 
 
 def _of_bias(call: Call) -> Changes:

@@ -1,6 +1,7 @@
 """A call with other lengths. What is equal in the example stays equal, and what has a structure keeps it."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +13,18 @@ from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass
 from peat_lightning.support.tensors import is_real, uniform_noise
-from peat_lightning.support.torch_names import OpLog
+from peat_lightning.support.torch_names import OpLog, as_written, name_of
 from peat_lightning.verdict.variations import integers
 from peat_lightning.verdict.variations.integers import Meaning, has_distinct_rows, is_integral, lengths_in
-from peat_lightning.verdict.variations.variation import accepted, free_tensors, if_possible
+from peat_lightning.verdict.variations.variation import accepted, free_tensors, if_possible, module_tensors
 
 #: A tensor's name, and one of its dimensions.
 Axis = tuple[str, int]
 #: What one call of an op costs a replay, in elements.
 _CALL_COST = 1500
+#: The names of settings that state a length, and of those that only say how to cut it up.
+_A_LENGTH = re.compile(r"len|size|width|^n(um)?_|_dim$|^d_")
+_A_TILE = re.compile(r"block|chunk|tile|group|window|page|split|warp|stage|top")
 
 
 def resizable_lengths(call: Call) -> list[int]:
@@ -28,7 +32,14 @@ def resizable_lengths(call: Call) -> list[int]:
     free = free_tensors(call)
     tables = (tensor for name, tensor in call.tensors.items() if name not in free and is_real(tensor))
     fixed = {length for table in tables for dim, length in enumerate(table.shape) if _repeats(table, dim)}
+    fixed |= {length for length in call.known.fixed if not batch_axes(call, length)}
     return [length for length in lengths_in(call) if length > 1 and length not in fixed]
+
+
+def batch_axes(call: Call, length: int) -> list[Axis]:
+    """Where a module is built for a length, a batch may still happen to have it."""
+    held = module_tensors(call)
+    return [(n, 0) for n, t in call.tensors.items() if n not in held and t.dim() > 1 and len(t) == length]
 
 
 def _repeats(tensor: Tensor, dim: int) -> bool:
@@ -42,23 +53,97 @@ def _repeats(tensor: Tensor, dim: int) -> bool:
 def resized(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | None = None) -> Call | None:
     """The call with every axis, or `only` these, at its new length. None if the reference refuses it.
 
-    A setting that equals an old length, as `normalized_shape` does, follows if the reference needs it to.
+    A setting that equals an old length follows if its name says that it is one, or else if the reference needs it to.
     """
-    changed = _with_tensors(call, lengths, only)
-    if changed is None or if_possible(accepted, changed) is not None:
-        return changed
+    if (changed := _with_tensors(call, lengths, only)) is None:
+        return None
     geometry = {"stride", "padding", "dilation"} if isinstance(call.op, Conv) else set()
-    own = call.arguments.keys() - call.tensors.keys() - geometry
-    followed = {name: _following(changed[name], lengths) for name in own if changed[name] is call[name]}
-    return changed if if_possible(accepted, changed := changed.replace(followed)) else None
+    own = [name for name in call.arguments.keys() - call.tensors.keys() - geometry if changed[name] is call[name]]
+    named = [name for name in own if _A_LENGTH.search(name) and not _A_TILE.search(name) and only is None]
+    for names in dict.fromkeys(map(frozenset, (named, (), own))):
+        followed = changed.replace({name: _following(call[name], lengths) for name in names})
+        if _is_accepted(followed, call):
+            return followed
+    return None
+
+
+def _is_accepted(changed: Call, call: Call) -> bool:
+    """A length of 1 fits anything, so the reference may take by broadcasting what it was never meant to."""
+    if isinstance(call.op, BuiltinOp):
+        return if_possible(accepted, changed) is not None
+    broadcasts = if_possible(_broadcasts, changed)
+    return broadcasts is not None and (not broadcasts or broadcasts <= _broadcasts(call))
+
+
+def _broadcasts(call: Call) -> set[tuple[object, int, int]]:
+    """Each op, argument and axis at which a length of 1 is stretched."""
+    with as_written(), OpLog() as log:
+        accepted(call.but(grad_outputs={}))
+    return {
+        (op, place, axis)
+        for op, given, made in log.calls
+        if (torch.Tag.pointwise in op.tags or name_of(op) == "copy_") and made and isinstance(made[0], torch.Size)
+        for place, shape in enumerate(given)
+        if isinstance(shape, torch.Size)
+        for axis, (own, whole) in enumerate(zip(shape[::-1], made[0][::-1], strict=False))
+        if own == 1 < whole
+    }
 
 
 def with_length(call: Call, length: int, new: int) -> Call | None:
-    """If the reference refuses that, the lengths that are its multiples follow it, as a fused pair of weights needs."""
-    allowed = resizable_lengths(call)
-    multiples = [other for other in lengths_in(call) if other > length and other % length == 0 and other <= 8 * length]
-    choices = [{}, *({other: other // length * new} for other in multiples if other in allowed)]
-    return next(filter(None, (resized(call, {length: new, **others}) for others in choices)), None)
+    """Lengths that are one more or one less follow it, as a convolution's state follows its width.
+
+    If the reference refuses that, so do its multiples, as in a fused pair of weights, or its sums with another length.
+    """
+    if length in call.known.fixed:
+        return resized(call, {length: new}, batch_axes(call, length))
+    offsets = {name for name, (meaning, _) in integers.partitions_in(call).items() if meaning is Meaning.OFFSETS}
+    known = {own for name, tensor in call.tensors.items() if name not in offsets for own in tensor.shape}
+    is_function, allowed = not isinstance(call.op, BuiltinOp), resizable_lengths(call)
+    near = {own: own - length + new for own in (length - 1, length + 1) if is_function and own in known and own > 1}
+    if any(own < 1 for own in near.values()):
+        return None
+    multiples = {own: own // length * new for own in allowed if own % length == 0 and length < own <= 8 * length}
+    sums = [{own: own - length + new} for own in allowed if own - length in known - {length}]
+    choices = [near, {}, *({own: multiples[own]} for own in multiples), multiples, *sums]
+    distinct = (dict(items) for items in dict.fromkeys(tuple(choice.items()) for choice in choices))
+    return next(filter(None, (resized(call, {length: new, **others}) for others in distinct)), None)
+
+
+def divided(call: Call, names: Sequence[str], shares: Sequence[float]) -> Call | None:
+    """These counts or offsets, in other shares. With another number of parts, all that has one for each follows."""
+    found = integers.partitions_in(call)
+    counts = {name: len(integers.sizes_of_parts(call[name], meaning)) for name, (meaning, _) in found.items()}
+    count, free, changed = counts[names[0]], free_tensors(call), {}
+    if len(shares) != count:
+        names = [name for name in found if counts[name] == count]
+        if count == 1 or count in call.known.fixed or count in (total for _, total in found.values()):
+            return None
+        for name, value in call.arguments.items():
+            if isinstance(value, Tensor):
+                shape = [len(shares) if own == count else own for own in value.shape]
+                changed[name] = _with_shape(value, shape, is_free=name in free)
+            elif _A_LENGTH.search(name) and not _A_TILE.search(name):
+                changed[name] = _following(value, {count: len(shares)})
+    changed |= {name: integers.shared_out(call[name], found[name][0], shares, found[name][1]) for name in names}
+    return _with_longest_parts(call, changed)
+
+
+def _with_longest_parts(call: Call, changed: Mapping[str, Any]) -> Call:
+    """A setting such as `max_seqlen` is a promise about the parts, which must stay true."""
+    longest: dict[int, int] = {}
+    for name, (meaning, _) in integers.partitions_in(call).items():
+        old, new = (
+            max(integers.sizes_of_parts(own, meaning), default=0) for own in (call[name], changed.get(name, call[name]))
+        )
+        longest[old] = max(new, longest.get(old, 0))
+    bounds = {name: value for name, value in call.arguments.items() if type(value) is int and "max" in name}
+    kept = {
+        n: longest.get(bound, max(bound, *longest.values()))
+        for n, bound in bounds.items()
+        if longest and bound >= min(longest)
+    }
+    return call.replace(changed, **kept)
 
 
 def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | None) -> Call | None:
@@ -77,13 +162,14 @@ def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis]
             if meaning is Meaning.OFFSETS and len(own) != len(value):
                 return None
             changed[name] = integers.shared_out(
-                own, meaning, integers.parts_of(own, meaning), lengths.get(total, total)
+                own, meaning, integers.sizes_of_parts(own, meaning), lengths.get(total, total)
             )
         elif isinstance(value, Tensor) and is_integral(value) and value.numel():
             changed[name] = _within(changed[name], value, known, lengths)
+            changed[name] = changed[name].sort().values if integers.is_sorted(value) else changed[name]
             if len(value.shape) > 1 and len(value) >= 8 and has_distinct_rows(value) and _has_repeats(changed[name]):
                 return None
-    return call.replace(changed)
+    return call.replace(changed) if isinstance(call.op, BuiltinOp) else _with_longest_parts(call, changed)
 
 
 def _has_repeats(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from peat_lightning.support.tensors import is_real, like, same_bits, uniform_noi
 from peat_lightning.verdict.case import Breach
 from peat_lightning.verdict.judge.measure import measure
 from peat_lightning.verdict.run import Attempt, overwritten
-from peat_lightning.verdict.variations.variation import Variation, accepted, free_tensors, groups, varied
+from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, free_tensors, groups, varied
 
 INTERLEAVED, REFILLED = "sequence.interleaved", "sequence.refilled"
 
@@ -20,20 +20,22 @@ def sequences(call: Call) -> Iterator[Variation]:
     yield Variation(REFILLED, name, lambda: _with_a_second(varied(other_values(call))), procedure=_refilled)
     if not call.grad_outputs:
         return
-    yield Variation("sequence.no_grad", "no_grad", lambda: call.but(grad_outputs={}), keeps_answer=True)
+    yield Variation(
+        "sequence.no_grad", "no_grad", lambda: call.but(grad_outputs={}), keeps_answer=True, pairing=Pairing.HIDING
+    )
     name = "a second backward pass"
     yield Variation("sequence.second_backward", name, lambda: call, keeps_answer=True, procedure=_backward_twice)
     wanted = {operand.argument for operand in call.differentiable}
     named = groups(call, lambda name, _: name in wanted)
-    for label, members in named.items() if len(named) > 1 else ():
-        make = partial(_frozen, call, members)
-        yield Variation(f"sequence.frozen[{label}]", f"a frozen {label}", make, keeps_answer=True)
+    for index, (label, members) in enumerate(named.items()) if len(named) > 1 else ():
+        make, pairing = partial(_frozen, call, members), Pairing.HIDING if index < 3 else Pairing.ALONE
+        yield Variation(f"sequence.frozen[{label}]", f"a frozen {label}", make, keeps_answer=True, pairing=pairing)
     for label, members in named.items() if len(named) > 2 else ():
         make = partial(_frozen, call, wanted - {*members})
         yield Variation(f"sequence.alone[{label}]", f"a gradient for {label} alone", make, keeps_answer=True)
     for name in list(call.grad_outputs)[:4] if len(call.grad_outputs) > 1 else ():
         make = partial(call.but, grad_outputs={name: call.grad_outputs[name]})
-        yield Variation(f"sequence.only[{name}]", f"only {name} used", make)
+        yield Variation(f"sequence.only[{name}]", f"only {name} used", make, pairing=Pairing.HIDING)
 
 
 def other_values(call: Call) -> Call:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call, Form
@@ -11,11 +11,9 @@ from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import run
 from peat_lightning.support.tensors import same_bits
-from peat_lightning.verdict.variations.integers import IGNORED, is_integral, label_tensors, lengths_in, with_ignored
-from peat_lightning.verdict.variations.variation import Variation, accepted, varied
+from peat_lightning.verdict.variations.integers import IGNORED, is_integral, lengths_in
+from peat_lightning.verdict.variations.variation import Pairing, Variation, gives_the_same, varied
 
-#: Words that stand for each other.
-_CHOICES = (("mean", "sum", "none", "batchmean"), ("none", "tanh"))
 #: A setting of None is tried as a number where its name or its annotation says that it is one.
 _NUMERIC_NAME = re.compile(r"scale|cap|eps")
 _EPS_NAME, _INDEX_NAME = re.compile(r"eps"), re.compile(r"(idx|index)$")
@@ -23,30 +21,24 @@ _WHOLE_NUMBER = re.compile(r"int \| None|(typing\.)?Optional\[int\]")
 
 
 def settings(call: Call) -> Iterator[Variation]:
-    for name, (value, annotation) in _settings_of(call).items():
+    for name, (value, annotation) in settings_of(call).items():
         if isinstance(value, Blueprint):
             mode = "eval" if value.attributes.get("training") else "training"
-            make = partial(_if_it_matters, call, name, _in_mode(value, mode))
-            yield Variation(f"option.mode={mode}", f"the module in {mode} mode", make)
+            make = partial(if_it_matters, call, name, _in_mode(value, mode))
+            yield Variation(
+                f"option.mode={mode}", f"the module in {mode} mode", make, pairing=Pairing.LEAD, factor=name
+            )
         for key, label, other in _others(call, name, value, annotation):
-            yield Variation(key, label, partial(_if_it_matters, call, name, other))
-            for labels in label_tensors(call)[:1]:  # each term of a loss must leave the ignored rows out
-                make = partial(_with_both, call, labels, name, other)
-                yield Variation(f"{key}+value.ignored[{labels}]", f"{label} and {IGNORED} in {labels}", make)
+            yield Variation(key, label, partial(if_it_matters, call, name, other), pairing=Pairing.LEAD, factor=name)
 
 
 def never_given(call: Call) -> list[str]:
     """The reference's optional arguments that are None, and that nothing suggests a value for."""
-    own = _settings_of(call).items() if isinstance(call.op, FunctionOp) else ()
+    own = settings_of(call).items() if isinstance(call.op, FunctionOp) else ()
     return [name for name, (value, kind) in own if value is None and not any(_others(call, name, value, kind))]
 
 
-def _with_both(call: Call, labels: str, name: str, value: Any) -> Call | None:
-    ignoring = with_ignored(call, labels) if not isinstance(value, int) or isinstance(value, bool) else None
-    return ignoring and _if_it_matters(ignoring, name, value)
-
-
-def _settings_of(call: Call) -> dict[str, tuple[Any, Any]]:
+def settings_of(call: Call) -> dict[str, tuple[Any, Any]]:
     """Each with its annotation. Those that the call leaves at their defaults count too."""
     signature = call.op.signature if isinstance(call.op, FunctionOp) else None
     known = signature.parameters if signature else {}
@@ -65,16 +57,13 @@ def _others(call: Call, name: str, value: Any, annotation: Any) -> Iterator[tupl
 def _other_values(call: Call, name: str, value: Any, annotation: Any) -> list[Any]:
     if isinstance(value, bool):
         return [not value]
-    if isinstance(value, str):
-        own = get_args(annotation) if get_origin(annotation) is Literal else ()
-        words = dict.fromkeys((*own, *(word for choices in _CHOICES if value in choices for word in choices)))
-        return [word for word in words if word != value]
     if isinstance(value, float):
         return [_moved(name, value)]
     if value == IGNORED and isinstance(value, int):
         return [int(tensor.max()) for tensor in call.tensors.values() if is_integral(tensor) and tensor.numel()][:1]
     if isinstance(value, int) and value not in lengths_in(call):  # what equals a length stays equal to it
-        return [0 if value == -1 and "dim" in name else value + 1, *[value * 3 // 4 - 1] * (value >= 8)]
+        far = [value * 3 // 4 - 1] if value >= 8 else [7] if value <= 0 and "dim" not in name else []  # 0 may mean none
+        return [0 if value == -1 and "dim" in name else value + 1, *far]
     if isinstance(value, tuple | list) and value and all(isinstance(item, float) for item in value):
         return [type(value)(_moved(name, item) for item in value)]
     if value is not None or not isinstance(call.op, FunctionOp) or "Tensor" in str(annotation):
@@ -99,16 +88,17 @@ def _in_mode(module: Blueprint, mode: str) -> Blueprint:
     return Blueprint(module.kind, attributes, module.parameters, module.buffers, children)
 
 
-def _if_it_matters(call: Call, name: str, value: Any) -> Call | None:
+def with_setting(call: Call, name: str, value: Any) -> Call:
+    form = call.form if name in call.arguments else Form(call.form.positional, (*call.form.keywords, name))
+    return call.replace({name: value}).but(form=form)
+
+
+def if_it_matters(call: Call, name: str, value: Any) -> Call | None:
     """A setting that the reference ignores may mean something else to the kernel. A module's mode always matters."""
-    is_passed = name in call.arguments
-    form = call.form if is_passed else Form(call.form.positional, (*call.form.keywords, name))
-    changed = call.replace({name: value}).but(form=form)
+    changed = with_setting(call, name, value)
     if isinstance(call.op, BuiltinOp) and call.op.may_be_random(changed):
         return None
-    before, after = accepted(call), accepted(changed)
-    results = [{**each.outputs, **each.updated} for each in (before, after)]
-    is_same = all(name in results[1] and same_bits(tensor, results[1][name]) for name, tensor in results[0].items())
+    is_same = gives_the_same(call, changed)
     is_mode = isinstance(value, Blueprint) or name == "training"
     found = varied(changed)
     if is_mode or not is_same:

@@ -11,8 +11,15 @@ from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.support.tensors import is_real
 from peat_lightning.verdict.case import CannotJudge
 from peat_lightning.verdict.variations.integers import lengths_in
-from peat_lightning.verdict.variations.resizing import Axis, resizable_lengths, resized, with_length, work_of
-from peat_lightning.verdict.variations.variation import Variation, free_tensors, if_possible, varied
+from peat_lightning.verdict.variations.resizing import (
+    Axis,
+    batch_axes,
+    resizable_lengths,
+    resized,
+    with_length,
+    work_of,
+)
+from peat_lightning.verdict.variations.variation import Pairing, Variation, free_tensors, if_possible, varied
 
 #: Variations run on a copy that is cropped to this much work, and grow to no more than the second. See `work_of`.
 MOST_WORK, MOST_GROWN_WORK = 2**19, 2**21
@@ -20,7 +27,9 @@ MOST_WORK, MOST_GROWN_WORK = 2**19, 2**21
 _LEAST_LENGTH = 64
 #: A long axis is odd, and longer than any usual block.
 _LONG, _GROWTH = 4099, 16
-_MOST_LENGTHS, _MOST_AXES = 6, 8
+#: One that spans several tiles, and is still cheap enough to meet other changes.
+_WIDE = 523
+_MOST_LENGTHS, _MOST_PAIRED, _MOST_AXES = 6, 3, 8
 
 
 def cropped(call: Call) -> Call | None:
@@ -47,15 +56,24 @@ def _cropped_to(call: Call, most: int, spared: int | None = None, least: int = _
 
 def sizes(call: Call) -> Iterator[Variation]:
     lengths = sorted(resizable_lengths(call), reverse=True)[:_MOST_LENGTHS]
-    for length in lengths:
-        name, tensor = next((name, tensor) for name, tensor in call.tensors.items() if length in tensor.shape)
-        key, axes = f"[{name}:{tensor.shape.index(length)}]", f"axis {tensor.shape.index(length)} of {name}"
-        odd = length - 1 if length % 2 == 0 and length > 2 else 3 if length == 2 else None
-        yield Variation(f"size.one{key}", f"{axes} of length 1", partial(_single, call, length))
-        for kind, new in (("two", 2 if length > 2 else None), ("odd", odd)):
-            if new:
-                yield Variation(f"size.{kind}{key}", f"{axes} of length {new}", partial(_resized, call, length, new))
-        yield Variation(f"size.longer{key}", f"a much longer {axes}", partial(_grown, call, length), is_large=True)
+    for rank, length in enumerate(lengths):
+        axes = [(name, tensor.shape.index(length)) for name, tensor in call.tensors.items() if length in tensor.shape]
+        name, dim = (batch_axes(call, length) if length in call.known.fixed else axes)[0]
+        key, words = f"[{name}:{dim}]", f"axis {dim} of {name}"
+        variation = partial(Variation, factor=key)
+        hiding, partner = (own if rank < _MOST_PAIRED else Pairing.ALONE for own in (Pairing.HIDING, Pairing.PARTNER))
+        if length % 2 == 0:
+            odd = length - 1 if length > 2 else 3
+            make = partial(_resized, call, length, odd)
+            yield variation(f"size.odd{key}", f"{words} of length {odd}", make, pairing=Pairing.LEAD)
+        yield variation(f"size.one{key}", f"{words} of length 1", partial(_single, call, length), pairing=hiding)
+        if length > 2:
+            yield variation(f"size.two{key}", f"{words} of length 2", partial(_resized, call, length, 2))
+        if 2 * length < _WIDE and partner is Pairing.PARTNER:
+            make = partial(if_possible, _grown, call, length, _WIDE, MOST_WORK // 2)
+            yield variation(f"size.wider{key}", f"a longer {words}", make, pairing=partner)
+        make = partial(_grown, call, length, max(_LONG, _GROWTH * length + 3), MOST_GROWN_WORK)
+        yield variation(f"size.longer{key}", f"a much longer {words}", make, is_large=True)
     if call.input.dim() > 1 and len(call.input) in lengths:
         yield Variation("size.empty", "no rows", partial(_empty, call))
     yield from _broadcasts(call)
@@ -78,16 +96,15 @@ def _empty(call: Call) -> Call | None:
     return _resized(call, rows, 0) if is_batch and not call.arguments.get("training") else None
 
 
-def _grown(call: Call, length: int) -> Call | None:
+def _grown(call: Call, length: int, wanted: int, most: int) -> Call | None:
     """The other axes give way. The work is foretold from a doubling, so that no huge call is ever made."""
-    wanted = max(_LONG, _GROWTH * length + 3)
-    small = _cropped_to(call, MOST_GROWN_WORK * length // wanted, spared=length)
+    small = _cropped_to(call, most * length // wanted, spared=length)
     sizes, grown = [length], [small]
     while sizes[-1] < wanted:
         step = min(wanted, 4 * sizes[-1] + 3 if len(sizes) > 1 else 2 * length + 1)
         works = [work_of(each) for each in grown[-2:]]
         order = 1 if len(works) < 2 else _order(works, sizes[-2:])
-        is_affordable = works[-1] * (step / sizes[-1]) ** order <= MOST_GROWN_WORK
+        is_affordable = works[-1] * (step / sizes[-1]) ** order <= most
         if not (is_affordable and (longer := with_length(small, length, step))):
             break
         sizes.append(step)

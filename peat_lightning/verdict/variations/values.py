@@ -8,11 +8,12 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.support.tensors import in_fp64, is_real, uniform_noise
 from peat_lightning.verdict.case import CannotJudge
-from peat_lightning.verdict.variations.variation import Variation, free_tensors, groups, if_possible, varied
+from peat_lightning.verdict.variations.variation import Pairing, Variation, free_tensors, groups, if_possible, varied
 
 #: Root mean squares, as powers of two. At 2^9 squares overflow FP16, and `exp` overflows FP32. At 2^-10 `eps` counts.
 _LARGE, _SMALL = (9, 6, 3), (-10, -6)
@@ -28,8 +29,12 @@ def values(call: Call) -> Iterator[Variation]:
         return partial(_changed, call, names, how)
 
     free, state = free_tensors(call), call.op.state if isinstance(call.op, BuiltinOp) else ()
-    for label, names in groups(call, lambda name, t: name not in state and _can_be_scaled(t, name in free)).items():
-        yield Variation(f"value.larger[{label}]", f"a much larger {label}", partial(_rescaled, call, names, _LARGE))
+    for label, names in groups(call, lambda name, t: name not in state and can_be_scaled(t, name in free)).items():
+        pairing, larger = (
+            Pairing.PARTNER if call[names[0]] is call.input else Pairing.ALONE,
+            partial(_rescaled, call, names, _LARGE),
+        )
+        yield Variation(f"value.larger[{label}]", f"a much larger {label}", larger, pairing=pairing)
         yield Variation(f"value.smaller[{label}]", f"a much smaller {label}", partial(_rescaled, call, names, _SMALL))
     if constant := [name for name in call.tensors if name in free and _is_constant(call[name])]:
         # A young norm's weight is all ones and its bias all zeros, and a kernel could ignore both.
@@ -41,10 +46,27 @@ def values(call: Call) -> Iterator[Variation]:
             yield Variation(f"value.outlier[{label}]", f"an outlier channel in {label}", change(names, _with_outlier))
     if first := next((name for name, tensor in call.tensors.items() if tensor is call.input and name in free), None):
         yield Variation(f"value.shifted_mean[{first}]", f"a shifted mean in {first}", change([first], _shifted))
+    yield from _signs(call, free)
     yield from _ties(call, free)
     if rough := {name: _roughened(t) for name, t in call.grad_outputs.items() if is_real(t) and _is_constant(t)}:
         make = partial(call.but, grad_outputs={**call.grad_outputs, **rough})
         yield Variation("value.rough[dO]", "a dO that differs by element", make)
+
+
+def _signs(call: Call, free: set[str]) -> Iterator[Variation]:
+    """With only negative values, a maximum shows that it was padded with zeros."""
+    name, tensor = next((name, tensor) for name, tensor in call.tensors.items() if tensor is call.input)
+    if isinstance(call.op, BuiltinOp) or tensor.numel() < 8 or not can_be_scaled(tensor, name in free):
+        return
+    low, high, mean = float(tensor.min()), float(tensor.max()), float(tensor.float().mean())
+    # `torch.rand` is a habit, and no promise, where it stands for a layer's input.
+    is_layer = any(isinstance(value, Blueprint) for value in call.arguments.values())
+    if is_drawn := is_layer and 0 <= low < 0.1 and 0.9 < high <= 1 and abs(mean - 0.5) < 0.1:
+        make = partial(if_possible, _changed, call, [name], lambda t: 6 * t - 3)
+        yield Variation(f"value.signed[{name}]", f"both signs in {name}", make, pairing=Pairing.PARTNER)
+    if is_drawn or (low < 0 < high and (name in free or is_layer or not free)):
+        make = partial(if_possible, _changed, call, [name], lambda t: -t.abs())
+        yield Variation(f"value.negative[{name}]", f"only negative values in {name}", make, pairing=Pairing.PARTNER)
 
 
 def _ties(call: Call, free: set[str]) -> Iterator[Variation]:
@@ -56,7 +78,7 @@ def _ties(call: Call, free: set[str]) -> Iterator[Variation]:
         yield Variation(f"value.ties[{ours},{other}]", f"ties between {ours} and {other}", make, is_exact=True)
 
 
-def _can_be_scaled(tensor: Tensor, is_free: bool) -> bool:
+def can_be_scaled(tensor: Tensor, is_free: bool) -> bool:
     """Not a mask, a count or a row of probabilities, whose scale is its meaning."""
     if not is_real(tensor) or not tensor.numel():
         return False

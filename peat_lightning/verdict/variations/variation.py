@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -9,13 +10,21 @@ from torch import Tensor
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.dry_run import DryRun, drawn_gradients, dry_run, loss_scaled
 from peat_lightning.support.messages import without_warnings
-from peat_lightning.support.tensors import is_real
+from peat_lightning.support.tensors import is_real, same_bits
 from peat_lightning.verdict.case import CannotJudge
+from peat_lightning.verdict.findings import family_of
 from peat_lightning.verdict.run import Procedure, once
 
 #: A call with more arguments than this has its parameters, and then the rest, varied together.
 _MOST_GROUPS = 6
 Made = TypeVar("Made")
+
+
+class Pairing(Enum):
+    """How it joins other changes. A lead meets every other change that is not tried alone."""
+
+    #: It often takes a kernel down another path; it is worth trying on each such path; it also leaves work out.
+    LEAD, PARTNER, HIDING, ALONE = range(4)
 
 
 class Variation(NamedTuple):
@@ -32,6 +41,17 @@ class Variation(NamedTuple):
     is_large: bool = False
     #: Whether its point lies in exact values, as that of a tie does.
     is_exact: bool = False
+    pairing: Pairing = Pairing.ALONE
+    #: What it changes, if that is less than its whole family. Two that change the same never meet.
+    factor: str = ""
+    #: The argument, if it is one of several guesses at what the kernel takes there.
+    guess: str = ""
+    #: Whether few kernels promise it, so that any exception or wrong shape counts as a refusal.
+    may_be_refused: bool = False
+
+    @property
+    def changes(self) -> tuple[str, str]:
+        return family_of(self.id), self.factor
 
 
 def groups(call: Call, wanted: Callable[[str, Tensor], bool]) -> dict[str, list[str]]:
@@ -57,6 +77,17 @@ def free_tensors(call: Call) -> set[str]:
     """Those that have a gradient can hold any values. Any other may have a structure, as a RoPE table or a mask has."""
     wanted = call.requires_grad | {operand.argument for operand in call.differentiable}
     return {name for name, tensor in call.tensors.items() if name in wanted and is_real(tensor)}
+
+
+def module_tensors(call: Call) -> set[str]:
+    """The parameters and buffers of the module that is called."""
+    arguments = {*call.form.positional, *call.form.keywords}
+    return {name for name in call.tensors if name not in arguments and re.split(r"[.\[]", name)[0] not in arguments}
+
+
+def gives_the_same(call: Call, other: Call) -> bool:
+    ours, theirs = ({**ran.outputs, **ran.updated} for ran in map(accepted, (call, other)))
+    return all(name in theirs and same_bits(tensor, theirs[name]) for name, tensor in ours.items())
 
 
 def accepted(call: Call) -> DryRun:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import reduce
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -9,7 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from peat_lightning.interpreter.launches import Launches, can_interpret, launching
+from peat_lightning.interpreter.pretence import reaches_triton
 from peat_lightning.support.messages import PeatError, listing, one_line
+from peat_lightning.verdict.crashes import watchdog
 
 
 def load_module(source: str) -> ModuleType:
@@ -32,7 +38,11 @@ def _run_file(path: Path) -> ModuleType:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[spec.name]
+        raise
     return module
 
 
@@ -46,3 +56,35 @@ def load_function(source: str) -> Callable[..., Any]:
     except AttributeError:
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise PeatError(f"{where!r} has no {name!r}; it defines {listing(own) or 'no function'}") from None
+
+
+def load(source: str, how: Callable[[str], Any] = load_function) -> Any:
+    """A file that needs a GPU to be imported is tried once more, with the CPU standing in."""
+    try:
+        return _watched(f"the import of {source!r}", how, source)
+    except PeatError:
+        if torch.cuda.is_available() or not can_interpret():
+            raise
+    with launching(Launches(), pretend=True):
+        return _watched(f"the import of {source!r}", how, source)
+
+
+def made_by(maker: Any, source: str, *arguments: Any, kernel: object) -> Any:
+    """Each starts from the same seed. For a Triton `kernel` with no GPU, what is made for `cuda` lies on the CPU."""
+    torch.manual_seed(0)
+    pretend = reaches_triton(kernel) and can_interpret() and not torch.cuda.is_available()
+    try:
+        with launching(Launches(), pretend=True) if pretend else nullcontext():
+            return _watched(repr(source), maker, *arguments) if callable(maker) else maker
+    except Exception as error:
+        raise PeatError(f"{source!r} raised ({one_line(error)}); mend it") from error
+
+
+def _watched(what: str, action: Callable[..., Any], *arguments: Any) -> Any:
+    """The user's code can hang before any kernel runs."""
+    tell: Any = watchdog.get()
+    tell(what)
+    try:
+        return action(*arguments)
+    finally:
+        tell(None)

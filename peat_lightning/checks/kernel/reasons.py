@@ -1,0 +1,46 @@
+"""A kernel's fault in a few words, for a verdict's first line and for a table of many."""
+
+from peat_lightning.verdict.findings import GIVEN, Finding, family_of, parts_of
+from peat_lightning.verdict.verdict import Verdict
+
+_WHEN = {
+    GIVEN: "on the given call",
+    "launch": "under another autotune configuration",
+    "launch.tuning": "while it is tuned",
+    "launch.reversed": "in another order of its programs",
+    "size": "at another size",
+    "shape": "at another size",
+    "option": "with another option",
+    "value": "on other values",
+    "sequence": "in another sequence of calls",
+    "layout": "with other strides",
+}
+_BREACHES = {
+    "mutation": "writes over its inputs",
+    "nan_lost": "loses a NaN",
+    "stale_state": "leaves a buffer stale",
+    "shared_buffer": "returns one buffer twice",
+}
+_HOW = {"crash": "crashes", "out_of_bounds": "leaves its tensors", "imprecise": "imprecise", "bias": "imprecise"}
+
+
+def reason_for(verdict: Verdict) -> str:
+    """The gravest first. What is wrong on the given call is wrong on most others too, so that stands alone."""
+    if verdict.status not in ("fail", "imprecise"):
+        return ""
+    faults = [finding for finding in verdict.findings if finding.severity == verdict.status]
+    faults.sort(key=lambda f: (f.kind in _BREACHES, [*_WHEN].index(family_of(f.variation_id)), f.kind in _HOW))
+    given = [f for f in faults if family_of(f.variation_id) == GIVEN and f.kind not in _BREACHES]
+    by_case = {_when(finding) if finding.kind not in _BREACHES else finding.kind: finding for finding in faults[::-1]}
+    return ", ".join(_words(finding) for finding in given[:1] or sorted(by_case.values(), key=faults.index))
+
+
+def _when(finding: Finding) -> str:
+    phrases = (_WHEN.get(part) or _WHEN[family_of(part)] for part in parts_of(finding.variation_id))
+    return " ".join(dict.fromkeys(phrases)).replace("given", "given" if finding.step is None else "recorded")
+
+
+def _words(finding: Finding) -> str:
+    if _when(finding) == _WHEN["layout"] and finding.kind not in (*_BREACHES, "crash", "imprecise", "bias"):
+        return "ignores strides"
+    return _BREACHES.get(finding.kind) or f"{_HOW.get(finding.kind, 'wrong')} {_when(finding)}"

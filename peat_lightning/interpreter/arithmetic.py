@@ -1,0 +1,159 @@
+"""Narrow floats in Triton's interpreter, which holds bf16 in 16-bit integers and would add those.
+
+Each step widens its operands, works in FP32, and rounds to nearest even, as PyTorch and a GPU do.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from scipy import special
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from peat_lightning.interpreter.launches import Rejected
+
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_EMULATED = ("bf16", *_FP8)
+_QUIET_NAN = 0x7FC0
+_tritons_dtype = cache(interpreter._get_np_dtype)
+
+
+def numpy_dtype(kind: Any) -> np.dtype:
+    """Triton's own builds a table in each call, which is a third of a kernel's time."""
+    return np.dtype(np.uint64) if kind.scalar.is_ptr() else _tritons_dtype(kind.scalar)
+
+
+def widened(handle: Any) -> Any:
+    if (name := handle.dtype.scalar.name) not in _EMULATED:
+        return handle
+    if name == "bf16":
+        return TensorHandle(np.asarray(handle.data.astype(np.uint32) << np.uint32(16)).view(np.float32), tl.float32)
+    return TensorHandle(torch.from_numpy(handle.data.copy()).view(_FP8[name]).float().numpy(), tl.float32)
+
+
+def rounded(values: Any, kind: Any) -> Any:
+    if (name := kind.scalar.name) not in _EMULATED:
+        return TensorHandle(values.astype(numpy_dtype(kind), copy=False), kind.scalar)
+    values = np.array(values, dtype=np.float32)
+    if name == "bf16":
+        bits = values.view(np.uint32)
+        nearest = (bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))) >> np.uint32(16)
+        return TensorHandle(np.where(np.isnan(values), _QUIET_NAN, nearest).astype(np.uint16), tl.bfloat16)
+    limit = torch.finfo(_FP8[name]).max  # a GPU's conversion saturates
+    narrow = torch.from_numpy(values).clamp(-limit, limit).to(_FP8[name])
+    return TensorHandle(narrow.view(torch.uint8).numpy(), kind.scalar)
+
+
+def as_tensor(handle: Any, shape: Any) -> Any:
+    return tl.tensor(handle, tl.block_type(handle.dtype, list(shape)) if len(shape) else handle.dtype)
+
+
+class Builder(interpreter.InterpreterBuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        # The check for overflow is compiled only for debugging, and would triple the work on integers.
+        self.options = replace(self.options, sanitize_overflow=False)  # type: ignore[has-type]
+        self.codegen_fns["min_dot_size"] = lambda *_: (1, 1, 16)
+
+    def get_bf16(self, value: float) -> Any:
+        return rounded([value], tl.bfloat16)
+
+    def cast_impl(self, src: Any, dst_type: Any) -> Any:
+        return rounded(widened(src).data, dst_type)
+
+    def create_fp_to_fp(self, src: Any, dst_type: Any, rounding_mode: Any) -> Any:
+        is_known = all(
+            own.scalar.name in _EMULATED or own.scalar.primitive_bitwidth > 8 for own in (src.dtype, dst_type)
+        )
+        if is_known and "RTZ" not in str(rounding_mode):
+            return self.cast_impl(src, dst_type)
+        return super().create_fp_to_fp(src, dst_type, rounding_mode)
+
+    def binary_op(self, lhs: Any, rhs: Any, op: Callable[..., Any]) -> Any:
+        values = op(widened(lhs).data, widened(rhs).data)
+        return TensorHandle(values, tl.int1) if values.dtype == bool else rounded(values, lhs.dtype)
+
+    def unary_op(self, arg: Any, op: Callable[..., Any]) -> Any:
+        return rounded(op(widened(arg).data), arg.dtype)
+
+    def ternary_op(self, lhs: Any, rhs: Any, other: Any, op: Callable[..., Any]) -> Any:
+        return rounded(op(*(widened(own).data for own in (lhs, rhs, other))), other.dtype)
+
+    def create_fma(self, x: Any, y: Any, z: Any) -> Any:
+        return self.ternary_op(x, y, z, lambda a, b, c: a.astype(np.float64) * b + c)
+
+    def create_erf(self, arg: Any) -> Any:
+        return self.unary_op(arg, special.erf)
+
+    def create_dot(self, a: Any, b: Any, d: Any, input_precision: Any, max_num_imprecise_acc: Any) -> Any:
+        if any(own.dtype.is_fp8() and own.dtype.name not in _FP8 for own in (a, b)):
+            return super().create_dot(a, b, d, input_precision, max_num_imprecise_acc)
+        wide = np.promote_types((total := widened(d).data).dtype, np.float32 if d.dtype.is_floating() else np.int32)
+        return rounded(np.matmul(widened(a).data.astype(wide), widened(b).data.astype(wide)) + total, d.dtype)
+
+
+def _in_fp32(apply: Callable[[Any], Any], tensor: Any) -> Any:
+    """NumPy would keep a running FP16 sum, where a GPU sums in a tree."""
+    if not tensor.dtype.is_floating() or tensor.dtype.primitive_bitwidth >= 32:
+        return apply((tensor,))
+    result = apply((as_tensor(rounded(widened(tensor.handle).data, tl.float32), tensor.shape),))
+    result = result[0] if isinstance(result, list) else result
+    return as_tensor(rounded(result.handle.data, tensor.dtype), result.shape)
+
+
+def _combined(combine: Any, kinds: list[Any], earlier: list[Any], later: list[Any]) -> list[Any]:
+    """The user's function for scalars, on whole blocks at once."""
+    arrays = zip([*earlier, *later], kinds * 2, strict=True)
+    results = combine(*(as_tensor(TensorHandle(array, kind), array.shape) for array, kind in arrays))
+    results = [results] if isinstance(results, tl.tensor) else results
+    return [np.broadcast_to(result.handle.data, earlier[0].shape) for result in results]
+
+
+class Reduction(interpreter.ReduceOps):
+    def apply_impl(self, input: Any) -> Any:
+        library = tl.standard
+        if any(
+            self.combine_fn is f for f in (library._sum_combine, library._elementwise_max, library._elementwise_min)
+        ):
+            return _in_fp32(super().apply_impl, input[0])
+        try:
+            return self._in_a_tree(input)
+        except Rejected:  # it branches on its scalars
+            self.combine_fn = SimpleNamespace(fn=self.combine_fn)  # type: ignore[has-type]
+            return self.generic_reduce(input)
+
+    def _in_a_tree(self, tensors: Any) -> list[Any]:
+        axis, kinds, rank = self.axis, [tensor.dtype for tensor in tensors], tensors[0].handle.data.ndim
+        arrays = [t.handle.data.reshape(-1) if axis is None else np.moveaxis(t.handle.data, axis, 0) for t in tensors]
+        while len(arrays[0]) > 1:
+            arrays = _combined(self.combine_fn, kinds, [own[::2] for own in arrays], [own[1::2] for own in arrays])
+        if self.keep_dims:
+            arrays = [own.reshape([1] * rank) if axis is None else np.moveaxis(own, 0, axis) for own in arrays]
+        return [
+            self.to_tensor(own if self.keep_dims else own[0], kind) for own, kind in zip(arrays, kinds, strict=True)
+        ]
+
+
+class Scan(interpreter.ScanOps):
+    def apply_impl(self, input: Any) -> Any:
+        if self.combine_fn is tl.standard._sum_combine or self.combine_fn is tl.standard._prod_combine:
+            return _in_fp32(super().apply_impl, input[0])
+        return super().apply_impl(input)
+
+    def generic_scan(self, input: Any) -> list[Any]:
+        kinds, arrays = [own.dtype for own in input], [np.moveaxis(own.handle.data, self.axis, -1) for own in input]
+        places = np.arange(arrays[0].shape[-1])
+        try:
+            for shift in (2**power for power in range((len(places) - 1).bit_length())):
+                longer = _combined(self.combine_fn, kinds, [np.roll(own, shift, -1) for own in arrays], arrays)
+                arrays = [np.where(places >= shift, new, old) for new, old in zip(longer, arrays, strict=True)]
+        except Rejected:  # it branches on its scalars
+            self.combine_fn = SimpleNamespace(fn=self.combine_fn)  # type: ignore[has-type]
+            return super().generic_scan(input)
+        return [self.to_tensor(np.moveaxis(own, -1, self.axis), kind) for own, kind in zip(arrays, kinds, strict=True)]
