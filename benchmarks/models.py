@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from zoo.interpreter import stand_in
 
 from memory import peak_memory
 from peat_lightning import check_model
 from tables import show
 from timing import now, seconds
-from zoo.interpreter import stand_in
 
 MODELS = ("SmolLM2", "T5-small", "ResNet-18")
 

@@ -42,7 +42,9 @@ def main():
     parser.add_argument("--device", default="cpu", type=standin.provide)
     options = parser.parse_args()
     tables = {
-        own: [row_for(name, bug, options.device) for name, bug in SETS[own].items() if any(map(name.count, options.only))]
+        own: [
+            row_for(name, bug, options.device) for name, bug in SETS[own].items() if any(map(name.count, options.only))
+        ]
         for own in options.sets
     }
     show({name: pd.DataFrame(rows) for name, rows in tables.items() if rows}, as_json=False)

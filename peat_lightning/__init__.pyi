@@ -11,7 +11,7 @@ from .detector import classify as classify
 from .faults.fault import Fault as Fault
 from .faults.fault import Swap as Swap
 from .faults.window import Window as Window
-from .interpreter.launches import interpreted as interpreted
+from .interpreter.running import interpreted as interpreted
 from .ops.registry import register_op as register_op
 from .profiler.compare import compare as compare
 from .profiler.playback import playback as playback

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from zoo.parts import as_if_dense, on_gradient
-from zoo.public_bugs import Bug, applied, both, drawn, labels
+from zoo.public_bugs import Bug, both, drawn, labels
 from zoo.triggers import TILE, with_gradient_of
 
 
@@ -82,7 +82,7 @@ class _Nll(torch.autograd.Function):
 
 def _nll_inputs(ignored=None):
     target = labels(64, 10)
-    return *drawn((64, 10)), target if ignored is None else target.where(target % 3 > 0, ignored)
+    return *drawn((64, 10)), target if ignored is None else torch.tensor([0] * 32 + [ignored] * 32)
 
 
 def _sum(bug, x, dim):

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from peat_lightning.interpreter.launches import Launches, can_interpret, launching
+from peat_lightning.interpreter.launches import Launches
 from peat_lightning.interpreter.pretence import reaches_triton
+from peat_lightning.interpreter.running import can_interpret, launching
 from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.verdict.crashes import watchdog
 

@@ -1,4 +1,4 @@
-"""Runs Triton kernels with no GPU and no edit. `launches.py` is where to start, and alone loads without Triton.
+"""Runs Triton kernels with no GPU and no edit. `running.py` is where to start.
 
 Triton's own interpreter does the work. These files mend where it differs from the compiler, for one run at a time.
 """

@@ -116,6 +116,8 @@ def _combined(combine: Any, kinds: list[Any], earlier: list[Any], later: list[An
 
 
 class Reduction(interpreter.ReduceOps):
+    combine_fn: Any
+
     def apply_impl(self, input: Any) -> Any:
         library = tl.standard
         if any(
@@ -125,7 +127,7 @@ class Reduction(interpreter.ReduceOps):
         try:
             return self._in_a_tree(input)
         except Rejected:  # it branches on its scalars
-            self.combine_fn = SimpleNamespace(fn=self.combine_fn)  # type: ignore[has-type]
+            self.combine_fn = SimpleNamespace(fn=self.combine_fn)
             return self.generic_reduce(input)
 
     def _in_a_tree(self, tensors: Any) -> list[Any]:
@@ -141,6 +143,8 @@ class Reduction(interpreter.ReduceOps):
 
 
 class Scan(interpreter.ScanOps):
+    combine_fn: Any
+
     def apply_impl(self, input: Any) -> Any:
         if self.combine_fn is tl.standard._sum_combine or self.combine_fn is tl.standard._prod_combine:
             return _in_fp32(super().apply_impl, input[0])
@@ -154,6 +158,6 @@ class Scan(interpreter.ScanOps):
                 longer = _combined(self.combine_fn, kinds, [np.roll(own, shift, -1) for own in arrays], arrays)
                 arrays = [np.where(places >= shift, new, old) for new, old in zip(longer, arrays, strict=True)]
         except Rejected:  # it branches on its scalars
-            self.combine_fn = SimpleNamespace(fn=self.combine_fn)  # type: ignore[has-type]
+            self.combine_fn = SimpleNamespace(fn=self.combine_fn)
             return super().generic_scan(input)
         return [self.to_tensor(np.moveaxis(own, -1, self.axis), kind) for own, kind in zip(arrays, kinds, strict=True)]

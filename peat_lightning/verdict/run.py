@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.expected import Expected
-from peat_lightning.interpreter.launches import Launches, can_interpret, launching
+from peat_lightning.interpreter.launches import Launches
 from peat_lightning.interpreter.pretence import reaches_triton
+from peat_lightning.interpreter.running import can_interpret, launching
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.ops.op import BuiltinOp

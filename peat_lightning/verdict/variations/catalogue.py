@@ -47,7 +47,8 @@ def chained(parts: Sequence[Variation]) -> Variation:
         name=" and ".join(part.name for part in parts),
         keeps_answer=all(part.keeps_answer for part in parts),
         is_exact=all(part.is_exact for part in parts if family_of(part.id) == "value"),
-        may_be_refused=any(part.may_be_refused for part in parts),
+        # A change joins others once the kernel has taken it alone. A guess may have been right by chance.
+        may_be_refused=any(part.may_be_refused and (bool(part.guess) or len(parts) == 1) for part in parts),
     )
 
 

@@ -95,8 +95,8 @@ def layouts(call: Call) -> Iterator[Variation]:
                 yield Variation(f"layout.{key}[{label}]", name.format(label), make, keeps_answer=True)
     for output in list(call.grad_outputs)[:4] if len(call.grad_outputs) > 1 else ():
         label = "dO" + output.removeprefix(call.op.output)  # a kernel may read every dO by the strides of one
-        make = partial(call.but, grad_outputs={**call.grad_outputs, output: _padded_rows(call.grad_outputs[output])})
-        yield Variation(f"layout.padded_rows[{label}]", f"padded rows in {label} alone", make, keeps_answer=True)
+        padded = partial(call.but, grad_outputs={**call.grad_outputs, output: _padded_rows(call.grad_outputs[output])})
+        yield Variation(f"layout.padded_rows[{label}]", f"padded rows in {label} alone", padded, keeps_answer=True)
     expanded = partial(_with_gradients, call, partial(_expanded, dim=-1))
     yield Variation("layout.expanded[dO]", "an expanded dO", expanded)
     of_sum = partial(_with_gradients, call, lambda t: t.new_ones(()).expand_as(t))

@@ -1,4 +1,4 @@
-"""One leading axis more, and one fewer, where the reference treats those as a batch."""
+"""One axis more, in front or behind, and one fewer, where the reference treats those as a batch."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,8 +22,10 @@ def ranks(call: Call) -> Iterator[Variation]:
         "more": (lambda tensor: tensor.unflatten(0, (outer, -1)), 1),
         "fewer": (lambda tensor: tensor.flatten(0, 1), 2) if call.input.dim() > 2 else (lambda tensor: tensor[0], 1),
     }
+    if outer > 1:  # as an image's pixels lie behind its channels
+        changes["trailing"] = (lambda tensor: tensor.unflatten(0, (outer, -1)).movedim(1, -1), 1)
     for key, (change, leading) in changes.items():
-        name = f"an input of rank {change(call.input).dim()}"
+        name = f"an input of rank {change(call.input).dim()}" + ", with a new last axis" * (key == "trailing")
         pairing = Pairing.LEAD if key == "more" else Pairing.ALONE
         make = partial(_reshaped, call, change, call.input.shape[:leading])
         yield Variation(f"size.{key}_axes", name, make, pairing=pairing, factor="rank", may_be_refused=True)

@@ -62,8 +62,15 @@ def _other_values(call: Call, name: str, value: Any, annotation: Any) -> list[An
     if value == IGNORED and isinstance(value, int):
         return [int(tensor.max()) for tensor in call.tensors.values() if is_integral(tensor) and tensor.numel()][:1]
     if isinstance(value, int) and value not in lengths_in(call):  # what equals a length stays equal to it
-        far = [value * 3 // 4 - 1] if value >= 8 else [7] if value <= 0 and "dim" not in name else []  # 0 may mean none
+        far = [value * 3 // 4 - 1] if value >= 8 else []
+        if value <= 0 and "dim" not in name:  # it may mean none, or be an offset that can pass a whole tile
+            far = [7, *(length * 2 // 3 for length in [max(lengths_in(call))] if length >= 16)]
         return [0 if value == -1 and "dim" in name else value + 1, *far]
+    if isinstance(call.op, FunctionOp) and isinstance(value, tuple | list) and {*map(type, value)} == {int}:
+        if "dim" in name:
+            return [type(value)(axes) for axes in ([0], range(call.input.dim()))]
+        is_setting = isinstance(value, tuple) and not {*value} & {*lengths_in(call)}
+        return [(*value[:-1], value[-1] + 1)] if is_setting else []
     if isinstance(value, tuple | list) and value and all(isinstance(item, float) for item in value):
         return [type(value)(_moved(name, item) for item in value)]
     if value is not None or not isinstance(call.op, FunctionOp) or "Tensor" in str(annotation):

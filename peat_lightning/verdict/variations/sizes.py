@@ -29,7 +29,7 @@ _LEAST_LENGTH = 64
 _LONG, _GROWTH = 4099, 16
 #: One that spans several tiles, and is still cheap enough to meet other changes.
 _WIDE = 523
-_MOST_LENGTHS, _MOST_PAIRED, _MOST_AXES = 6, 3, 8
+_MOST_LENGTHS, _MOST_PAIRED, _MOST_AXES, _MOST_HEADS = 6, 3, 8, 128
 
 
 def cropped(call: Call) -> Call | None:
@@ -77,6 +77,8 @@ def sizes(call: Call) -> Iterator[Variation]:
     if call.input.dim() > 1 and len(call.input) in lengths:
         yield Variation("size.empty", "no rows", partial(_empty, call))
     yield from _broadcasts(call)
+    for length in lengths if not isinstance(call.op, BuiltinOp) else ():
+        yield from _shared_by_groups(call, length)
 
 
 def _resized(call: Call, length: int, new: int) -> Call | None:
@@ -143,10 +145,27 @@ def _for_each_sample(call: Call, names: list[str], samples: int) -> Call | None:
     return varied(call, changed) if changed else None
 
 
+def _axes_of(call: Call, length: int) -> list[Axis]:
+    return [(name, dim) for name, t in call.tensors.items() for dim, own in enumerate(t.shape) if own == length]
+
+
+def _shared_by_groups(call: Call, length: int) -> Iterator[Variation]:
+    """A reference that takes half of a length, and no other share, was written for groups, as of heads."""
+    axes = _axes_of(call, length)
+    for size in range(1, len(axes)) if length % 2 == 0 and 4 <= length <= _MOST_HEADS and len(axes) <= 5 else ():
+        for chosen in combinations(axes[1:], size):
+            halved = {length: length // 2}
+            if resized(call, halved, chosen) and not resized(call, {length: length // 2 + 1}, chosen):
+                words = f"groups that share {' and '.join(f'axis {dim} of {name}' for name, dim in chosen)}"
+                key, make = "[{}:{}]".format(*axes[0]), partial(_apart, call, halved, chosen)
+                yield Variation(f"size.grouped{key}", words, make, pairing=Pairing.LEAD, factor=key)
+                return
+
+
 def shapes(call: Call) -> Iterator[Variation]:
     """Axes that are equal in the example, apart, in the smallest sets that the reference allows."""
     for length in sorted(resizable_lengths(call), reverse=True)[:_MOST_LENGTHS]:
-        axes = [(name, dim) for name, t in call.tensors.items() for dim, own in enumerate(t.shape) if own == length]
+        axes = _axes_of(call, length)
         lengths, taken = {length: length // 2 + 1 if length > 3 else length + 1}, set[Axis]()
         for size in range(1, len(axes) // 2 + 1) if len(axes) <= _MOST_AXES else ():
             for chosen in combinations(axes, size):

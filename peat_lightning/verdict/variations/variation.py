@@ -99,7 +99,7 @@ def accepted(call: Call) -> DryRun:
         raise CannotJudge(f"the reference raises {type(error).__name__} there") from error
 
 
-def if_possible(make: Callable[..., Made], *args: Any, **kwargs: Any) -> Made | None:
+def if_possible(make: Callable[..., Made | None], *args: Any, **kwargs: Any) -> Made | None:
     try:
         return make(*args, **kwargs)
     except CannotJudge:
