@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from zoo.interpreter import stand_in
 
 from memory import peak_memory
 from peat_lightning import check_model
@@ -116,8 +115,6 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if options.part == "liger" and options.device == "cpu":
-        stand_in()
     torch.manual_seed(0)
     rows = [{"dtype": d} | row for d in options.dtype for row in parts[options.part](options, getattr(torch, d))]
     show({options.part: pd.DataFrame(rows).astype({"blamed": str})}, as_json=options.json)

@@ -242,17 +242,15 @@ def test_a_waiver_that_would_pass_is_named_though_it_takes_more_draws():
     assert (verdict.status, "it would pass with allow='tf32'" in str(verdict)) == ("imprecise", True), verdict
 
 
-def test_a_verdict_names_the_kernel_and_doubts_the_interpreters_bfloat16(monkeypatch):
+def test_a_verdict_names_the_kernel_and_its_reference():
     def ref(x):
         return x.float().exp().to(x.dtype)
 
     def truncating(x):
         return truncated(x.float().exp(), 7).to(x.dtype)
 
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     verdict = check_kernel(truncating, reference=ref, args=[torch.randn(64, 64).bfloat16()], backward=False, vary=False)
     assert (verdict.op, str(verdict).splitlines()[0]) == ("ref", "IMPRECISE  truncating against ref bfloat16")
-    assert "Triton's interpreter" in str(verdict)
 
 
 def test_a_long_sum_that_a_matrix_unit_truncates_is_imprecise_at_worst():

@@ -22,8 +22,7 @@ def blocks(language):
 
 
 def python(*arguments, cwd):
-    """In a process of its own, since Triton reads the variable when it is first imported."""
-    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
 
 

@@ -3,13 +3,12 @@
 import importlib.metadata
 import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from command import peat
+from peat_lightning import check_kernel
+from peat_lightning.cli.user_code import load_function
 
 KERNELS = "peat_lightning.recipes.kernels"
 IN_TRITON = [
@@ -20,35 +19,20 @@ IN_TRITON = [
     ("liger:layer_norm", "layer_norm", "pass", None),
     ("liger:layer_norm_with_fixed_eps", "layer_norm", "fail", "another eps"),
 ]
-CHECK_ALL = """
-import sys
-from peat_lightning import check_kernel
-from peat_lightning.cli.user_code import load_function
-
-recording, device, *dtypes = sys.argv[1:]
-for source, op, status, words in {cases!r}:
-    for dtype in dtypes:
-        # In the interpreter, which is slow, a kernel meets only the family that its fault needs.
-        vary = device != "cpu" or {{"a sliced dO": "layout", "another eps": "option"}}.get(words, False)
-        kernel = load_function("{kernels}." + source)
-        verdict = check_kernel(kernel, recording, op=op, dtype=dtype, device=device, steps=6, vary=vary)
-        assert verdict.status == status and (words or "") in str(verdict), f"{{source}}: {{verdict}}"
-        print(source)
-"""
 
 
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-def test_triton_and_liger(every_op, device):
+@pytest.mark.parametrize(("source", "op", "status", "words"), IN_TRITON)
+def test_triton_and_liger(every_op, device, source, op, status, words):
     pytest.importorskip("liger_kernel")
-    # In a process of its own, since Triton reads the variable when it is first imported.
-    environment = os.environ | ({"TRITON_INTERPRET": "1"} if device == "cpu" else {})
-    dtypes = ["float16"] if device == "cpu" else ["float32", "float16", "bfloat16"]
-    command = [sys.executable, "-c", CHECK_ALL.format(cases=IN_TRITON, kernels=KERNELS), every_op, device, *dtypes]
-    ran = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr[-3000:]
-    assert len(ran.stdout.splitlines()) == len(IN_TRITON) * len(dtypes)
+    # In the interpreter, which is slow, a kernel meets only the family that its fault needs.
+    vary = device != "cpu" or {"a sliced dO": "layout", "another eps": "option"}.get(words, False)
+    for dtype in ["bfloat16"] if device == "cpu" else ["float32", "float16", "bfloat16"]:
+        kernel = load_function(f"{KERNELS}.{source}")
+        verdict = check_kernel(kernel, every_op, op=op, dtype=dtype, device=device, steps=6, vary=vary, seconds=300)
+        assert (verdict.status, (words or "") in str(verdict)) == (status, True), str(verdict)
 
 
 def exit_codes(recording, module, op, tmp_path, *flags):
@@ -92,25 +76,21 @@ def test_the_cuda_race(every_op, tmp_path):
     assert exit_codes(every_op, "cuda_gemm", "linear", tmp_path, "--device", "cuda") == (0, 1)
 
 
-FOUND_IN_LIGER = """
-from zoo.interpreter import stand_in
-stand_in()
-from real_kernels import verdict_on
-from zoo.real import REAL
-CASES = {"Liger cross-entropy": "layout", "Liger linear cross-entropy": "sequence", "fla recurrent HGRN": "sequence"}
-for name, family in CASES.items():
-    print(verdict_on(REAL[name], "float32", "cpu", vary=family))
-"""
-
-
 @pytest.mark.slow
-def test_kernels_that_others_wrote():
+@pytest.mark.parametrize(
+    ("name", "family", "words"),
+    [
+        ("Liger cross-entropy", "layout", "a transposed input"),
+        ("Liger linear cross-entropy", "sequence", "(grad of weight), with a frozen input"),
+        ("fla recurrent HGRN", "sequence", "PASS"),
+    ],
+)
+def test_kernels_that_others_wrote(name, family, words):
     """The two faults are Liger 0.8.7's."""
     pytest.importorskip("fla")
     if importlib.metadata.version("liger_kernel") != "0.8.7":
         pytest.skip("needs Liger 0.8.7")
-    benchmarks = Path(__file__).parents[1] / "benchmarks"
-    ran = subprocess.run([sys.executable, "-c", FOUND_IN_LIGER], cwd=benchmarks, capture_output=True, text=True)
-    titles = [line.split()[0] for line in ran.stdout.splitlines() if not line.startswith(" ")]
-    assert titles == ["FAIL", "FAIL", "PASS"], ran.stdout + ran.stderr[-3000:]
-    assert all(words in ran.stdout for words in ("a transposed input", "(grad of weight), with a frozen input"))
+    from real_kernels import verdict_on
+    from zoo.real import REAL
+
+    assert words in str(verdict_on(REAL[name], "bfloat16", "cpu", vary=family, seconds=300))

@@ -20,7 +20,8 @@ from peat_lightning.checks.model.summary import Ledger, summarise
 from peat_lightning.checks.model.visits import Visit, Watcher
 from peat_lightning.checks.options import Choices, parse_allowance
 from peat_lightning.checks.subjects import device_of
-from peat_lightning.interpreter.launches import Launches, launching
+from peat_lightning.interpreter.launches import Launches
+from peat_lightning.interpreter.running import launching
 from peat_lightning.ops.running import current_autocast
 from peat_lightning.support.flags import full_fp32, narrowing_flags
 from peat_lightning.support.messages import PeatError, one_line

@@ -1,7 +1,7 @@
 """A call with other lengths. What is equal in the example stays equal, and what has a structure keeps it."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ def with_length(call: Call, length: int, new: int) -> Call | None:
     offsets = {name for name, (meaning, _) in integers.partitions_in(call).items() if meaning is Meaning.OFFSETS}
     known = {own for name, tensor in call.tensors.items() if name not in offsets for own in tensor.shape}
     is_function, allowed = not isinstance(call.op, BuiltinOp), resizable_lengths(call)
-    near = {own: own - length + new for own in (length - 1, length + 1) if is_function and own in known and own > 1}
+    near = {own: own - length + new for own in _tied_to(length, known, call) if is_function}
     if any(own < 1 for own in near.values()):
         return None
     multiples = {own: own // length * new for own in allowed if own % length == 0 and length < own <= 8 * length}
@@ -108,6 +108,18 @@ def with_length(call: Call, length: int, new: int) -> Call | None:
     choices = [near, {}, *({own: multiples[own]} for own in multiples), multiples, *sums]
     distinct = (dict(items) for items in dict.fromkeys(tuple(choice.items()) for choice in choices))
     return next(filter(None, (resized(call, {length: new, **others}) for others in distinct)), None)
+
+
+def _tied_to(length: int, known: set[int], call: Call) -> Iterator[int]:
+    """Its neighbours, and theirs. A batch's length lies next to another by chance."""
+    shapes = [tensor.shape for tensor in call.tensors.values()]
+    batches = {shape[0] for shape in shapes if len(shape) > 1} - {own for shape in shapes for own in shape[1:]}
+    for step in (-1, 1):
+        own = length
+        while (own := own + step) in known and own > 1:
+            if (pair := {own, own - step}) & batches and any(pair <= {*shape} for shape in shapes):
+                break
+            yield own
 
 
 def divided(call: Call, names: Sequence[str], shares: Sequence[float]) -> Call | None:

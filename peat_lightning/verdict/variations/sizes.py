@@ -50,8 +50,14 @@ def _cropped_to(call: Call, most: int, spared: int | None = None, least: int = _
         halves = (max(length // 2 // step * step, 2) - step * lower for step in (16, 1) for lower in range(3))
         half = next((half for half in halves if 2 < half < length and half not in known and 4 * half > length), 2)
         smaller = with_length(call, length, half)
+        if smaller and _singles(smaller) > _singles(call):  # a length of 1 has lost its ties
+            smaller = None
         call, refused = smaller or call, refused if smaller else refused | {length}
     return call
+
+
+def _singles(call: Call) -> int:
+    return sum(tensor.shape.count(1) for tensor in call.tensors.values())
 
 
 def sizes(call: Call) -> Iterator[Variation]:
