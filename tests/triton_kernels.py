@@ -27,10 +27,9 @@ def _tanh(x, y, count, BUG: tl.constexpr, BLOCK: tl.constexpr):
     if BUG == "one block size":
         at = tl.program_id(0) * 16 + tl.arange(0, BLOCK)
     inside = at < count
+    values = tl.load(x + at, mask=inside)
     if BUG == "unmasked load":
         values = tl.load(x + at)
-    else:
-        values = tl.load(x + at, mask=inside)
     tl.store(y + at, libdevice.tanh(values.to(tl.float32)), mask=inside)
 
 

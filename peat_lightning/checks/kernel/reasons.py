@@ -22,6 +22,7 @@ _BREACHES = {
     "shared_buffer": "returns one buffer twice",
 }
 _HOW = {"crash": "crashes", "out_of_bounds": "leaves its tensors", "imprecise": "imprecise", "bias": "imprecise"}
+_HOW |= {"shape": "returns another shape", "dtype": "returns another dtype"}
 
 
 def reason_for(verdict: Verdict) -> str:

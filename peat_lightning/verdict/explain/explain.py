@@ -142,7 +142,8 @@ def _is_the_same_loss(varied: Measurement, given: Measurement) -> bool:
     """No worse than the given call, in its worst element and over all. Anything worse gets a diagnosis of its own."""
     if varied.excess is None or given.excess is None:
         return False
-    keeps_bits = varied.used <= SLIGHT or varied.excess.bits > max(given.excess.bits - 2, 2)
+    slack = 2 if varied.elements > 8 else 4  # a few elements have no others to average their roundings with
+    keeps_bits = varied.used <= SLIGHT or varied.excess.bits > max(given.excess.bits - slack, 2)
     return varied.used < 4 * max(given.used, 1) and keeps_bits
 
 
