@@ -27,3 +27,14 @@ LEAST_BITS, GROSS = 1, 2**14
 SLIGHT = 8
 #: Rounding that a reference does in Python, out of the tape's sight, is taken to leave at least so many bits.
 LEAST_BITS_IN_DOUBT = 3
+
+#: A training step's limit is MARGIN times the widest of so many runs with other roundings. It is a norm over a whole
+#: tensor, which few draws give well. `benchmarks/training_setups.py` prints how much of it each correct set-up uses.
+TRAINING_DRAWS = 3
+#: Before a difference stands, two more runs move everything this much further, in opposite ways. A smooth model then
+#: moves by some 80 steps of FP32. One that moves by more than KINK has a ReLU or a router on an edge, and may flip there.
+FURTHER, KINK = 16, 512
+#: An optimizer's own arithmetic may err by so many steps of the dtype, as a share of the update.
+OPTIMIZER_STEPS = 4
+#: No gradient is judged whose limit is this share of itself.
+BLIND_SHARE = 0.5

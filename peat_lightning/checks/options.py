@@ -40,7 +40,7 @@ def parse_dtype(name: str, dtype: Dtype) -> torch.dtype | None:
 
 
 def parse_allowance(allow: Choices, strict: bool = False) -> Allowance:
-    return Allowance(_parse_choices("allow", allow, WAIVERS), bool(strict))
+    return Allowance(parse_choices("allow", allow, WAIVERS), bool(strict))
 
 
 def parse_vary(vary: bool | Choices) -> tuple[str, ...]:
@@ -49,7 +49,7 @@ def parse_vary(vary: bool | Choices) -> tuple[str, ...]:
     names = [vary] if isinstance(vary, str) else vary
     is_listed = isinstance(names, list | tuple)
     ids = [name for name in names if is_id(name)] if is_listed else []
-    families = _parse_choices("vary", [name for name in names if name not in ids] if is_listed else vary, FAMILIES)
+    families = parse_choices("vary", [name for name in names if name not in ids] if is_listed else vary, FAMILIES)
     return (*ids, *families, *["launch"] * (bool(families) or not ids))
 
 
@@ -63,7 +63,7 @@ def parse_seconds(seconds: float) -> float:
     return seconds
 
 
-def _parse_choices(argument: str, given: Choices, known: Collection[str]) -> tuple[str, ...]:
+def parse_choices(argument: str, given: Choices, known: Collection[str]) -> tuple[str, ...]:
     if not isinstance(given, str | list | tuple | set | frozenset):
         example = next(iter(known))
         raise PeatError(f"{argument}={given!r} is not valid; give a name or a list of names, such as [{example!r}]")

@@ -34,14 +34,18 @@ def run_check(paths: list[str], request: Request, timeout: float | None) -> int:
     answer = _answer(request, timeout or 600)
     if answer is None:
         return 0  # under torchrun a failing rank would get the leader killed before it has reported
-    if request.as_json:
+    show(answer, as_json=request.as_json)
+    return EXIT_CODES[answer.status]
+
+
+def show(answer: Answer, *, as_json: bool) -> None:
+    if as_json:
         print(answer.text)
     else:
         title, *lines = answer.text.splitlines()
         console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         console.print(title, style=f"bold {_COLOURS[answer.status]}")
         console.print("\n".join(lines))
-    return EXIT_CODES[answer.status]
 
 
 def _answer(request: Request, timeout: float, *, is_one_of_many: bool = False) -> Any:

@@ -172,6 +172,27 @@ def check(
 
 
 @app.command()
+def check_training(
+    candidate: Annotated[str, Argument(metavar="COMMAND", help='A script with its flags: "train.py --accumulate 4".')],
+    reference: Annotated[str, Option(metavar="COMMAND", help="The plain run, on the same global batches.")],
+    processes: Annotated[int, Option(help="Run the first script in so many processes, as torchrun would.")] = 1,
+    steps: Annotated[int, Option(help="How many optimizer steps are judged.")] = 3,
+    allow: Annotated[list[str] | None, Option(help="A waiver: buffers, tf32, bf16 or fp16.")] = None,
+    timeout: Annotated[float, Option(help="The seconds with no pass after which a script counts as hung.")] = 600,
+    report: Report = None,
+    json: Json = False,
+) -> None:
+    """Judge whether a training script takes the same steps as the plain one. Neither needs an edit.
+
+    Exits 0 for pass, 1 for imprecise or fail, 3 for inconclusive, and 2 for an error.
+    """
+    from peat_lightning.cli.check_training import run_check_training
+
+    settings = {"processes": processes, "steps": steps, "allow": _listed(allow) or (), "timeout": timeout}
+    raise typer.Exit(run_check_training(candidate, reference, report, json, **settings))
+
+
+@app.command()
 def selftest(
     device: Annotated[str | None, Option(help="Default: the GPU, if any.")] = None, json: Json = False
 ) -> None:

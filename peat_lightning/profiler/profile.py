@@ -26,6 +26,12 @@ _TEXT = [name for name, dtype in COLUMNS.items() if dtype is object]
 _MOST_LOSSES = 500
 
 
+def blank_row(**known: Any) -> Row:
+    """For a result that has none of the paper's scores."""
+    blanks = {object: None, "int64": 0, "float64": float("nan"), "bool": False}
+    return {name: blanks[dtype] for name, dtype in COLUMNS.items()} | known
+
+
 def to_frame(rows: Iterable[Row]) -> pd.DataFrame:
     return unpack([pack(rows)])
 

@@ -51,7 +51,8 @@ def _parts(named: Mapping[str, Result]) -> Iterator[tuple[str, Part]]:
     profiles = {name: result.profile if isinstance(result, Verdict) else result for name, result in named.items()}
     for profile in profiles.values():
         require_columns(profile, COLUMNS)
-    if len(named) > 1 and (picture := side_by_side(profiles)):
+    scored = {name: profile for name, profile in profiles.items() if profile["error"].notna().any()}
+    if len(scored) > 1 and (picture := side_by_side(scored)):
         yield "", picture
     for name, result in named.items():
         if name != "":
@@ -65,7 +66,9 @@ def _verdict_parts(verdict: Verdict) -> Iterator[Part]:
     if verdict.findings:
         yield page.folded("Every finding", pd.DataFrame(map(vars, verdict.findings), dtype=object))
     yield from verdict_figures(verdict)
-    if len(verdict.profile) and not verdict.coverage.modules:  # the paper's tables are of layers over steps
+    if len(verdict.profile) and not (
+        verdict.coverage.modules or verdict.coverage.stages
+    ):  # the paper's tables are of layers over steps
         yield from _profile_parts(verdict.profile)
 
 

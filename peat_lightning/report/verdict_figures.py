@@ -10,14 +10,16 @@ from matplotlib.ticker import MaxNLocator
 from peat_lightning.report.drawing import Picture, grid, label, layer_axis, legend, log_scale, marker_size
 from peat_lightning.verdict.verdict import Verdict
 
-_MAX_MAPS = 4
+_MAX_MAPS, _MAX_STEPS, _MOST_USED = 4, 20, 1e12
 _SHOWN_DECADES = 2
 
 
 def verdict_figures(verdict: Verdict) -> Iterator[Picture]:
     if verdict._error_maps:
         yield _error_maps(verdict)
-    if verdict.profile["layer"].nunique() > 1:
+    if verdict.coverage.stages:
+        yield _limit_used(verdict)
+    elif verdict.profile["layer"].nunique() > 1:
         yield _budget_used(verdict)
 
 
@@ -55,3 +57,21 @@ def _budget_used(verdict: Verdict) -> Picture:
     return Picture(
         key, "Budget used along the model", "Each layer's worst element, in the order in which the layers ran.", figure
     )
+
+
+def _limit_used(verdict: Verdict) -> Picture:
+    """A panel for each step of a training set-up, and a colour for each stage."""
+    profile = verdict.profile.assign(used=lambda rows: rows["budget_used"].fillna(_MOST_USED).clip(1e-4, _MOST_USED))
+    tensors, steps = {name: index for index, name in enumerate(profile["layer"].unique())}, profile.groupby("step")
+    figure, axes = grid(min(len(steps), _MAX_STEPS), 1, 2.6)
+    for axis, (step, rows) in zip(axes.flat, steps, strict=False):
+        for colour, stage in enumerate(verdict.coverage.stages or ()):
+            own = rows[rows["output"] == stage]
+            style = {"color": f"C{colour}", "markersize": marker_size(len(tensors)), "label": stage}
+            axis.plot(own["layer"].map(tensors), own["used"], "o+xs"[colour], **style)
+        axis.axhline(1, color="black", linewidth=1, label="the limit")
+        axis.set(title=f"step {step}", yscale="log", ylabel="difference / limit", xticks=[])
+    layer_axis(axes[-1, 0], list(tensors))
+    legend(figure)
+    caption = "Each parameter and buffer, in the model's order. Those that are equal to the last bit lie at the bottom."
+    return Picture("limit_by_parameter", "Share of the limit along the model", caption, figure)

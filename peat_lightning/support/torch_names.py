@@ -261,3 +261,11 @@ def is_library_file(path: str) -> bool:
     is_installed = any(part.endswith("-packages") for part in Path(path).parts)
     is_standard = Path(path).is_relative_to(Path(inspect.__file__).parent) and not is_installed
     return is_standard or path.startswith("<frozen") or any(map(Path(path).is_relative_to, libraries))
+
+
+#: The function through which every clip by norm goes, under whichever name its caller imported it.
+CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)

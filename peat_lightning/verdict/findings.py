@@ -121,11 +121,16 @@ class Coverage:
     interpreted: bool = False
     #: Of a model, each changed module's class, in the order in which they finish. None for other checks.
     modules: dict[str, str] | None = field(default=None, hash=False)
+    #: Of a training set-up, the stages of a step that were judged. None for other checks.
+    stages: tuple[str, ...] | None = None
     #: In words: what was looked at, and what else a pass must say that it left out.
     scope: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
 
     def __str__(self) -> str:
+        if self.stages is not None:
+            tried = [f"also with {' and with '.join(self.variations)}"] * bool(self.variations)
+            return "; ".join([*self.scope, *tried, *[f"allowed: {', '.join(self.allowed)}"] * bool(self.allowed)])
         counts = f"{len(self.variations)} variations judged, {len(self.refused_variations)} refused"
         counts += f", {len(self.untried_variations)} not tried" if self.untried_variations else ""
         parts = [

@@ -22,9 +22,14 @@ def text_of(verdict: Any) -> str:
     first += f": {verdict.reason}" if verdict.reason else ""
     if status == "pass":
         share = f"{'at most ' * coverage.is_upper_bound}{coverage.budget_used:.0%}"
-        first += f": the worst element uses {share} of its rounding budget{_STRICTNESS[coverage.strict]}"
+        first += f": the worst {'tensor' if coverage.stages else 'element'} uses {share} of its rounding budget{_STRICTNESS[coverage.strict]}"
         first += f"; not judged: {', '.join(gaps)}" if (gaps := list(_gaps(findings, coverage))) else ""
-    lines = [*(_by_problem(findings, coverage) if coverage.modules is None else _by_module(findings, coverage.modules))]
+    if coverage.stages is not None:
+        lines = list(_by_cause(findings))
+    else:
+        lines = [
+            *(_by_problem(findings, coverage) if coverage.modules is None else _by_module(findings, coverage.modules))
+        ]
     lines += [f"it would pass with allow={list(waivers) if len(waivers) > 1 else waivers[0]!r}"] if waivers else []
     lines += [*verdict.hints, *_untried(coverage.untried_variations)]
     if coverage.never_run and status != "fail":
@@ -84,6 +89,12 @@ def _by_problem(findings: Sequence[Finding], coverage: Coverage) -> Iterator[str
         yield line + (f", with {_some(variations, ' or ')}" if variations else "")
         messages = [finding.message for finding in group if finding.variation_id == GIVEN and not layers]
         yield from (f"    {message}" for message in messages or [first.message])
+
+
+def _by_cause(findings: Sequence[Finding]) -> Iterator[str]:
+    """In a training set-up, one cause shows in many parameters."""
+    for first, *_ in grouped(findings, lambda finding: finding.message):
+        yield "note: " * (first.severity == NOTE) + f"step {first.step}: " * (first.step is not None) + first.message
 
 
 def _by_module(findings: Sequence[Finding], classes: Mapping[str, str]) -> Iterator[str]:

@@ -1,0 +1,249 @@
+"""The cause of a step's first difference, in the user's words, with its usual remedy."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from peat_lightning.checks.training.evidence import Evidence, Parting
+from peat_lightning.checks.training.judging import Judged, differing_settings, norm_of, total
+from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, Trace
+from peat_lightning.support.messages import listing
+
+_BY_TOKENS = (
+    "sum each micro-batch's loss, and divide by the count over the whole window and all ranks; in a Hugging Face "
+    "Trainer that is num_items_in_batch, which a compute_loss_func receives"
+)
+PACKING_REMEDY = "give position_ids and no attention_mask or cache, or a mask that keeps the documents apart"
+
+
+class Cause(NamedTuple):
+    kind: str
+    message: str
+    remedy: str = ""
+
+
+class Difference:
+    """The tensors of one stage of one step, of which some are over their limit."""
+
+    def __init__(self, judged: Sequence[Judged], reference: Trace, ranks: Sequence[Trace], evidence: Evidence) -> None:
+        self._all, self._reference, self._ranks, self._evidence = judged, reference, ranks, evidence
+        self.over = sorted((each for each in judged if each.is_over), key=lambda each: -each.used)
+        self._worst = worst = self.over[0]
+        self._trace = ranks[worst.rank]
+        self._ours, self._theirs = self._trace.steps[worst.step], reference.steps[worst.step]
+        self._size, self._apart = (total(getattr(each.found, own) for each in self.over) for own in ("size", "apart"))
+        along = sum(each.found.along for each in self.over)
+        #: The factor that brings the reference's tensors nearest, and the share of the difference that it leaves.
+        self._factor = 1 + along / self._size**2 if self._size else 1.0
+        explained = along / self._size / self._apart if self._size and self._apart else 0.0
+        self._rest = math.sqrt(max(1 - explained**2, 0.0))
+
+    def cause(self) -> Cause:
+        of_stage = {GRADIENT: self._of_gradient, READ: self._of_reading, BUFFER: self._of_buffer}
+        return next(self._of_any_stage(), None) or next(of_stage.get(self._worst.stage, self._of_update)())
+
+    def _subject(self, noun: str) -> str:
+        seen = [each for each in self._all if each.is_over or each.limit < each.found.size]
+        if len(self.over) == len(seen) > 1:
+            return f"every {noun}"
+        return f"the {noun} of {listing([each.name for each in self.over], most=3)}"
+
+    def _percent_off(self) -> str:
+        return f"{100 * self._apart / self._size:.3g}% off" if self._size else "not zero, as the reference's is"
+
+    def _is_a_factor(self) -> bool:
+        return self._rest * self._apart <= max(0.01 * self._apart, self._factor * total(j.limit for j in self.over))
+
+    def _of_any_stage(self) -> Iterator[Cause]:
+        worst, names = self._worst, [each.name for each in self.over]
+        if not math.isfinite(worst.found.apart):
+            yield Cause("nonfinite", f"{self._subject(worst.stage)} is NaN or infinite, and the reference's is not")
+        for name in (*self._reference.shapes,):
+            if (theirs := self._reference.ties.get(name)) != (ours := self._trace.ties.get(name)):
+                sides = ("reference", "candidate") if theirs else ("candidate", "reference")
+                if name in self._trace.shapes and {name, theirs, ours} & {*names}:
+                    message = f"the {sides[0]} ties {name!r} to {theirs or ours!r}, and the {sides[1]} does not"
+                    yield Cause("tie", message, "tie them again after the model is moved, loaded or sharded")
+        found = [trace.steps[worst.step].stages[worst.stage].get(worst.name) for trace in self._ranks]
+        is_reduced_later = worst.stage == GRADIENT and self._ranks_agree_later()
+        if len({own.digest for own in found if own}) > 1 and worst.stage != BUFFER and not is_reduced_later:
+            remedy = "call the DDP wrapper and not the module inside it, and leave no_sync before the last micro-batch"
+            message = f"the ranks disagree on {self._subject(worst.stage)}, so their models drift apart"
+            yield Cause("ranks_disagree", message, remedy if worst.stage == GRADIENT else "do the same on every rank")
+
+    def _ranks_agree_later(self) -> bool:
+        found = [trace.steps[self._worst.step].stages[READ].get(self._worst.name) for trace in self._ranks]
+        return all(found) and len({own.digest for own in found if own}) == 1
+
+    def _of_gradient(self) -> Iterator[Cause]:
+        ours, theirs, subject = self._ours, self._theirs, self._subject("gradient")
+        if lost := [each for each in self.over if each.found.is_zero]:
+            self.over, names = lost, listing([each.name for each in lost], most=3)
+            if all(each.name in self._trace.frozen for each in lost):
+                yield Cause("no_gradient", f"{names}: no gradient, since it is frozen here and not in the reference")
+            remedy = "look for a detach, a no_grad, or reentrant checkpointing of a block whose input needs no gradient"
+            yield Cause("no_gradient", f"{names}: no gradient, though the reference gives one", remedy)
+        if not self._size:
+            yield Cause("mismatch", f"{subject} is there, and the reference has none", "freeze the same parameters")
+        if ours.is_stale and not theirs.is_stale:
+            message = f"{subject} is {self._percent_off()}: the last step's gradients were never cleared"
+            yield Cause("stale_gradient", message, "call zero_grad after each optimizer step")
+        if ours.clips > max(theirs.clips, 1) and ours.backwards > 1:
+            message = f"{subject} is {self._percent_off()}: it is clipped after each micro-batch"
+            yield Cause("clipping", message, "clip once, after the last backward pass of the window")
+        if ours.is_cleared and not theirs.is_cleared:
+            message = (
+                f"{subject} is {self._percent_off()}: it is cleared between micro-batches, so only the last counts"
+            )
+            yield Cause("lost_gradient", message, "call zero_grad once for each optimizer step")
+        if self._is_a_factor():
+            yield self._factor_cause(f"{self._factor:.3f}" if self._factor > 0.05 else f"{self._factor:.3g}", 0.005)
+        yield from self._of_the_passes(f"{subject} is {self._percent_off()}")
+
+    def _of_the_passes(self, start: str) -> Iterator[Cause]:
+        ours, theirs, head = self._ours, self._theirs, self._evidence.head()
+        is_split = ours.backwards * len(self._ranks) != theirs.backwards
+        if head.parting in (Parting.FORWARD, Parting.UNKNOWN):
+            if self._trace.has_batch_norm and is_split:
+                message = f"{start}: BatchNorm takes its statistics from each micro-batch, so it really does depend on "
+                remedy = "across ranks use SyncBatchNorm; under accumulation, put it in eval mode or use GroupNorm"
+                yield Cause("depends_on_split", f"{message}how the batch is split", remedy)
+            if ours.is_packed or ours.rows * len(self._ranks) < theirs.rows:
+                mask = ", since an attention_mask turns packing off" if ours.is_packed and ours.has_mask else ""
+                message = f"{start}: packed documents probably attend to each other{mask}"
+                yield Cause("samples_interact", message, PACKING_REMEDY)
+        if (
+            abs(math.log(abs(self._factor) or 1)) > math.log(1.3)
+            and self._rest < 0.7
+            and head.parting is not Parting.LOSS
+        ):
+            cause = self._factor_cause(f"about {self._factor:.2g}", 0.25)
+            if head.parting is Parting.WEIGHTS:
+                yield cause._replace(message=f"{cause.message}; the loss is also a mean of means", remedy=_BY_TOKENS)
+            yield from [cause] * (head.parting is not Parting.FORWARD)
+        if head.parting is Parting.WEIGHTS:
+            weights = ", ".join(f"{own / len(self._ranks):.3g}" for own in head.weights[:8])
+            message = f"{start}: the loss is probably a mean of means. Micro-batches with "
+            message += f"{', '.join(map(str, head.counts[:8]))} labels count {weights} times as much as they should"
+            yield Cause("mean_of_means", message, _BY_TOKENS)
+        if head.parting is Parting.LOSS and is_split:
+            message = (
+                f"{start}: the model's outputs are the same, and the loss is not. A contrastive loss, or any that "
+            )
+            message += "compares samples, really does depend on how the batch is split"
+            yield Cause("depends_on_split", message, "gather the outputs of the whole batch before the loss")
+        if head.parting is Parting.FORWARD and is_split:
+            message = f"{start}: the forward pass gives other outputs, so samples probably influence each other"
+            yield Cause("samples_interact", message, "look for statistics over the batch, and for unmasked padding")
+        yield Cause("mismatch", start + _WHERE[head.parting], _LOOK[head.parting])
+
+    def _factor_cause(self, printed: str, within: float) -> Cause:
+        count, ranks, scale = self._ours.backwards / max(self._theirs.backwards, 1), len(self._ranks), self._ours.scale
+        full = max(step.backwards for step in self._trace.steps)
+        known = [
+            (
+                self._ours.backwards / full,
+                f"a short window of {self._ours.backwards} that is divided by {full}",
+                "divide by the micro-batches that the window really has",
+            ),
+            (
+                count,
+                "your accumulation count",
+                "divide each micro-batch's loss by that count; in a Hugging Face Trainer, set trainer.model_accepts_loss_kwargs = False",
+            ),
+            (ranks, "the number of ranks", "average the gradients over the ranks, and do not sum them"),
+            (count * ranks, "your accumulation count times the number of ranks", "divide the loss by both"),
+            (scale, "the loss scale", "call scaler.unscale_(optimizer) before you clip, and step through the scaler"),
+            (1 / count, "one over your accumulation count", "the loss is divided twice; most trainers do it for you"),
+            (
+                1 / ranks,
+                "one over the number of ranks",
+                "DDP and FSDP average already, so do not divide by the ranks again",
+            ),
+            (1 / scale, "one over the loss scale", "unscale once, and only what was scaled"),
+            (self._ours.rows / count, "the size of a micro-batch", "take the loss's mean, and not its sum"),
+        ]
+        fits = [
+            own
+            for own in known
+            if own[0] != 1 and math.isclose(self._factor, own[0], rel_tol=max(within, 4 * self._worst.found.step))
+        ]
+        start = f"{self._subject(self._worst.stage)} is {printed} times the reference's"
+        if not fits:
+            return Cause("factor", start, "see what each side divides its loss by")
+        others = "".join(
+            f", and also {words}" for _, words, _ in fits[1:2] if fits[0][0] == fits[1][0] and "size" not in words
+        )
+        return Cause("factor", f"{start}, which is {fits[0][1]}{others}", fits[0][2])
+
+    def _of_reading(self) -> Iterator[Cause]:
+        before, after = (norm_of(self._theirs, stage) for stage in (GRADIENT, READ))
+        if (
+            self._is_a_factor()
+            and math.isclose(self._factor * after / (before or 1), self._ours.scale, rel_tol=0.01)
+            and self._ours.scale != 1
+        ):
+            yield self._factor_cause(f"{self._factor:.6g}", 0.01)
+        start = "the gradients are right after the backward pass, and differ when the optimizer reads them"
+        if self._is_a_factor():
+            message = f"{start}: their norm of {before:.4g} becomes {self._factor * after:.4g}, and {after:.4g} in the "
+            yield Cause("clipping", f"{message}reference, so the clipping differs", "clip both to the same global norm")
+        message = f"{start}: {self._subject('gradient')} is {self._percent_off()}, as from another kind of clipping"
+        yield Cause("clipping", message, "clip all parameters together, by the norm over all shards")
+
+    def _of_update(self) -> Iterator[Cause]:
+        worst, subject = self._worst, self._subject("update")
+        if idle := [each for each in self.over if each.name not in self._ours.settings and each.found.is_zero]:
+            self.over, names = idle, listing([each.name for each in idle], most=3)
+            if any(each.name in self._trace.optimized for each in idle):
+                yield Cause("no_update", f"{names}: never updated, since its optimizer took no step")
+            remedy = "build the optimizer after the model is complete, moved and sharded, from all its parameters"
+            yield Cause("no_update", f"{names}: never updated, since it is none of the optimizer's parameters", remedy)
+        differing, start = (
+            differing_settings(self._ours, self._theirs, worst.name),
+            f"the gradients are right, and {subject} is not",
+        )
+        said = {
+            key: f"{_shown(ours)} here and {_shown(theirs)} in the reference"
+            for key, (ours, theirs) in differing.items()
+        }
+        if "lr" in said and worst.step:
+            remedy = "step the scheduler once for each optimizer step, and save its state with a checkpoint"
+            yield Cause("schedule", f"{start}: the schedule's learning rate is {said['lr']}", remedy)
+        if "lr" in said:
+            yield Cause("learning_rate", f"{start}: the learning rate is {said['lr']}")
+        if "weight_decay" in said:
+            remedy = "mind the defaults: AdamW decays by 0.01, and Hugging Face's Trainer spares biases and norms"
+            yield Cause("weight_decay", f"{start}: the weight decay is {said['weight_decay']}", remedy)
+        if differing.pop("has_state", None) == (False, True):
+            remedy = "save and load the optimizer's state_dict, and do not build a new optimizer in mid-run"
+            yield Cause("optimizer_state", f"{start}: the optimizer has lost its state", remedy)
+        if differing:
+            yield Cause("optimizer", f"{start}: " + "; ".join(f"its {key} is {said[key]}" for key in differing))
+        size = f"{self._factor:.4g} times the reference's" if self._is_a_factor() else self._percent_off()
+        resumed = (
+            "the checkpoint's weights or its optimizer state were not all restored" if self._trace.is_resumed else ""
+        )
+        remedy = resumed or "look at the optimizer's state, and at whatever else changes the weights"
+        yield Cause("mismatch", f"the gradients are right, and {subject} is {size}", remedy)
+
+    def _of_buffer(self) -> Iterator[Cause]:
+        message = f"the weights are right, and the buffer {listing([each.name for each in self.over], most=3)} differs"
+        remedy = "checkpointing updates BatchNorm's statistics twice, and each rank or micro-batch updates its own"
+        yield Cause("buffer", message, remedy if self._trace.has_batch_norm else "")
+
+
+def _shown(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+_WHERE = {
+    Parting.FORWARD: ": the forward pass already gives other outputs",
+    Parting.LOSS: ": the model's outputs are the same, and the loss or its labels are not",
+    Parting.BACKWARD: ": the model's outputs and the loss agree, so the backward pass differs",
+    Parting.UNKNOWN: "",
+}
+_LOOK = dict.fromkeys(Parting, "") | {
+    Parting.FORWARD: "see that both sides are in train mode and mask alike; check_model finds the first module that differs",
+    Parting.BACKWARD: "look for a hook, a term of the loss that one side lacks, or a recomputation that differs",
+}

@@ -1,0 +1,90 @@
+"""What the sketches of a step say: whether the sides saw the same samples, and where their passes part."""
+
+from collections import Counter
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from peat_lightning.checks.training.trace import Plan, Trace, load_tensor
+from peat_lightning.checks.training.watching.samples import HEAD, PLACES
+from peat_lightning.checks.training.watching.shaking import step_of
+from peat_lightning.support.selection import spread
+
+_MOST_QUERIES = 512
+
+
+class Parting(Enum):
+    #: The last layer's rows differ; they are the same, and each micro-batch has a weight of its own; each row has;
+    #: their gradients are the same too, but for one factor; or those rows were not seen.
+    FORWARD, WEIGHTS, LOSS, BACKWARD, UNKNOWN = auto(), auto(), auto(), auto(), auto()
+
+
+class Head(NamedTuple):
+    parting: Parting
+    #: For each micro-batch of each rank: the rows with a gradient, and their weight against the reference's.
+    counts: list[int] = []
+    weights: list[float] = []
+
+
+class Evidence:
+    def __init__(self, plan: Plan, reference: Trace, ranks: Sequence[Trace], step: int) -> None:
+        self._plan, self._ranks, self._step = plan, ranks, step
+        self._rounding = max(step_of(trace.precision) for trace in (reference, *ranks))
+
+    def _parts(self, place: str) -> tuple[Tensor | None, list[Tensor]]:
+        ours = (load_tensor(self._plan.path(trace.rank, self._step, place)) for trace in self._ranks)
+        return load_tensor(self._plan.reference.path(0, self._step, place)), [own for own in ours if own is not None]
+
+    def saw_other_samples(self) -> bool:
+        """Ranks that split a layer, and not the batch, all see the same rows."""
+        answers = []
+        for theirs, ours in map(self._parts, PLACES):
+            if theirs is not None and ours and all(own.dtype == theirs.dtype for own in ours):
+                answers.append(any(self._are_alike(torch.cat(own), theirs) for own in (ours, _distinct(ours))))
+        return bool(answers) and not any(answers)
+
+    def ranks_saw_the_same(self) -> bool:
+        return any(len(ours) > 1 and len(_distinct(ours)) == 1 for _, ours in map(self._parts, PLACES))
+
+    def _are_alike(self, ours: Tensor, theirs: Tensor) -> bool:
+        if not ours.is_floating_point():  # padding and packing change the counts of one or two tokens
+            own, other = Counter(ours.tolist()), Counter(theirs.tolist())
+            return len((own - other) + (other - own)) <= (2 if len(other) > 16 else 1)
+        if len(ours) != len(theirs) or not len(ours):
+            return len(ours) == len(theirs)
+        apart = (ours.sort().values - theirs.sort().values).abs().max()
+        return bool(apart <= max(1e-4, 2 * self._rounding) * theirs.square().mean().sqrt())
+
+    def counts(self) -> list[int]:
+        return [
+            count
+            for own in _distinct(self._parts(HEAD)[1])
+            for count in own[:, 0].unique(return_counts=True)[1].tolist()
+        ]
+
+    def head(self) -> Head:
+        theirs, ours = self._parts(HEAD)
+        batches = [own[own[:, 0] == index] for own in ours for index in own[:, 0].unique()]
+        if theirs is None or not len(theirs) or not batches:
+            return Head(Parting.UNKNOWN)
+        most = max(_MOST_QUERIES // len(batches), 8)
+        near, size, ratios = [], theirs[:, 2:].std(0, correction=0).norm(), []
+        for rows in (own[spread(list(range(len(own))), most)] for own in batches):
+            nearest = torch.cdist(rows[:, 2:], theirs[:, 2:], compute_mode="donot_use_mm_for_euclid_dist").min(1)
+            near.append(nearest.values <= max(1e-3, 8 * self._rounding) * size)
+            ratios.append(rows[:, 1] / theirs[nearest.indices, 1])
+        if torch.cat(near).float().mean() < 0.8:
+            return Head(Parting.FORWARD)
+        weights, close = [float(own.median()) for own in ratios], max(1e-3, 4 * self._rounding)
+        deviations = torch.cat([own / weight - 1 for own, weight in zip(ratios, weights, strict=True)]).abs()
+        if (deviations > close).float().mean() > 0.3:
+            return Head(Parting.LOSS)
+        is_even = max(weights) <= (1 + close) * min(weights)
+        return Head(Parting.BACKWARD if is_even else Parting.WEIGHTS, list(map(len, batches)), weights)
+
+
+def _distinct(parts: list[Tensor]) -> list[Tensor]:
+    return [own for index, own in enumerate(parts) if not any(torch.equal(own, other) for other in parts[:index])]

@@ -1,0 +1,154 @@
+"""Holds each tensor of each step to its limit. It reads traces, and runs nothing."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from peat_lightning.budgets.thresholds import BLIND_SHARE, FURTHER, KINK, MARGIN, OPTIMIZER_STEPS
+from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, STAGES, UPDATE, Distance, Step, Trace
+
+
+class Judged(NamedTuple):
+    step: int
+    stage: str
+    name: str
+    #: The rank that is furthest off.
+    rank: int
+    found: Distance
+    limit: float
+    #: Whether it is wrong in a way that needs no limit, as a parameter that no optimizer holds is.
+    is_plainly_wrong: bool = False
+
+    @property
+    def used(self) -> float:
+        return self.found.apart / self.limit if self.limit else math.inf if self.found.apart else 0.0
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_plainly_wrong or not self.used <= 1
+
+
+class Spread(NamedTuple):
+    """Runs of the reference with other roundings."""
+
+    draws: Sequence[Trace]
+    #: Those that were moved further, to find kinks.
+    further: Sequence[Trace] = ()
+
+    def limit(self, step: int, stage: str, name: str, found: Distance) -> float:
+        rounding = found.step / 2 * found.rounded
+        if stage == UPDATE:  # it was made from the reference's own gradient and weights
+            return MARGIN * (rounding + OPTIMIZER_STEPS * found.step * found.size)
+        near, far = (_widest(traces, step, stage, name) for traces in self)
+        far = 2 * far if far > KINK * found.step * found.size else MARGIN * far / FURTHER
+        return max(MARGIN * max(near, rounding), far)
+
+
+def _widest(traces: Sequence[Trace], step: int, stage: str, name: str) -> float:
+    found = (trace.steps[step].stages[stage].get(name) for trace in traces if step < len(trace.steps))
+    return max((own.apart for own in found if own and math.isfinite(own.apart)), default=0.0)
+
+
+def judge(reference: Trace, ranks: Sequence[Trace], spread: Spread) -> list[Judged]:
+    """In the order of steps, of stages and of the model."""
+    judged = []
+    for index, theirs in enumerate(reference.steps[: min(len(trace.steps) for trace in ranks)]):
+        for stage in STAGES:
+            for name in (name for name in (*reference.shapes, *reference.buffers)):
+                own = [each for trace in ranks for each in _on_rank(trace, reference, index, stage, name, spread)]
+                judged += [max(own, key=lambda each: (each.is_over, each.used))] if own else []
+        if _is_only_normalised(reference, index, theirs, judged):
+            judged = [
+                each for each in judged if (each.step, each.stage) != (index, GRADIENT) or not _was_read(each, ranks)
+            ]
+    return judged
+
+
+def _was_read(each: Judged, ranks: Sequence[Trace]) -> bool:
+    return each.name in ranks[each.rank].steps[each.step].stages[READ]
+
+
+def _on_rank(trace: Trace, reference: Trace, index: int, stage: str, name: str, spread: Spread) -> Iterator[Judged]:
+    ours, theirs, their_name = trace.steps[index], reference.steps[index], reference.ties.get(name, name)
+    if (found := ours.stages[stage].get(name)) is None:
+        return
+    is_idle = name not in ours.settings and their_name in theirs.settings and found.is_zero
+    if stage == UPDATE and (name in ours.unforced or their_name in theirs.unforced) and not is_idle and found.size:
+        return
+    limit = spread.limit(index, stage, their_name, found)
+    if stage == UPDATE:
+        is_wrong = is_idle or bool(hidden_setting(ours, theirs, name, found, limit))
+    else:
+        is_wrong = stage == GRADIENT and found.size > 0 and name not in ours.with_gradient
+    yield Judged(index, stage, name, trace.rank, found, limit, is_wrong)
+
+
+def differing_settings(ours: Step, theirs: Step, name: str) -> dict[str, tuple[object, object]]:
+    own, other = ours.settings.get(name, {}), theirs.settings.get(name, {})
+    return {key: (own[key], other[key]) for key in own if key in other and not _is_close(own[key], other[key])}
+
+
+def _is_close(first: object, second: object) -> bool:
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-5)
+    return first == second
+
+
+def hidden_setting(ours: Step, theirs: Step, name: str, found: Distance, limit: float) -> str | None:
+    """Another rate or decay in the same optimizer, whose effect in one step lies below the weights' rounding."""
+    differing = differing_settings(ours, theirs, name)
+    if "optimizer" in differing or name not in theirs.with_gradient:
+        return None
+    rate = theirs.settings.get(name, {}).get("lr") or 0.0
+    rates, decays = (differing.get(key, (0.0, 0.0)) for key in ("lr", "weight_decay"))
+    effects = {
+        "lr": abs(rates[0] - rates[1]) / rate * found.size if rate else 0.0,  # type: ignore[operator]
+        "weight_decay": abs(decays[0] - decays[1]) * rate * found.rounded,  # type: ignore[operator]
+    }
+    return next((key for key, effect in effects.items() if key in differing and effect <= 2 * limit and rate), None)
+
+
+def total(values: Iterator[float]) -> float:
+    return math.hypot(*values)
+
+
+def norm_of(step: Step, stage: str) -> float:
+    return total(found.size for name, found in step.stages[stage].items() if name in step.stages[READ])
+
+
+def _is_only_normalised(reference: Trace, index: int, theirs: Step, judged: Sequence[Judged]) -> bool:
+    """A loop may sum, and only divide or all-reduce after its backward passes. Unless a clip hid it, that is right."""
+    own = [each for each in judged if each.step == index]
+    differs = {stage: any(each.is_over for each in own if each.stage == stage) for stage in (GRADIENT, READ)}
+    return differs[GRADIENT] and not differs[READ] and not _has_clipped(reference, theirs)
+
+
+def _has_clipped(reference: Trace, step: Step) -> bool:
+    """By hand too. That leaves a round norm or the same one each time, or changes the tensors by unequal factors."""
+    before, after = norm_of(step, GRADIENT), norm_of(step, READ)
+    gradients, read = step.stages[GRADIENT], step.stages[READ]
+    close = max([1e-4, *(4 * found.step for found in read.values())])
+    if math.isclose(before, after, rel_tol=close):
+        return False
+    factors = [found.size / gradients[name].size for name, found in read.items() if name in gradients and found.size]
+    others = [norm_of(other, READ) for other in reference.steps if other is not step]
+    is_fixed = any(math.isclose(after, own, rel_tol=close) for own in (float(f"{after:.2g}"), *others))
+    return bool(step.clips) or is_fixed or not math.isclose(min(factors), max(factors), rel_tol=close)
+
+
+def blind_share(judged: Sequence[Judged], stage: str) -> float:
+    """The limit of all of a stage's tensors together, as a share of them, in the step where that is least."""
+    steps = [[each for each in judged if (each.step, each.stage) == (step, stage)] for step in {j.step for j in judged}]
+    pairs = ((total(each.limit for each in own), total(each.found.size for each in own)) for own in steps)
+    return min((limit / size for limit, size in pairs if size), default=math.inf)
+
+
+def is_blind(judged: Sequence[Judged]) -> bool:
+    return min(blind_share(judged, GRADIENT), blind_share(judged, READ)) >= BLIND_SHARE
+
+
+def first_difference(judged: Sequence[Judged], allow: Sequence[str] = ()) -> list[Judged]:
+    """All the tensors of the first step and stage in which one is over its limit."""
+    over = (each for each in judged if each.is_over and not (each.stage == BUFFER and "buffers" in allow))
+    first = next(over, None)
+    return [each for each in judged if first and (each.step, each.stage) == (first.step, first.stage)]

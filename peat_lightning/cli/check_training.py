@@ -1,0 +1,77 @@
+"""`peat check-training`: each side is an unedited script, and each run of it has a process of its own."""
+
+import json
+import runpy
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from peat_lightning.checks.training.check import checked_settings, compare
+from peat_lightning.checks.training.trace import Plan, Trace, save_trace
+from peat_lightning.checks.training.watching.side import Side, run_side
+from peat_lightning.cli.check import EXIT_CODES, show
+from peat_lightning.cli.outputs import Outputs
+from peat_lightning.cli.request import Answer
+from peat_lightning.cli.supervisor import Tell, supervise
+from peat_lightning.support.messages import PeatError
+from peat_lightning.verdict.findings import Finding, Label
+
+#: By a word in a script, what is imported once for all its runs.
+_SLOW_IMPORTS = {"torch": "torch._dynamo", "transformers": "transformers.trainer", "lightning": "lightning.pytorch"}
+
+
+class Script(NamedTuple):
+    words: list[str]
+    is_module: bool
+
+    @classmethod
+    def of(cls, command: str) -> "Script":
+        try:
+            words = shlex.split(command)
+        except ValueError as error:
+            raise PeatError(f"{command!r} is no command ({error}); quote it as a shell would") from None
+        words = words[bool(words) and Path(words[0]).name.startswith("python") and not words[0].endswith(".py") :]
+        if words[:1] == ["-m"] and words[1:]:
+            return cls(words[1:], is_module=True)
+        if words and words[0] in ("torchrun", "accelerate", "deepspeed"):
+            raise PeatError(f"leave {words[0]!r} out of the command; --processes launches the script")
+        if not words or not Path(words[0]).is_file():
+            raise PeatError(
+                f"{(words or [''])[0]!r} is no file; give a script and its flags, such as 'train.py --batch 8'"
+            )
+        return cls(words, is_module=False)
+
+    def slow_imports(self) -> list[str]:
+        text = b"torch" if self.is_module else Path(self.words[0]).read_bytes()
+        return [module for word, module in _SLOW_IMPORTS.items() if word.encode() in text]
+
+    def __call__(self) -> None:
+        sys.argv = list(self.words)
+        sys.path.insert(0, str(Path.cwd() if self.is_module else Path(self.words[0]).resolve().parent))
+        (runpy.run_module if self.is_module else runpy.run_path)(self.words[0], run_name="__main__")  # type: ignore[operator]
+
+
+def run_check_training(candidate: str, reference: str, report: Path | None, as_json: bool, **given: Any) -> int:
+    scripts, settings = (Script.of(candidate), Script.of(reference)), checked_settings(**given)
+    (outputs := Outputs(None, report, None, as_json)).check()
+    shared = [__name__, *(module for script in scripts for module in script.slow_imports())]
+    runner = partial(_in_a_process, shared, settings[-1])
+    verdict = compare(f"{candidate!r} against {reference!r}", *scripts, *settings, runner)
+    if report:
+        outputs.save(verdict.profile, verdict)
+    document = json.dumps(verdict.to_dict() | outputs.files, indent=2, default=str)
+    show(Answer(verdict.status, document if as_json else "\n".join([str(verdict), *outputs.lines()])), as_json=as_json)
+    return EXIT_CODES[verdict.status]
+
+
+def _in_a_process(shared: list[str], timeout: float, side: Side, plan: Plan) -> None:
+    if isinstance(ended := supervise(partial(_job, side, plan), timeout, shared), Finding):
+        save_trace(Trace(failure=ended.message), plan)
+
+
+def _job(side: Side, plan: Plan, tell: Tell) -> None:
+    beat = partial(tell, Label().finding("crash", "fail", "stopped"))
+    beat()
+    run_side(side, plan, on_progress=beat)
