@@ -32,7 +32,7 @@ LEAST_BITS_IN_DOUBT = 3
 #: tensor, which few draws give well. `benchmarks/training_setups.py` prints how much of it each correct set-up uses.
 TRAINING_DRAWS = 3
 #: Before a difference stands, two more runs move everything this much further, in opposite ways. A smooth model then
-#: moves by some 80 steps of FP32. One that moves by more than KINK has a ReLU or a router on an edge, and may flip there.
+#: moves by some 80 steps of FP32. One that moves by more than KINK has a ReLU or a router on an edge, which may flip.
 FURTHER, KINK = 16, 512
 #: An optimizer's own arithmetic may err by so many steps of the dtype, as a share of the update.
 OPTIMIZER_STEPS = 4

@@ -4,9 +4,10 @@ import json
 import runpy
 import shlex
 import sys
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from peat_lightning.checks.training.check import checked_settings, compare
 from peat_lightning.checks.training.trace import Plan, Trace, save_trace
@@ -22,7 +23,8 @@ from peat_lightning.verdict.findings import Finding, Label
 _SLOW_IMPORTS = {"torch": "torch._dynamo", "transformers": "transformers.trainer", "lightning": "lightning.pytorch"}
 
 
-class Script(NamedTuple):
+@dataclass(frozen=True)
+class Script:
     words: list[str]
     is_module: bool
 
@@ -50,7 +52,7 @@ class Script(NamedTuple):
     def __call__(self) -> None:
         sys.argv = list(self.words)
         sys.path.insert(0, str(Path.cwd() if self.is_module else Path(self.words[0]).resolve().parent))
-        (runpy.run_module if self.is_module else runpy.run_path)(self.words[0], run_name="__main__")  # type: ignore[operator]
+        (runpy.run_module if self.is_module else runpy.run_path)(self.words[0], run_name="__main__")
 
 
 def run_check_training(candidate: str, reference: str, report: Path | None, as_json: bool, **given: Any) -> int:
@@ -58,7 +60,7 @@ def run_check_training(candidate: str, reference: str, report: Path | None, as_j
     (outputs := Outputs(None, report, None, as_json)).check()
     shared = [__name__, *(module for script in scripts for module in script.slow_imports())]
     runner = partial(_in_a_process, shared, settings[-1])
-    verdict = compare(f"{candidate!r} against {reference!r}", *scripts, *settings, runner)
+    verdict = compare(f"{candidate!r} against {reference!r}", scripts[0], scripts[1], *settings, runner)
     if report:
         outputs.save(verdict.profile, verdict)
     document = json.dumps(verdict.to_dict() | outputs.files, indent=2, default=str)

@@ -72,7 +72,9 @@ def breach_for(error: BaseException, phase: str, on: torch.device, label: Label,
         return Breach("untried", phase, None, OUT_OF_TIME if isinstance(error, OutOfTime) else str(error))
     cause = error if isinstance(error, Rejected) else _root_cause(error)
     # The caller does not choose dO, so a backward pass cannot refuse what its forward pass took.
-    if isinstance(error, torch.OutOfMemoryError) or (phase == "fwd" and _is_deliberate(cause, again)):
+    # But Triton's compiler refuses a size, whatever dO is, and does so at the first step.
+    is_unfit = isinstance(error, torch.OutOfMemoryError | Rejected) or type(error).__name__ == "CompilationError"
+    if is_unfit or (phase == "fwd" and _is_deliberate(cause, again)):
         return Breach("refusal", phase, None, f"it raised{where} on {subject}: {text}")
     own = [frame for frame in _frames(cause) if not is_library_file(frame.filename)]
     line = f" (at {own[-1].filename}:{own[-1].lineno})" if own and not own[-1].filename.startswith(_HOME) else ""

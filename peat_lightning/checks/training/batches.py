@@ -67,7 +67,7 @@ def _in_one_piece(parts: list[Batch], samples: list[list[Any]], collate: Any, tr
     if repeats:
         return collate(copy.deepcopy([sample for own in samples for sample in own]))
     padding = getattr(getattr(trainer.model, "config", None), "pad_token_id", None) or 0
-    joined = {}
+    joined: dict[str, Any] = {}
     for name, first in parts[0].items():
         values, fill = [part[name] for part in parts], IGNORED if "label" in name else padding * ("input_ids" in name)
         if isinstance(first, Tensor) and first.dim():

@@ -7,11 +7,16 @@ from typing import NamedTuple
 from peat_lightning.checks.training.evidence import Evidence, Parting
 from peat_lightning.checks.training.judging import Judged, differing_settings, norm_of, total
 from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, Trace
+from peat_lightning.checks.training.watching.shaking import step_of
 from peat_lightning.support.messages import listing
 
 _BY_TOKENS = (
     "sum each micro-batch's loss, and divide by the count over the whole window and all ranks; in a Hugging Face "
     "Trainer that is num_items_in_batch, which a compute_loss_func receives"
+)
+_BY_THE_COUNT = (
+    "divide each micro-batch's loss by that count; a Hugging Face Trainer does so if you set "
+    "trainer.model_accepts_loss_kwargs = False, and a compute_loss_func that divides by num_items_in_batch is exact"
 )
 PACKING_REMEDY = "give position_ids and no attention_mask or cache, or a mask that keeps the documents apart"
 
@@ -31,6 +36,7 @@ class Difference:
         self._worst = worst = self.over[0]
         self._trace = ranks[worst.rank]
         self._ours, self._theirs = self._trace.steps[worst.step], reference.steps[worst.step]
+        self._is_split = self._ours.backwards * len(ranks) != self._theirs.backwards
         self._size, self._apart = (total(getattr(each.found, own) for each in self.over) for own in ("size", "apart"))
         along = sum(each.found.along for each in self.over)
         #: The factor that brings the reference's tensors nearest, and the share of the difference that it leaves.
@@ -102,12 +108,8 @@ class Difference:
 
     def _of_the_passes(self, start: str) -> Iterator[Cause]:
         ours, theirs, head = self._ours, self._theirs, self._evidence.head()
-        is_split = ours.backwards * len(self._ranks) != theirs.backwards
         if head.parting in (Parting.FORWARD, Parting.UNKNOWN):
-            if self._trace.has_batch_norm and is_split:
-                message = f"{start}: BatchNorm takes its statistics from each micro-batch, so it really does depend on "
-                remedy = "across ranks use SyncBatchNorm; under accumulation, put it in eval mode or use GroupNorm"
-                yield Cause("depends_on_split", f"{message}how the batch is split", remedy)
+            yield from self._of_batch_norm(start)
             if ours.is_packed or ours.rows * len(self._ranks) < theirs.rows:
                 mask = ", since an attention_mask turns packing off" if ours.is_packed and ours.has_mask else ""
                 message = f"{start}: packed documents probably attend to each other{mask}"
@@ -126,15 +128,22 @@ class Difference:
             message = f"{start}: the loss is probably a mean of means. Micro-batches with "
             message += f"{', '.join(map(str, head.counts[:8]))} labels count {weights} times as much as they should"
             yield Cause("mean_of_means", message, _BY_TOKENS)
-        if head.parting is Parting.LOSS and is_split:
+        if head.parting is Parting.LOSS and self._is_split:
             message = (
                 f"{start}: the model's outputs are the same, and the loss is not. A contrastive loss, or any that "
             )
             message += "compares samples, really does depend on how the batch is split"
             yield Cause("depends_on_split", message, "gather the outputs of the whole batch before the loss")
-        if head.parting is Parting.FORWARD and is_split:
+        if head.parting is Parting.FORWARD and self._is_split:
             message = f"{start}: the forward pass gives other outputs, so samples probably influence each other"
             yield Cause("samples_interact", message, "look for statistics over the batch, and for unmasked padding")
+        rounding = step_of(self._reference.precision) / 2
+        is_slight = all(
+            own.found.apart < min(rounding * math.sqrt(theirs.terms), 0.15) * own.found.size for own in self.over
+        )
+        if head.parting is Parting.BACKWARD and is_slight and self._reference.precision != "fp32":
+            message = f"{start}, probably since a kernel keeps a long sum in {self._reference.precision}"
+            yield Cause("imprecise", message, "check it in FP32, and keep the weights of norms in FP32")
         yield Cause("mismatch", start + _WHERE[head.parting], _LOOK[head.parting])
 
     def _factor_cause(self, printed: str, within: float) -> Cause:
@@ -149,7 +158,7 @@ class Difference:
             (
                 count,
                 "your accumulation count",
-                "divide each micro-batch's loss by that count; in a Hugging Face Trainer, set trainer.model_accepts_loss_kwargs = False",
+                _BY_THE_COUNT,
             ),
             (ranks, "the number of ranks", "average the gradients over the ranks, and do not sum them"),
             (count * ranks, "your accumulation count times the number of ranks", "divide the loss by both"),
@@ -227,10 +236,17 @@ class Difference:
         remedy = resumed or "look at the optimizer's state, and at whatever else changes the weights"
         yield Cause("mismatch", f"the gradients are right, and {subject} is {size}", remedy)
 
+    def _of_batch_norm(self, start: str) -> Iterator[Cause]:
+        if self._trace.has_batch_norm and self._is_split:
+            why = "BatchNorm takes its statistics from each micro-batch, so it really does depend on how the batch is split"
+            remedy = "across ranks use SyncBatchNorm; under accumulation, put it in eval mode or use GroupNorm"
+            yield Cause("depends_on_split", f"{start}: {why}", remedy)
+
     def _of_buffer(self) -> Iterator[Cause]:
-        message = f"the weights are right, and the buffer {listing([each.name for each in self.over], most=3)} differs"
-        remedy = "checkpointing updates BatchNorm's statistics twice, and each rank or micro-batch updates its own"
-        yield Cause("buffer", message, remedy if self._trace.has_batch_norm else "")
+        message = f"the buffer {listing([each.name for each in self.over], most=3)} differs"
+        yield from self._of_batch_norm(message)
+        remedy = "checkpointing runs BatchNorm twice, so keep it outside, or in eval mode" * self._trace.has_batch_norm
+        yield Cause("buffer", f"the weights are right, and {message}", remedy)
 
 
 def _shown(value: object) -> str:
@@ -244,6 +260,6 @@ _WHERE = {
     Parting.UNKNOWN: "",
 }
 _LOOK = dict.fromkeys(Parting, "") | {
-    Parting.FORWARD: "see that both sides are in train mode and mask alike; check_model finds the first module that differs",
+    Parting.FORWARD: "see that both are in train mode and mask alike; check_model finds the first module that differs",
     Parting.BACKWARD: "look for a hook, a term of the loss that one side lacks, or a recomputation that differs",
 }

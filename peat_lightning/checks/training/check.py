@@ -49,8 +49,8 @@ def check_training(
     """
     settings = checked_settings(processes, steps, allow, timeout)
     if not is_trainer(candidate):
-        sides = _function(candidate, "candidate"), _function(reference, REFERENCE)
-        return compare(f"{name_of(candidate)} against {name_of(sides[1])}", *sides, *settings)
+        candidate, reference = _function(candidate, "candidate"), _function(reference, REFERENCE)
+        return compare(f"{name_of(candidate)} against {name_of(reference)}", candidate, reference, *settings)
     if processes > 1:
         raise PeatError(
             f"a Trainer that is built already cannot run in processes={processes}; "

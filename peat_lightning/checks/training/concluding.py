@@ -137,7 +137,9 @@ class Conclusion:
         except Exception as error:  # an error of ours costs some words, and never the verdict
             cause = Cause("mismatch", f"it differs, and its cause could not be looked into ({one_line(error)[:200]})")
         is_all = first[0].stage == BUFFER and not first_difference(self._judged, ["buffers"])
-        yield from self._named(difference.over, cause, "fail", ("buffers",) * is_all)
+        yield from self._named(
+            difference.over, cause, "imprecise" if cause.kind == "imprecise" else "fail", ("buffers",) * is_all
+        )
 
     def _named(
         self, judged: Sequence[Judged], cause: Cause, severity: str, waivers: tuple[str, ...]
@@ -219,6 +221,7 @@ class Conclusion:
         parameters = len(names & self._reference.shapes.keys())
         ranks = f" on {len(self._ranks)} ranks" * (len(self._ranks) > 1)
         scope = f"{steps} steps of {parameters} parameters and {len(names) - parameters} buffers{ranks}"
+        seen = f"a gradient that is {100 * min(blind_share(judged, GRADIENT), blind_share(judged, READ)):.2g}% off would show"
         return Coverage(
             calls=steps,
             judged=steps,
@@ -229,7 +232,7 @@ class Conclusion:
                 (own.used for own in judged if not (own.is_over and "buffers" in self._allow)), default=0.0
             ),
             stages=tuple(dict.fromkeys(own.stage for own in judged)),
-            scope=(scope, f"in {self._reference.precision}, with dropout and shuffling off") if judged else (),
+            scope=(scope, f"in {self._reference.precision}, with dropout and shuffling off", seen) if judged else (),
             left_out=tuple(self._left_out(steps)) if judged else (),
         )
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from peat_lightning.checks.training.trace import Plan, Trace, load_tensor
 from peat_lightning.checks.training.watching.samples import HEAD, PLACES
 from peat_lightning.checks.training.watching.shaking import step_of
-from peat_lightning.support.selection import spread
 
 _MOST_QUERIES = 512
 
@@ -72,7 +71,7 @@ class Evidence:
             return Head(Parting.UNKNOWN)
         most = max(_MOST_QUERIES // len(batches), 8)
         near, size, ratios = [], theirs[:, 2:].std(0, correction=0).norm(), []
-        for rows in (own[spread(list(range(len(own))), most)] for own in batches):
+        for rows in (own[:: len(own) // most + 1] for own in batches):
             nearest = torch.cdist(rows[:, 2:], theirs[:, 2:], compute_mode="donot_use_mm_for_euclid_dist").min(1)
             near.append(nearest.values <= max(1e-3, 8 * self._rounding) * size)
             ratios.append(rows[:, 1] / theirs[nearest.indices, 1])

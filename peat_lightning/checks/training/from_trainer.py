@@ -1,8 +1,8 @@
 """Both sides from one Hugging Face Trainer. Each run trains a copy of it, which writes and reports nothing."""
 
 import copy
-import gc
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from peat_lightning.support.messages import PeatError, listing
 from peat_lightning.verdict.findings import Label
 from peat_lightning.verdict.verdict import Verdict
 
-_QUIET = {
+_QUIET: dict[str, Any] = {
     **dict.fromkeys(("save_strategy", "eval_strategy", "logging_strategy"), "no"),
     **dict.fromkeys(("push_to_hub", "load_best_model_at_end", "eval_on_start", "auto_find_batch_size"), False),
     **dict.fromkeys(("logging_first_step", "dataloader_persistent_workers", "group_by_length"), False),
@@ -55,11 +55,9 @@ class FromTrainer:
             if with_triggers:
                 self._windows = batches.windows(own, steps)
             self._leak = self._windows and leak_between_documents(own, self._windows)
-        del own
-        gc.collect(0)
 
     def configured(self) -> None:
-        self._train(self._copy(), self._windows and [batch for window in self._windows for batch in window.parts])
+        self._train(self._copy(), [batch for window in self._windows or () for batch in window.parts])
 
     def plain(self) -> None:
         assert self._windows is not None
@@ -72,7 +70,9 @@ class FromTrainer:
 
     def completed(self, verdict: Verdict) -> Verdict:
         """With what only a Trainer's check knows."""
-        tried = {index: window.trigger for index, window in enumerate(self._windows or ()) if window.trigger}
+        tried: dict[Any, str] = {
+            index: window.trigger for index, window in enumerate(self._windows or ()) if window.trigger
+        }
         hints = [
             f"step {step} was given {tried[step]}, which your first batches may lack"
             for step in {f.step for f in verdict.findings} & tried.keys()
@@ -99,13 +99,13 @@ class FromTrainer:
         in_an_epoch = math.ceil(len(trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
         return math.ceil(args.num_train_epochs * in_an_epoch)
 
-    def _train(self, trainer: Any, given: list[Any] | None) -> None:
+    def _train(self, trainer: Any, given: list[Any]) -> None:
         if given:
             trainer.args.max_steps = max(self._total, self._steps)
             trainer.get_train_dataloader = lambda: DataLoader(given, batch_size=None, collate_fn=copy.deepcopy)  # type: ignore[arg-type]
         trainer.train()
 
-    def _copy(self, changes: dict[str, Any] = {}) -> Any:
+    def _copy(self, changes: Mapping[str, Any] = {}) -> Any:
         original = self._trainer
         trainer = object.__new__(type(original))
         shared = (getattr(original, name, None) for name in (*_SHARED, *_REMADE))
@@ -117,7 +117,7 @@ class FromTrainer:
                 if name in ("model", "model_wrapped", "optimizer", "lr_scheduler", "args"):
                     raise PeatError(f"the Trainer's {name} cannot be copied ({error}); pass two functions") from error
                 vars(trainer)[name] = value
-        for name, value in (_QUIET | changes).items():
+        for name, value in {**_QUIET, **changes}.items():
             if name in vars(trainer.args):
                 old = getattr(trainer.args, name)
                 setattr(trainer.args, name, type(old)(value) if value == "no" else value)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from peat_lightning.budgets.budget import FP32_UNIT
 from peat_lightning.budgets.thresholds import BLIND_SHARE, FURTHER, KINK, MARGIN, OPTIMIZER_STEPS
 from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, STAGES, UPDATE, Distance, Step, Trace
 
@@ -35,13 +36,15 @@ class Spread(NamedTuple):
     #: Those that were moved further, to find kinks.
     further: Sequence[Trace] = ()
 
-    def limit(self, step: int, stage: str, name: str, found: Distance) -> float:
+    def limit(self, step: int, stage: str, name: str, found: Distance, terms: int) -> float:
         rounding = found.step / 2 * found.rounded
         if stage == UPDATE:  # it was made from the reference's own gradient and weights
             return MARGIN * (rounding + OPTIMIZER_STEPS * found.step * found.size)
         near, far = (_widest(traces, step, stage, name) for traces in self)
         far = 2 * far if far > KINK * found.step * found.size else MARGIN * far / FURTHER
-        return max(MARGIN * max(near, rounding), far)
+        # Moving its terms does not show how a running sum rounds, which grows with their number.
+        summing = min(found.step / 2, FP32_UNIT) * math.sqrt(terms) * found.rounded
+        return max(MARGIN * max(near, rounding, summing), far)
 
 
 def _widest(traces: Sequence[Trace], step: int, stage: str, name: str) -> float:
@@ -75,7 +78,7 @@ def _on_rank(trace: Trace, reference: Trace, index: int, stage: str, name: str, 
     is_idle = name not in ours.settings and their_name in theirs.settings and found.is_zero
     if stage == UPDATE and (name in ours.unforced or their_name in theirs.unforced) and not is_idle and found.size:
         return
-    limit = spread.limit(index, stage, their_name, found)
+    limit = spread.limit(index, stage, their_name, found, theirs.terms)
     if stage == UPDATE:
         is_wrong = is_idle or bool(hidden_setting(ours, theirs, name, found, limit))
     else:

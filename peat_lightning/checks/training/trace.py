@@ -65,6 +65,8 @@ class Step(msgspec.Struct):
     backwards: int = 0
     clips: int = 0
     rows: int = 0
+    #: About how many terms the longest sum has.
+    terms: int = 1
     scale: float = 1.0
     #: Whether gradients were there before the first backward pass, or gone before a later one.
     is_stale: bool = False

@@ -3,8 +3,9 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from traceback import walk_stack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -140,10 +141,9 @@ class Models:
         return differs
 
 
-def _restore(tensor: Tensor, place: tuple[nn.Module, str] | None, path: object) -> None:
+def _restore(tensor: Any, place: tuple[nn.Module, str] | None, path: Path) -> None:
     """A side may close over a model that its next run, and the user, will need as it was."""
-    tensor = tensor if place is None else getattr(*place, None)
-    values = load_tensor(path)  # type: ignore[arg-type]
+    tensor, values = tensor if place is None else getattr(*place, None), load_tensor(path)
     if tensor is not None and values is not None and values.shape == tensor.shape and not tensor.is_inference():
         tensor.grad = None
         sharding.overwrite(tensor, values)
@@ -169,7 +169,7 @@ def _owner_of(module: nn.Module) -> tuple[nn.Module, str]:
 
 
 def _tensors_of(root: nn.Module) -> tuple[dict[str, Tensor], dict[str, tuple[nn.Module, str]]]:
-    parameters, buffers = {}, {}
+    parameters, buffers = dict[str, Tensor](), dict[str, tuple[nn.Module, str]]()
     for path, module in root.named_modules(remove_duplicate=False):
         prefix = plain_name(f"{path}.").removeprefix("_forward_module.").removeprefix("module.").lstrip(".")
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -180,7 +180,7 @@ def _tensors_of(root: nn.Module) -> tuple[dict[str, Tensor], dict[str, tuple[nn.
 
 
 def _matched(ours: Shapes, theirs: Shapes) -> dict[str, str]:
-    """By name, or by the end of it, since a wrapper adds to its start. What is left goes by order, if all shapes fit."""
+    """By name, or by the end of it, since a wrapper adds to its start. The rest go by order, if all shapes fit."""
     names = {name: name for name, shape in ours.items() if theirs.get(name) == shape}
     free = {name: shape for name, shape in theirs.items() if name not in names}
     for name in [name for name in ours if name not in names]:

@@ -40,10 +40,10 @@ class Samples:
         self._awaits_layer = True
         if (first := self._note("model", (kwargs.get("input_ids"), args, kwargs))) is not None:
             step.rows += len(first)
-        if _is_plain(positions := kwargs.get("position_ids")) and positions.dim() == 2:  # type: ignore[union-attr]
-            step.is_packed |= bool(
-                ((positions[:, 1:-1] == 0) & (positions[:, 2:] == 1) & (positions[:, :-2] > 1)).any()
-            )  # type: ignore[index]
+        positions: Any = kwargs.get("position_ids")
+        if _is_plain(positions) and positions.dim() == 2:
+            restarts = (positions[:, :-2] > 1) & (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
+            step.is_packed |= bool(restarts.any())
             step.has_mask |= kwargs.get("attention_mask") is not None
 
     def enter_layer(self, args: Any) -> None:
@@ -51,9 +51,13 @@ class Samples:
             self._awaits_layer = False
             self._note("layer", args)
 
-    def leave_layer(self, output: Any) -> None:
+    def leave_layer(self, step: Step, output: Any) -> None:
         if _is_plain(output) and output.requires_grad and output.dim() and output.numel() and is_real(output):
             self._last_output = output
+            # A weight's gradient sums over all but its channels, which are the second axis or the last.
+            step.terms = max(
+                step.terms, output.numel() // min(*output.shape[1:2], output.shape[-1], 2**31), output.shape[-1]
+            )
 
     def before_backward(self, micro_batch: int) -> None:
         if (output := self._last_output) is None:

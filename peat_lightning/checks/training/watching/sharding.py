@@ -72,4 +72,4 @@ def reshard(root: nn.Module) -> None:
 
 
 def digest(tensor: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return xxhash.xxh3_64_intdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -127,7 +127,7 @@ class _Taps:
         if self._shaker and (has_weights or next(module.children(), None) is None):
             output = self._shaker.shaken(output)
         if is_seen:
-            samples.leave_layer(output)
+            samples.leave_layer(self._watcher.step, output)
         if self._trains and (has_weights or self._modules == 1):
             self._note_precision(output)
         return output
@@ -193,7 +193,7 @@ class _Taps:
         self._optimizers -= 1
 
     def _unwatched(self) -> Any:
-        nothing = dict.fromkeys(("end_step", "before_backward", "after_backward", "before_clip"), lambda: None)
+        nothing: Any = dict.fromkeys(("end_step", "before_backward", "after_backward", "before_clip"), lambda: None)
         return patch.multiple(self._watcher, **nothing)
 
     def _tap_deepspeed(self, engine: Any) -> None:
