@@ -161,7 +161,11 @@ class Difference:
                 _BY_THE_COUNT,
             ),
             (ranks, "the number of ranks", "average the gradients over the ranks, and do not sum them"),
-            (count * ranks, "your accumulation count times the number of ranks", "divide the loss by both"),
+            (
+                count * ranks if count != 1 != ranks else 1,
+                "your accumulation count times the number of ranks",
+                "divide the loss by both",
+            ),
             (scale, "the loss scale", "call scaler.unscale_(optimizer) before you clip, and step through the scaler"),
             (1 / count, "one over your accumulation count", "the loss is divided twice; most trainers do it for you"),
             (
@@ -238,7 +242,7 @@ class Difference:
 
     def _of_batch_norm(self, start: str) -> Iterator[Cause]:
         if self._trace.has_batch_norm and self._is_split:
-            why = "BatchNorm takes its statistics from each micro-batch, so it really does depend on how the batch is split"
+            why = "BatchNorm normalises each micro-batch alone, so it really does depend on how the batch is split"
             remedy = "across ranks use SyncBatchNorm; under accumulation, put it in eval mode or use GroupNorm"
             yield Cause("depends_on_split", f"{start}: {why}", remedy)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from peat_lightning.budgets.thresholds import BLIND_SHARE, MARGIN
 from peat_lightning.checks.training.causes import Cause, Difference
 from peat_lightning.checks.training.evidence import Evidence
-from peat_lightning.checks.training.judging import Judged, Spread, blind_share, first_difference, is_blind, judge
+from peat_lightning.checks.training.judging import Judged, Spread, blind_share, first_difference, is_blind, judge, total
 from peat_lightning.checks.training.runs import CANDIDATE, Runs
 from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, UPDATE, Trace
 from peat_lightning.checks.training.watching.shaking import step_of
@@ -18,7 +18,7 @@ from peat_lightning.verdict.verdict import Verdict
 
 #: One cause is named for no more than so many of the parameters that show it.
 _MOST_NAMED = 4
-#: A reference that moves by more roundings than this is run once more, to see whether it repeats itself at all.
+#: A reference that moves by its square in roundings is run once more. It must then repeat itself to within so many.
 _SUSPICIOUS = 8
 _NO_STEP = (
     "took no optimizer step; it must step a torch.optim optimizer in this process, so give processes= "
@@ -99,9 +99,9 @@ class Conclusion:
             return True
         if first_difference([own for own in judge(reference, spread.draws[:1], spread) if own.stage == UPDATE]):
             return True
-        steps = [[own for own in self._judged if own.step == step] for step in range(len(reference.steps))]
-        shares = [share for own in steps if math.isfinite(share := blind_share(own, GRADIENT))]
-        if max(shares, default=0) <= MARGIN * _SUSPICIOUS * rounding:
+        moved = [step.stages[GRADIENT].values() for draw in spread.draws for step in draw.steps]
+        shares = (total(own.apart for own in found) / (total(own.size for own in found) or 1) for found in moved)
+        if max(shares, default=0) <= min(_SUSPICIOUS**2 * rounding, 0.05):
             return False
         # Kernels that add in any order differ by rounding, which is a small part of the spread.
         again = [own for own in judge(reference, [self._runs.again("unchanged")], spread) if own.stage == GRADIENT]
@@ -221,7 +221,8 @@ class Conclusion:
         parameters = len(names & self._reference.shapes.keys())
         ranks = f" on {len(self._ranks)} ranks" * (len(self._ranks) > 1)
         scope = f"{steps} steps of {parameters} parameters and {len(names) - parameters} buffers{ranks}"
-        seen = f"a gradient that is {100 * min(blind_share(judged, GRADIENT), blind_share(judged, READ)):.2g}% off would show"
+        share = min(blind_share(judged, GRADIENT), blind_share(judged, READ))
+        seen = f"a gradient that is {100 * share:.2g}% off would show"
         return Coverage(
             calls=steps,
             judged=steps,

@@ -60,7 +60,8 @@ def judge(reference: Trace, ranks: Sequence[Trace], spread: Spread) -> list[Judg
             for name in (name for name in (*reference.shapes, *reference.buffers)):
                 own = [each for trace in ranks for each in _on_rank(trace, reference, index, stage, name, spread)]
                 judged += [max(own, key=lambda each: (each.is_over, each.used))] if own else []
-        if _is_only_normalised(reference, index, theirs, judged):
+        # Under ZeRO, what the optimizer reads is only known from the reference's gradient.
+        if not ranks[0].is_deepspeed and _is_only_normalised(reference, index, theirs, judged):
             judged = [
                 each for each in judged if (each.step, each.stage) != (index, GRADIENT) or not _was_read(each, ranks)
             ]

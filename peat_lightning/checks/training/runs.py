@@ -17,7 +17,7 @@ from peat_lightning.support.messages import PeatError, log
 CANDIDATE = "candidate"
 #: Runs a side in one process, be it this one or another.
 Runner = Callable[[Side, Plan], object]
-_QUIET_SECONDS, _MOST_RESTARTS, _LARGE = 5, 6, 10**7
+_QUIET_SECONDS, _MOST_RESTARTS, _LARGE = 3, 6, 10**7
 
 
 class Runs:
@@ -76,4 +76,5 @@ class Runs:
 
     def _tell(self, what: str) -> None:
         if time.monotonic() - self._start > _QUIET_SECONDS:
+            self._start = time.monotonic()
             log.info(f"check_training runs {what}")
