@@ -40,6 +40,12 @@ def differentiable_ops(dtype, device):
 
 
 def outcome(op, dtype, seed, vary, device):
+    found = _outcome(op, dtype, seed, vary, device)
+    is_dead = device == standin.NAME and standin.revive()
+    return Outcome("crash", f"a device-side assert, and then: {found}") if is_dead else found
+
+
+def _outcome(op, dtype, seed, vary, device):
     with warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
         case = _case(op, dtype, seed, device)

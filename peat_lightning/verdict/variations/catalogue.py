@@ -42,13 +42,14 @@ def _turn(variation_id: str) -> tuple[int, int]:
 
 def chained(parts: Sequence[Variation]) -> Variation:
     """Each was generated from the call that the one before it makes."""
+    # A kernel that has taken a rank alone must take it in any layout. With other settings it may not.
+    only_layouts = len(parts) > 1 and all(family_of(part.id) == "layout" for part in parts[1:])
     return parts[-1]._replace(
         id="+".join(part.id for part in parts),
         name=" and ".join(part.name for part in parts),
         keeps_answer=all(part.keeps_answer for part in parts),
         is_exact=all(part.is_exact for part in parts if family_of(part.id) == "value"),
-        # A change joins others once the kernel has taken it alone. A guess may have been right by chance.
-        may_be_refused=any(part.may_be_refused and (bool(part.guess) or len(parts) == 1) for part in parts),
+        may_be_refused=any(part.may_be_refused and (bool(part.guess) or not only_layouts) for part in parts),
     )
 
 
