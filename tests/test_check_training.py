@@ -34,12 +34,12 @@ def cases(setups):
         yield pytest.param(setup, id=name, marks=[*marks, pytest.mark.skipif(lacks, reason="needs DeepSpeed")])
 
 
-@pytest.mark.parametrize("setup", cases(CORRECT))
+@pytest.mark.parametrize("setup", list(cases(CORRECT)))
 def test_a_correct_set_up_passes(setup):
     assert assert_training(**setup.sides(), processes=setup.processes).coverage.judged == 3
 
 
-@pytest.mark.parametrize("setup", cases(WRONG))
+@pytest.mark.parametrize("setup", list(cases(WRONG)))
 def test_a_wrong_set_up_is_named(setup):
     verdict = check_training(**setup.sides(), processes=setup.processes)
     assert (verdict.status, verdict.findings[0].kind, setup.words in str(verdict)) == ("fail", setup.kind, True), (
