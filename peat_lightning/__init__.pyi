@@ -21,6 +21,7 @@ from .recording.reader import Recording as Recording
 from .recording.reader import Sample as Sample
 from .report.html import write_report as write_report
 from .support.messages import PeatError as PeatError
+from .trainers.guard import Guard as Guard
 from .trainers.loop import attach as attach
 from .trainers.peat_callback import PEATCallback as PEATCallback
 from .trainers.recorder import PlaybackRecorder as PlaybackRecorder

@@ -1,7 +1,6 @@
 """A campaign's folder: `seedN/NAME/` for each run, which is finished once it holds `run.json`."""
 
 import json
-import os
 import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from peat_lightning.faults.fault import Fault
+from peat_lightning.support.files import write_whole
 from peat_lightning.support.messages import PeatError, one_line
 
 GOLDEN = "golden"
@@ -96,13 +96,3 @@ def claim(path: Path) -> None:
         raise PeatError(f"the campaign's folder {str(path)!r} cannot be written ({error}); give another path") from None
     if (version := json.loads((path / MARK).read_bytes())["version"]) > _VERSION:
         raise PeatError(f"{str(path)!r} is a campaign of version {version}; upgrade peat-lightning")
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader, or a kill, sees all of it or none."""
-    partial = path.with_suffix(".partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)

@@ -5,11 +5,14 @@ A new trainer is a subclass of `Run` in `trainers/`, which tells each callback's
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -49,7 +52,9 @@ class Run(ABC):
     counts_epochs = shows_batches = True
     #: Which steps are observed by default, if not those that suit a long run.
     default_every: int | None = None
-    root_dir = "."
+    root_dir, is_muted = ".", False
+    #: What a guard says if it is handed no micro-batch.
+    why_no_replay = "hand each micro-batch to run.call(function, *args)"
 
     @abstractmethod
     def scaler(self) -> Any:
@@ -61,6 +66,22 @@ class Run(ABC):
     @abstractmethod
     def tensorboard(self) -> Any:
         """The SummaryWriter that the trainer logs its loss to, or None."""
+
+    def open_tensorboard(self) -> Any:
+        """As `tensorboard`, but it starts no run."""
+        return self.tensorboard()
+
+    def wrapped_model(self) -> nn.Module:
+        """As the trainer calls it, inside DDP."""
+        return self.model
+
+    def keepers_of_logs(self) -> list[object]:
+        """Besides the model's modules, what a micro-batch may add its metrics to."""
+        return []
+
+    def muted(self) -> AbstractContextManager[object]:
+        """While a step is run again, nothing is logged."""
+        return patch.object(self, "is_muted", True)
 
     def own_log_dir(self) -> Path:
         """A new folder for a TensorBoard run, for when the trainer has none."""
@@ -106,3 +127,10 @@ def refuse_flat_parameters(model: nn.Module, *others: object) -> None:
         raise PeatError("DeepSpeed is not supported, since the recorded gradients would mislead; use DDP or FSDP2")
     if "FullyShardedDataParallel" in kinds or "_fsdp_flattened" in marks:
         raise PeatError("FSDP1 is not supported, since its flat parameters hide a layer's weight; use FSDP2 or DDP")
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """Accelerate's and Fabric's pass their steps on to torch's."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    return optimizer

@@ -5,7 +5,7 @@ optimizer's step. `trainers/sessions.py` starts and stops a session.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,6 +63,14 @@ class Session(ABC):
         """Whether `begin` may attach anything in the step to come. Nothing is changed."""
         return self.position is None
 
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, is_last: bool | None) -> Any:
+        """Runs a micro-batch, forward and backward. `is_last` is None where the trainer cannot tell."""
+        return function(*args, **kwargs)
+
+    def lasting_plans(self, position: Position) -> list[Plan]:
+        """Those that hold when a step is run again."""
+        return []
+
     def see_hidden_loss(self, loss: float) -> None:  # noqa: B027
         """A micro-batch's loss is not finite, and the trainer will log another number in its place."""
 
@@ -114,3 +122,13 @@ class Session(ABC):
             if consequence not in self._failures:
                 self._failures.add(consequence)
                 warn(f"{consequence} ({one_line(error)}). Training goes on.")
+
+
+def takes_calls(session: Session) -> bool:
+    return type(session).call is not Session.call
+
+
+def call_through(sessions: Sequence[Session], function: Any, args: Any, kwargs: Any, *, is_last: bool | None) -> Any:
+    """Only a guard has a use for the call, and a run has only one."""
+    taker = next(filter(takes_calls, sessions), None)
+    return taker.call(function, args, kwargs, is_last=is_last) if taker else function(*args, **kwargs)

@@ -18,6 +18,10 @@ class PeatError(ValueError):
     """
 
 
+class RunStopped(PeatError):
+    """A `Guard` has ended a run that only skips."""
+
+
 class PeatWarning(UserWarning):
     """Something was left out or went wrong, and the work goes on."""
 

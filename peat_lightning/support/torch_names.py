@@ -1,6 +1,7 @@
 """Every private name of torch's that we rely on, so that a new release has one file to mend."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -269,3 +270,60 @@ CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+#: The attributes in which a module keeps its tensors, children and hooks.
+MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
+CUSTOM_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+def custom_backwards() -> list[tuple[type, str]]:
+    """The methods through which autograd calls a custom function's backward pass."""
+    kind = torch.autograd.function.BackwardCFunction
+    return [(kind, name) for name in ("apply", "apply_boxed") if name in vars(kind)]
+
+
+def running_node_number() -> int:
+    return node._sequence_nr() if (node := torch._C._current_autograd_node()) else -1
+
+
+def running_node_name() -> str:
+    """`sqrt` for `SqrtBackward0`."""
+    name = (
+        node.name().rpartition("::")[2].partition("Backward")[0] if (node := torch._C._current_autograd_node()) else ""
+    )
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def buffer_tables(model: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each buffer's name, with the dict that holds it and its key there."""
+    for path, module in model.named_modules():
+        for key in module._buffers:
+            yield plain_name(f"{path}.{key}").lstrip("."), module._buffers, key
+
+
+def norms_of(tensors: list[Tensor]) -> Any:
+    """In few launches. FP16 could not hold the norm of a scaled gradient."""
+    is_narrow = any(tensor.dtype == torch.float16 for tensor in tensors) and all(t.itemsize <= 4 for t in tensors)
+    return torch._foreach_norm(tensors, 2, torch.float32) if is_narrow else torch._foreach_norm(tensors)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def is_ddp(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.parallel.DistributedDataParallel)
+
+
+def sync_switches(model: torch.nn.Module) -> Iterator[tuple[Any, str]]:
+    """What `no_sync` and FSDP2's `set_requires_gradient_sync` set around a micro-batch."""
+    for module in model.modules():
+        if is_ddp(module):
+            yield from ((module, name) for name in ("require_backward_grad_sync", "require_forward_param_sync"))
+        if hasattr(module, "_get_fsdp_state"):
+            state: Any = module._get_fsdp_state()  # type: ignore[operator]
+            yield state._state_ctx, "is_last_backward"
+            for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+                yield from ((group, name) for name in ("reduce_grads", "all_reduce_grads", "reshard_after_backward"))

@@ -1,4 +1,4 @@
-"""What both callbacks share: the events of every trainer that calls them."""
+"""What the callbacks share: the events of every trainer that calls them."""
 
 from typing import Any
 

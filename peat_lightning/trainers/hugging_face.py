@@ -8,15 +8,17 @@ import copy
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import datetime
 from operator import length_hint
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any
+from unittest.mock import patch
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
-from peat_lightning.runtime.session import Session
+from peat_lightning.runtime.session import Session, call_through
 from peat_lightning.support.messages import PeatError, warn
 from peat_lightning.support.override import Override
 from peat_lightning.trainers.sessions import SessionOwner, start
@@ -125,6 +127,15 @@ class HuggingFaceRun(Run):
     def optimizers(self) -> list[Any]:
         return [self._trainer.optimizer]
 
+    def wrapped_model(self) -> Any:
+        return self._trainer.model_wrapped
+
+    def keepers_of_logs(self) -> list[object]:
+        return [self._trainer]
+
+    def muted(self) -> AbstractContextManager[object]:
+        return patch.object(self._trainer, "log", _ignore)
+
     def tensorboard(self) -> Any:
         return next((writer for callback in self.callbacks if (writer := getattr(callback, "tb_writer", None))), None)
 
@@ -156,7 +167,8 @@ class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):
             model.train()  # as the step will: a pretrained model comes in eval mode
             for _, run, session in self.members:
                 session.begin(run.next_position(), dict(inputs) if hasattr(inputs, "keys") else inputs)
-            loss = self.__wrapped__(model, inputs, *args, **kwargs)
+            sessions, is_last = [session for _, _, session in self.members], self.owner.accelerator.sync_gradients
+            loss = call_through(sessions, self.__wrapped__, (model, inputs, *args), kwargs, is_last=is_last)
         except BaseException:
             for member in self.members:
                 self._drop(member)

@@ -1,16 +1,21 @@
 """The adapter for `lightning.pytorch.Trainer` and `pytorch_lightning.Trainer`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from lightning.pytorch import Callback
 from torch import Tensor
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.runtime.session import Session, call_through, takes_calls
 from peat_lightning.support.messages import PeatError
+from peat_lightning.support.override import Override
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 _CHECKPOINT_KEY = "peat_log_dirs"
@@ -21,7 +26,9 @@ class LightningEvents(SessionOwner, Callback):
     _saved_log_dirs: Sequence[str] = ()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        start(self, LightningRun(trainer, pl_module, self._saved_log_dirs))
+        session = start(self, LightningRun(trainer, pl_module, self._saved_log_dirs))
+        if takes_calls(session):
+            self._on_stop = _MakeClosure.join(trainer.fit_loop.epoch_loop.automatic_optimization, session)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if (session := self._session) and isinstance(session.run, LightningRun):
@@ -81,7 +88,28 @@ class LightningEvents(SessionOwner, Callback):
             session.mirror(session.run.new_metrics(), session.position.axis if session.position else 0)
 
 
+class _MakeClosure(Override[Session]):
+    """Lightning's closure runs one micro-batch: the training step, `zero_grad` and the backward pass."""
+
+    attribute = "_make_closure"
+
+    def __call__(self, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
+        make, closure = self.__wrapped__, self.__wrapped__(kwargs, optimizer, batch_idx)
+
+        def training_step(**given: Any) -> Any:
+            own = make(OrderedDict(given), optimizer, batch_idx)
+            if self.members[0].run.is_muted:  # the guard has cleared the gradients itself
+                own._zero_grad_fn = None
+            return own.closure()
+
+        is_last = not self.owner.trainer.fit_loop._should_accumulate()
+        closure.closure = lambda *_, **__: call_through(self.members, training_step, (), dict(kwargs), is_last=is_last)
+        return closure
+
+
 class LightningRun(Run):
+    why_no_replay = "under manual optimization, training_step moves the weights itself"
+
     def __init__(self, trainer: Any, module: Any, saved_log_dirs: Sequence[str]) -> None:
         refuse_flat_parameters(trainer.model, trainer.strategy)
         self._trainer, self._saved_log_dirs = trainer, saved_log_dirs
@@ -136,6 +164,21 @@ class LightningRun(Run):
 
     def optimizers(self) -> Sequence[Any]:
         return self._trainer.optimizers
+
+    def wrapped_model(self) -> Any:
+        return self._trainer.model
+
+    def keepers_of_logs(self) -> list[object]:
+        return [callback for callback in self.callbacks if not isinstance(callback, SessionOwner)]
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        logs = [(self.model, "log"), *((logger, "log_metrics") for logger in self._trainer.loggers)]
+        with ExitStack() as inside:
+            inside.enter_context(super().muted())
+            for owner, name in logs:
+                inside.enter_context(patch.object(owner, name, lambda *_, **__: None))
+            yield
 
     def tensorboard(self) -> Any:
         return next((logger.experiment for logger in self._trainer.loggers if _is_tensorboard(logger)), None)

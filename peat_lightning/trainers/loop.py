@@ -6,19 +6,22 @@ from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from traceback import walk_stack
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from peat_lightning.runtime.intercept.compilation import eager
 from peat_lightning.runtime.intercept.recognition import Layer
-from peat_lightning.runtime.session import Session
+from peat_lightning.runtime.run import inner_optimizer
+from peat_lightning.runtime.session import Session, call_through
 from peat_lightning.support.messages import PeatError, require_integer, warn
 from peat_lightning.support.override import After
 from peat_lightning.trainers.loop_passes import Passes
-from peat_lightning.trainers.loop_run import LoopRun, inner_optimizer
+from peat_lightning.trainers.loop_run import LoopRun
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
+
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def attach(
     first_step: int = 0,
     log_dir: str | PathLike[str] | None = None,
 ) -> Iterator["Handle"]:
-    """Drives `PEATCallback` and `PlaybackRecorder` in any loop, as a trainer would.
+    """Drives `PEATCallback`, `PlaybackRecorder` and `Guard` in any loop, as a trainer would.
 
     Args:
         model: The model, bare or as DDP, `torch.compile`, Accelerate or Fabric wrapped it.
@@ -47,7 +50,9 @@ def attach(
     """
     listed: list[Any] = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     if not all(isinstance(callback, SessionOwner) for callback in listed) or len(set(map(id, listed))) < len(listed):
-        raise PeatError(f"callbacks={callbacks!r} is not valid; give each PEATCallback and PlaybackRecorder once")
+        raise PeatError(
+            f"callbacks={callbacks!r} is not valid; give each PEATCallback, PlaybackRecorder and Guard once"
+        )
     total = None if total_steps is None else require_integer("total_steps", total_steps, 1)
     per_epoch = None if steps_per_epoch is None else require_integer("steps_per_epoch", steps_per_epoch, 1)
     folder = None if log_dir is None else Path(log_dir).expanduser().absolute()
@@ -74,6 +79,13 @@ class Handle:
     def __init__(self, loop: "_Loop") -> None:
         self._loop = loop
 
+    def call(self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+        """Runs one micro-batch, forward and backward, so that a `Guard` can run it again. Returns what it returns.
+
+        loss = run.call(micro_batch, x, y)  # which calls loss.backward(), and does not clip or step
+        """
+        return self._loop.call(function, args, kwargs)
+
     def log(self, **scalars: Any) -> None:
         """Puts numbers such as the loss into TensorBoard, on our step axis. Call it before or after the step ends."""
         try:
@@ -90,7 +102,7 @@ class _Loop:
         self._run, self._sessions = run, sessions
         self._step, self._micro_batch = run.first_step, -1
         self._armed: ExitStack | None = None
-        self._passes = run.passes = Passes(self._begin, self._retry, strict=run.has_optimizer)
+        self._passes = run.passes = Passes(self._begin, self._retry, lambda: run.is_muted, strict=run.has_optimizer)
         self._logged_early: set[str] = set()
         self._has_warned = False
 
@@ -115,6 +127,9 @@ class _Loop:
         self._micro_batch += 1
         for session in self._sessions:
             session.begin(self._run.position(self._step, self._micro_batch), inputs)
+
+    def call(self, function: Callable[..., Result], args: Any, kwargs: dict[str, Any]) -> Result:
+        return call_through(self._sessions, function, args, kwargs, is_last=None)
 
     def _retry(self) -> None:
         """The pass raised, and the loop may skip the batch and go on."""
@@ -152,6 +167,8 @@ class _Loop:
 
     def log(self, values: dict[str, float]) -> None:
         """An idle step shows no pass, so a name that was once logged before its step's end is taken to be so always."""
+        if self._run.is_muted:
+            return
         if self._micro_batch >= 0 or self._step == self._run.first_step:
             self._logged_early.update(values)
         for name, value in values.items():

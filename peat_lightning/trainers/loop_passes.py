@@ -35,9 +35,11 @@ _uncompiled_call = torch.compiler.disable(_Gate.call)
 class Passes:
     """A micro-batch begins with the first training pass of a step, and with the first after each backward pass."""
 
-    def __init__(self, begin: Callable[[Any], None], retry: Callable[[], None], *, strict: bool) -> None:
+    def __init__(
+        self, begin: Callable[[Any], None], retry: Callable[[], None], is_replay: Callable[[], bool], *, strict: bool
+    ) -> None:
         """Unless it is `strict`, every pass counts as training."""
-        self._begin, self._retry, self._strict = begin, retry, strict
+        self._begin, self._retry, self._is_replay, self._strict = begin, retry, is_replay, strict
         self._hooks = ExitStack()
         self._is_inside = self._has_trained = self.is_evaluating = False
         self._awaits_batch = True
@@ -51,7 +53,7 @@ class Passes:
 
     def enter(self, inside: ExitStack, inputs: Any) -> bool:
         """Returns whether the call belongs to a training pass."""
-        if is_quiet() or in_backward_pass():
+        if is_quiet() or in_backward_pass() or self._is_replay():
             return False
         if not self._is_inside:
             self._is_inside, self.is_evaluating = True, self._is_evaluation()

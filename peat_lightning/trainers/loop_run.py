@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
-from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.runtime.run import Position, Run, inner_optimizer, refuse_flat_parameters
 from peat_lightning.support.messages import PeatError, log
 from peat_lightning.trainers.loop_passes import Passes
 
@@ -40,7 +40,7 @@ class LoopRun(Run):
         self.total_epochs = math.ceil(total_steps / steps_per_epoch) if total_steps and steps_per_epoch else None
         scaler = scaler or _own_scaler(optimizer)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._log_dir = log_dir
+        self._log_dir, self._wrapped = log_dir, model
         self._writer: SummaryWriter | None = None
 
     def position(self, step: int, micro_batch: int) -> Position:
@@ -66,6 +66,12 @@ class LoopRun(Run):
             log.info(f"writing a TensorBoard run; see it with: tensorboard --logdir {folder}")
         return self._writer
 
+    def open_tensorboard(self) -> Any:
+        return self.tensorboard() if self._writer or self._log_dir else None
+
+    def wrapped_model(self) -> nn.Module:
+        return self._wrapped
+
     def log_scalar(self, name: str, value: float, axis: int, *, elsewhere: bool) -> None:
         """With no `log_dir`, a callback's own folder is enough, into which it copies the value."""
         if (self._writer or self._log_dir or not elsewhere) and (writer := self.tensorboard()):
@@ -74,13 +80,6 @@ class LoopRun(Run):
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
-
-
-def inner_optimizer(optimizer: Any) -> Any:
-    """Accelerate's and Fabric's pass their steps on to torch's."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
-    return optimizer
 
 
 def _own_scaler(optimizer: Any) -> Any:

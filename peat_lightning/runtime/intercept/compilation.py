@@ -35,6 +35,10 @@ def eager() -> Iterator[None]:
             _eager_stance.close()
 
 
+def is_eager() -> bool:
+    return bool(_eager_holders)
+
+
 @contextmanager
 def compiling_again() -> Iterator[None]:
     """A kernel that the user compiled runs compiled, even in a step that we made eager."""

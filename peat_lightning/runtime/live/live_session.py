@@ -129,6 +129,10 @@ class LiveSession(ObservingSession):
         plans = [plan for fault in self._faults for plan in fault.plans(position, is_first_batch=is_first_batch)]
         return plans + super().plans(position, batch)
 
+    def lasting_plans(self, position: Position) -> list[Plan]:
+        swaps = (fault for fault in self._faults if isinstance(fault, ActiveSwap))
+        return [plan for swap in swaps for plan in swap.plans(position, is_first_batch=False)]
+
     def is_due(self, position: Position) -> bool:
         self._scheduled = super().is_due(position)
         return self._scheduled or any(fault.timing.is_first for fault in self._faults)
