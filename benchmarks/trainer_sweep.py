@@ -66,7 +66,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="words in the classes' names")
     parser.add_argument("--release")
-    parser.add_argument("--no-packing", action="store_true")
+    parser.add_argument("--old", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.release:
         with tempfile.TemporaryDirectory() as folder:
@@ -75,8 +75,10 @@ def main():
                 check=True,
             )
             paths = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-            command = [sys.executable, __file__, "--no-packing", "--only", *options.only]
+            command = [sys.executable, __file__, "--old", "--only", *options.only]
             sys.exit(subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}).returncode)
+    if options.old:  # an old release would import these, and today's need a newer hub than it takes
+        sys.modules.update(datasets=None, peft=None, kernels=None)
     import transformers
 
     from zoo.hugging_face import packing
@@ -86,7 +88,7 @@ def main():
         packed = [
             {"attention_mask": own} | row_for(CLASSES[0], collator=packing(own))
             for own in (False, True)
-            if not options.no_packing
+            if not options.old
         ]
     tables = {f"transformers {transformers.__version__}": rows, "Packing": packed}
     show({title: pd.DataFrame(own) for title, own in tables.items() if own}, as_json=False)

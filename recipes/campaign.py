@@ -38,9 +38,13 @@ def train(training: Images, test: Images, steps: int, callbacks: list[Any], seed
     model = small_cnn(int(training[1].max()) + 1)
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    with attach(model, callbacks, optimizer=optimizer, total_steps=steps):
+
+    def micro_batch(images: Tensor, labels: Tensor) -> None:
+        F.cross_entropy(model(images), labels).backward()
+
+    with attach(model, callbacks, optimizer=optimizer, total_steps=steps) as run:
         for batch in torch.randint(len(training[1]), (steps, BATCH)):
-            F.cross_entropy(model(training[0][batch] / 64 - 2), training[1][batch]).backward()
+            run.call(micro_batch, training[0][batch] / 64 - 2, training[1][batch])
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -64,7 +68,7 @@ def draw_faults(count: int, steps: int, bits: Sequence[int]) -> list[Fault]:
 def work(args: argparse.Namespace, training: Images, test: Images) -> pd.DataFrame:
     torch.set_num_threads(1)  # so that the results do not depend on the number of workers
     faults, run = draw_faults(args.faults, args.steps, args.bits), partial(train, training, test, args.steps)
-    return campaign(run, faults, args.out, seeds=1, clean_runs=CLEAN_RUNS)
+    return campaign(run, faults, args.out, seeds=1, clean_runs=CLEAN_RUNS, guard=args.guard)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -74,6 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--faults", type=options.positive, default=300, help="default: %(default)s")
     add("--bits", type=int, nargs="+", default=range(32), help="those to draw from (default: all)")
     add("--steps", type=options.positive, default=300, help="of each run (default: %(default)s)")
+    add("--guard", action="store_true", help="make each run a second time, with a Guard")
     add("--workers", type=options.positive, default=min(os.cpu_count() or 1, 8), help="default: %(default)s")
     add("--out", type=Path, default=Path("runs/campaign"), help="default: %(default)s")
     args = parser.parse_args(argv)
@@ -85,7 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     table = work(*job)
     for helper in multiprocessing.active_children():
         helper.join()
-    print(f"\n{table['outcome'].value_counts().to_string()}\n\nSaved in {args.out}: report.html and campaign.csv")
+    counts = table.filter(like="outcome").apply(pd.Series.value_counts).fillna(0).astype(int)
+    print(f"\n{counts.to_string()}\n\nSaved in {args.out}: report.html and campaign.csv")
 
 
 if __name__ == "__main__":

@@ -308,6 +308,10 @@ class Harness:
     def _fit_loop(
         self, callbacks, net, loss, data, folder, lr, *, epochs=2, steps=None, validate=False, tensorboard=False
     ):
+        def micro_batch(batch):
+            (value := model(**batch)["loss"]).backward()
+            return value
+
         model, loader = HuggingFaceModel(net, loss).to(self.device), DataLoader(data, batch_size=BATCH)
         optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=lr, momentum=0.9)
         total, done = steps or epochs * len(loader), 0
@@ -317,7 +321,7 @@ class Harness:
                 model.train()
                 for batch in islice(loader, total - done):
                     optimizer.zero_grad()
-                    (value := model(**on_device(batch))["loss"]).backward()
+                    value = run.call(micro_batch, on_device(batch))
                     optimizer.step()
                     run.log(train_loss=value)
                     done += 1

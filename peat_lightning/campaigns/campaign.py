@@ -33,6 +33,7 @@ def campaign(
     *,
     seeds: int | Sequence[int] = 3,
     clean_runs: int = LEAST_CLEAN_RUNS,
+    guard: bool = False,
 ) -> pd.DataFrame:
     """Returns a row for each fault and seed, with its `outcome`. `path` also gets `campaign.csv` and `report.html`.
 
@@ -46,6 +47,7 @@ def campaign(
         path: The campaign's folder.
         seeds: How many seeds each fault is run with, or which.
         clean_runs: The least number of clean seeds. More give a narrower band, and so show smaller harm.
+        guard: Make every run a second time with a `Guard`. The table gains `guarded_outcome` and `guard_action`.
     """
     if not callable(train):
         raise PeatError(f"train={train!r} is not a function; give one that takes the callbacks and a seed")
@@ -55,15 +57,23 @@ def campaign(
     clean = [Job(folder / f"seed{seed}" / GOLDEN, seed) for seed in (*struck_seeds, *more)]
     faulty = [Job(folder / f"seed{seed}" / name, seed, named[name]) for name in named for seed in struck_seeds]
     claim(folder)
-    worker = _Worker(train, [*clean, *faulty])
+    guarded_clean, guarded = ([job.guarded() for job in jobs if guard] for jobs in (clean, faulty))
+    worker = _Worker(train, [*clean, *faulty, *guarded_clean, *guarded])
     goldens = {job.seed: record for job, record in zip(clean, worker.finish(clean), strict=True)}
     runs, band = worker.finish(faulty), CleanRuns(list(goldens.values()))
     table = pd.DataFrame(_row(job, run, goldens[job.seed], band) for job, run in zip(faulty, runs, strict=True))
     table = table.astype({"step": "Int64", "bit": "Int64"})
+    watched, saved = worker.finish(guarded_clean), worker.finish(guarded)
+    if guard:
+        outcomes = [band.outcome(run, goldens[job.seed]) for job, run in zip(guarded, saved, strict=True)]
+        table.insert(table.columns.get_loc("outcome") + 1, "guarded_outcome", outcomes)
+        table["guard_action"] = [
+            ", ".join(dict.fromkeys(action for _, action in run.incidents)) or None for run in saved
+        ]
     _warn_of_gaps(band, [job for job, run in zip(faulty, runs, strict=True) if _strays_early(run, goldens[job.seed])])
     with FileLock(folder / "locks" / "campaign"):
         write_csv(table, folder / "campaign.csv")
-        write_campaign_report(table, runs, band, folder / "report.html")
+        write_campaign_report(table, runs, band, watched, folder / "report.html")
     return table
 
 
@@ -97,7 +107,8 @@ class _Worker:
         done = self._total - len(self._waiting)
         pace = (time.monotonic() - self._start) / (done - self._done_before)
         left = timedelta(seconds=round(pace * len(self._waiting)))
-        log.info(f"run {done} of {self._total}, {left} left: {job.description or 'clean'}, seed {job.seed}")
+        which = f"{job.description or 'clean'}, seed {job.seed}{', guarded' * job.is_guarded}"
+        log.info(f"run {done} of {self._total}, {left} left: {which}")
 
 
 def _named(faults: Any) -> dict[str, Fault]:

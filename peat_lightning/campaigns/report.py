@@ -21,8 +21,11 @@ _GROUPS = ("layer", "phase", "bit")
 _MOST_CURVES = 40
 
 
-def write_campaign_report(table: pd.DataFrame, runs: Sequence[Record], clean: CleanRuns, path: Path) -> None:
-    parts = list(_parts(table, runs, clean))
+def write_campaign_report(
+    table: pd.DataFrame, runs: Sequence[Record], clean: CleanRuns, guarded: Sequence[Record], path: Path
+) -> None:
+    """`guarded` are the clean runs with a guard, if the campaign had one."""
+    parts = [*(_guard_parts(table, guarded) if guarded else ()), *_parts(table, runs, clean)]
     page.write_page(parts, path)
     for picture in (part for part in parts if isinstance(part, Picture)):
         path.with_name(f"{picture.name}.png").write_bytes(picture.png)
@@ -76,6 +79,29 @@ def _parts(table: pd.DataFrame, runs: Sequence[Record], clean: CleanRuns) -> Ite
         yield page.text(f"The largest value in the optimizer's history and in a running variance, within {SOON} steps.")
         yield page.table(predictions(fired, clean.sign_limits()))
     yield page.folded("Every run", table.astype(object))
+
+
+def _guard_parts(table: pd.DataFrame, clean: Sequence[Record]) -> Iterator[page.Part]:
+    fired, columns = (
+        table[table["outcome"] != NOT_FIRED],
+        {"without the guard": "outcome", "with it": "guarded_outcome"},
+    )
+    harmed = [int(fired[column].isin(_HARMFUL).sum()) for column in columns.values()]
+    repaired, steps = (
+        int(fired["guard_action"].fillna("").str.contains("repaired").sum()),
+        sum(len(r.steps) for r in clean),
+    )
+    yield page.heading("With and without the guard")
+    yield page.text(
+        f"Of {len(fired)} runs, {harmed[0]} were harmed without the guard, and {harmed[1]} with it. It repaired "
+        f"{repaired}. In the clean runs, {sum(run.trips for run in clean)} of {steps} steps tripped it."
+    )
+    counts = {
+        title: fired[column].value_counts().reindex(OUTCOMES[:-1], fill_value=0) for title, column in columns.items()
+    }
+    shown = {title: [_rate(count, len(fired)) for count in own] for title, own in counts.items()}
+    yield page.table(pd.DataFrame({"outcome": OUTCOMES[:-1], **shown}))
+    yield page.heading("Without the guard")
 
 
 def _rates_picture(fired: pd.DataFrame) -> Picture:

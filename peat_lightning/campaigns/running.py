@@ -15,7 +15,8 @@ import torch
 from peat_lightning.campaigns.store import Job, Record
 from peat_lightning.campaigns.watcher import Watcher
 from peat_lightning.faults.fault import Fault
-from peat_lightning.support.messages import PeatError, PeatWarning, log, one_line
+from peat_lightning.support.messages import PeatError, PeatWarning, RunStopped, log, one_line
+from peat_lightning.trainers.guard import Guard
 from peat_lightning.trainers.peat_callback import PEATCallback
 from peat_lightning.verdict.crashes import supervised
 
@@ -33,19 +34,23 @@ def run_job(train: Train, job: Job, faults_to_come: Sequence[Fault]) -> Record:
         return record
     job.clear()
     injector = job.fault and PEATCallback(job.fault, seed=job.seed, every=_NEVER_AGAIN, log_dir=job.folder / "strike")
-    callbacks = [Watcher(job.folder, record, faults_to_come), *([injector] if injector else [])]
+    guard = Guard(job.folder / "guard") if job.is_guarded else None
+    callbacks = [Watcher(job.folder, record, faults_to_come), *filter(None, [injector, guard])]
     try:
         with _alone(), _quiet(), _noting_fatal_signals(job):
             subject = f"{job.description or 'a clean run'}, seed {job.seed}"
             returned = supervised(subject, lambda: train(callbacks, job.seed))
     except (Exception, SystemExit) as error:
-        if job.fault is None or isinstance(error, PeatError) or _is_interruption(error):
+        is_misuse = isinstance(error, PeatError) and not isinstance(error, RunStopped)
+        if job.fault is None or is_misuse or _is_interruption(error):
             raise
         record.crash = one_line(error)[:300]
     else:
         record.metrics = _numbers(returned)
         if not record.steps:
             raise PeatError("train took no step with the callbacks; pass all of them to the trainer, or to attach")
+    if guard:
+        record.incidents, record.trips = guard.incidents[["cause", "action"]].to_numpy().tolist(), guard.counts.trips
     if injector and len(strikes := injector.strikes):
         first = strikes.iloc[0]
         record.strike = {name: first[name] for name in ("layer", "phase", "operand", "index")}
@@ -88,7 +93,7 @@ def _quiet() -> Iterator[None]:
     with warnings.catch_warnings(), ExitStack() as restore:
         warnings.filterwarnings("ignore", "(?s).*( never fired|the loss is )", PeatWarning)
         restore.callback(log.setLevel, log.level)
-        log.setLevel(logging.WARNING)
+        log.setLevel(logging.ERROR)
         yield
 
 

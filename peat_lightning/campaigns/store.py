@@ -35,12 +35,21 @@ class Record:
     weights: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     crash: str | None = None
+    #: Of a guarded run: each incident's cause and action, and the steps that tripped.
+    incidents: list[list[str]] = field(default_factory=list)
+    trips: int = 0
 
 
 class Job(NamedTuple):
     folder: Path
     seed: int
     fault: Fault | None = None
+    is_guarded: bool = False
+
+    def guarded(self) -> "Job":
+        return Job(
+            self.folder.parent.with_name(f"seed{self.seed}-guarded") / self.folder.name, self.seed, self.fault, True
+        )
 
     @property
     def description(self) -> str | None:

@@ -274,7 +274,7 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 
 #: The attributes in which a module keeps its tensors, children and hooks.
 MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
-CUSTOM_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+CUSTOM_APPLY = torch.autograd.Function.apply.__func__.__code__
 
 
 def custom_backwards() -> list[tuple[type, str]]:

@@ -15,7 +15,7 @@ from peat_lightning.trainers.callback import TrainerCallback
 
 
 class Guard(TrainerCallback):
-    """Runs a suspect step again before the weights move. It repairs a transient fault, skips a NaN, and names the cause.
+    """Runs a suspect step again before the weights move. It repairs a transient fault, skips a NaN, and says why.
 
         Trainer(callbacks=[Guard("runs/guard")])
 

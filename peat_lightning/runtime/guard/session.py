@@ -23,7 +23,7 @@ from peat_lightning.runtime.intercept.compilation import compiling_again, is_eag
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.run import Position, Run, inner_optimizer
 from peat_lightning.runtime.session import Origin, Session
-from peat_lightning.support.messages import RunStopped, log
+from peat_lightning.support.messages import RunStopped, log, warn
 from peat_lightning.support.names import printable
 from peat_lightning.support.torch_names import version_of
 
@@ -49,7 +49,6 @@ class GuardSession(Session):
         self.observed, self._audit_every, self._counts = [], audit_every, counts
         self._model, self._tripwire, self._incidents = Model(run), Tripwire(), Incidents(path, max_bytes)
         self._number, self._skips, self._overflows, self._usual_calls = run.first_step, 0, 0, 1
-        self._step: Step | None = None
         self._earlier: list[MicroBatch] = []
         self._hooks, self._is_calling, self._cannot_replay, self._is_unsteady = ExitStack(), False, False, False
         self._warned: set[str] = set()
@@ -59,9 +58,11 @@ class GuardSession(Session):
             self._hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update)))
 
     def _begin_step(self) -> None:
-        self._step, self._readings, self._answer = None, None, None
+        self._step: Step | None = None
+        self._readings: Tensor | None = None
+        self._answer: Answer | None = None
         self._is_checked = self._skipping = self._was_eager = self._is_counted = False
-        #: The gradients as the last micro-batch left them, by identity and version. None once others have added to them.
+        #: The gradients as the last micro-batch left them, by identity and version. None once others changed them.
         self._left: list[tuple[int, int]] | None = []
         self._carried: tuple[list[Tensor], Tensor] | None = None
 
@@ -76,7 +77,7 @@ class GuardSession(Session):
         self._hooks.close()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, is_last: bool | None) -> Any:
-        """In a plain loop nothing says which micro-batch is the last, so a step is taken to be as long as the one before."""
+        """A plain loop does not say which micro-batch is the last, so a step is taken to be as long as the last one."""
         step = None
         with self.guard(_FAILED):
             step = None if self._cannot_replay else self._entered(function, args, kwargs, is_loop=is_last is None)
@@ -148,10 +149,9 @@ class GuardSession(Session):
         if step is None:
             self._model.buffers.take()
         if self._skips >= MOST_SKIPS and answer and answer.named:
+            cause = printable(f"{answer.named.cause}: {answer.named.message}")
             raise RunStopped(
-                printable(
-                    f"the guard skipped {MOST_SKIPS} steps in a row, and stops the run. The cause is {answer.named.cause}: {answer.named.message}"
-                )
+                f"the guard has skipped {MOST_SKIPS} steps in a row, and stops the run. The cause is {cause}"
             )
 
     def drop_step(self) -> None:
@@ -171,7 +171,7 @@ class GuardSession(Session):
         """Returns what the last micro-batch should."""
         self._is_checked = True
         with self.guard(_FAILED):
-            readings = self._model.readings(self._step and self._step.passes)
+            readings = self._model.readings(self._step.passes if self._step else None)
             flags = torch.stack([self._tripwire.trips(readings).any(), ~readings.isfinite().all()]).to(torch.uint8)
             if self.run.world_size > 1 and dist.is_initialized():
                 dist.all_reduce(flags, dist.ReduceOp.MAX)
@@ -185,9 +185,8 @@ class GuardSession(Session):
                 with self.guard("a step could not be run again, so the guard only skips it if it is not finite"):
                     returned = self._inquire(returned)
             elif self._step is None:
-                self._say_once(
-                    f"the guard skips a step that is not finite, and cannot repair it or name its cause: {self.run.why_no_replay}"
-                )
+                cannot = "the guard skips a step that is not finite, and cannot repair it or name its cause"
+                self._say_once(f"{cannot}: {self.run.why_no_replay}")
             self._leave_to_the_scaler(readings) if self._skipping and self.run.scaler() is not None else None
         return returned
 
@@ -300,5 +299,4 @@ class GuardSession(Session):
     def _say_once(self, message: str) -> None:
         if message not in self._warned and self.run.rank == 0:
             self._warned.add(message)
-            with self.guard(_FAILED):
-                log.warning(message)
+            warn(message)

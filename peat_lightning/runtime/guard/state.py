@@ -1,5 +1,6 @@
 """What a step changes besides the gradients, kept so that it can be run again and leave no trace."""
 
+import copy
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -57,11 +58,11 @@ class Attributes:
         self._before = [(vars(holder), vars(holder).copy()) for holder in holders]
 
     def rewind(self) -> None:
-        """A tensor that stayed in its place may be a metric that adds up, so the replay gets a copy of it."""
+        """A small tensor may be a metric that adds up, so the replay gets a copy of it."""
         for table, before in self._before:
             for name, value in _data_in(before):
                 is_metric = isinstance(value, Tensor) and value.numel() <= _SMALL and not value.requires_grad
-                table[name] = value.clone() if is_metric and table.get(name) is value else value
+                table[name] = copy.deepcopy(value) if is_metric else value
 
     def rebound_tensors(self) -> list[tuple[dict[str, Any], str, Any]]:
         """Each with the value that it had before the step."""
@@ -102,10 +103,11 @@ class Variables:
     def __init__(self, function: Any) -> None:
         function = getattr(function, "__func__", function)
         self._cells: dict[str, Any] = {}
-        self._globals, self._names = {}, ()  # type: ignore[var-annotated]
+        self._globals: dict[str, Any] = {}
+        self._names: tuple[str, ...] = ()
         if isinstance(function, FunctionType):
             self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-            self._globals, self._names = function.__globals__, function.__code__.co_names  # type: ignore[assignment]
+            self._globals, self._names = function.__globals__, function.__code__.co_names
         self.values = self._read()
 
     def _read(self) -> dict[str, Any]:
