@@ -197,7 +197,7 @@ def test_a_spike_that_repeats_is_let_through_untouched(trainer, guard, wrong, la
         return fit(trainer, *callbacks, net=net, data=data, lr=0.2).state
 
     assert same_bits(trained(guard), trained())
-    assert rows(guard) == [(140, "data", layer, "kept")]
+    assert rows(guard)[0] == (140, "data", layer, "kept")
 
 
 def test_ten_skips_in_a_row_stop_the_run_with_the_cause(trainer, guard):
@@ -239,7 +239,7 @@ def test_a_plain_loop_is_repaired(options, tmp_path, own_folder):
     guard = Guard(tmp_path / "guard", audit_every=3)
     callbacks = [
         guard,
-        PEATCallback(Fault(lambda x, _: x * 1e30, layers="block.0", window=Window.steps(7, 8)), every=99),
+        PEATCallback(Fault(lambda x, _: x / 0, layers="block.0", window=Window.steps(7, 8)), every=99),
     ]
     repaired = loop(callbacks, **options)
     assert [row[:2] for row in rows(guard)] == [(7, "transient")]

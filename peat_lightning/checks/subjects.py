@@ -18,7 +18,7 @@ from peat_lightning.checks.options import Options
 from peat_lightning.ops.call import Call, Operand, Results
 from peat_lightning.ops.dry_run import DryRun, drawn_gradients, dry_run, loss_scaled, output_dtype
 from peat_lightning.ops.function import FunctionOp, as_function, call_module, module_signature, name_of, plain_function
-from peat_lightning.ops.op import BuiltinOp, Op
+from peat_lightning.ops.op import OUTPUT, BuiltinOp, Op
 from peat_lightning.ops.running import current_autocast, run
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.recording.stored_call import StoredCall
@@ -221,7 +221,8 @@ def _under_reference(call: Call, reference: ReferenceOp) -> Call:
     bound = _bound(reference, call.args, call.kwargs)
     own = {name: roles[id(tensor)] for name, tensor in bound.tensors.items() if id(tensor) in roles}
     weights = {name for name, role in own.items() if role.phase == "weight_grad"}
-    gradients = {reference.output + name.removeprefix(call.op.output): t for name, t in call.grad_outputs.items()}
+    # The reference may itself stand in for an op that is not registered, whose outputs were recorded as `O`.
+    gradients = {reference.output + name.removeprefix(OUTPUT): t for name, t in call.grad_outputs.items()}
     bound = bound.but(requires_grad=bound.requires_grad | {*own}, parameters=bound.parameters | weights)
     bound = bound.but(grad_outputs=gradients, loss_scale=call.loss_scale, autocast=call.autocast)
     return bound.map(Tensor.detach).as_asked()

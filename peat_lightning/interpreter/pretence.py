@@ -198,4 +198,4 @@ def _held_by(item: Any) -> list[object]:
         return [item.func, *item.args]
     if kind.__name__ in ("method", "builtin_function_or_method"):
         return [item.__self__, getattr(item, "__func__", None)]
-    return [*vars(item).values()] if kind.__module__.startswith("peat_lightning.") and hasattr(item, "__dict__") else []
+    return [*vars(item).values()] if _home_of(item).startswith("peat_lightning.") and hasattr(item, "__dict__") else []

@@ -274,13 +274,6 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 
 #: The attributes in which a module keeps its tensors, children and hooks.
 MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
-CUSTOM_APPLY = torch.autograd.Function.apply.__func__.__code__
-
-
-def custom_backwards() -> list[tuple[type, str]]:
-    """The methods through which autograd calls a custom function's backward pass."""
-    kind = torch.autograd.function.BackwardCFunction
-    return [(kind, name) for name in ("apply", "apply_boxed") if name in vars(kind)]
 
 
 def running_node_number() -> int:

@@ -2,12 +2,11 @@
 
 import inspect
 import math
-import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
@@ -82,7 +81,6 @@ class Origins(names.DispatchMode):
         self._numbers: list[int] = []
         self._places: list[Place] = []
         self._calls: dict[int, Guilty] = {}
-        self._entered: list[tuple[int, Guilty | None]] = []
         self._of_the_losses: list[Origin] = []
         for name, parameter in parameters.items():
             for tensor in _spoilt(parameter):
@@ -99,13 +97,15 @@ class Origins(names.DispatchMode):
                     tensor, Origin("input", "", "forward", Place(), f"{name} holds {_kind(tensor)}{row}{label}")
                 )
         with ExitStack() as inside:
-            for owner, name in names.custom_backwards():
-                inside.enter_context(patch.object(owner, name, self._around_backward(getattr(owner, name))))
+            for kind in _custom_functions():
+                for name, wrapper in (("forward", self._forward_of), ("backward", self._backward_of)):
+                    own = getattr(kind, name)
+                    inside.enter_context(
+                        patch.object(kind, name, staticmethod(wraps(own)(partial(wrapper, kind, own))))
+                    )
             inside.enter_context(
                 patch.object(torch.autograd, "backward", partial(self._backward, torch.autograd.backward))
             )
-            inside.callback(sys.setprofile, sys.getprofile())
-            sys.setprofile(self._see_custom_forward)
             inside.enter_context(self)
             yield
 
@@ -175,33 +175,28 @@ class Origins(names.DispatchMode):
             self._places.append(place)
         return place
 
-    def _see_custom_forward(self, frame: FrameType, event: str, returned: Any) -> None:
-        """Dispatch does not see what Triton or an extension writes, and `apply` may have been bound long ago."""
-        if frame.f_code is not names.CUSTOM_APPLY or event not in ("call", "return"):
-            return
+    def _forward_of(self, kind: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """Dispatch does not see what Triton or an extension writes."""
+        number, has_context = names.next_node_number() - 1, kind.setup_context is torch.autograd.Function.setup_context
         with self._unseen():
-            if event == "call":
-                guilty = Guilty(*(frame.f_locals[name] for name in ("cls", "args", "kwargs")))
-                is_sound = is_users(guilty.function.__module__) and not self._inherited(_spoilt(guilty.args))
-                self._entered.append((number := names.next_node_number(), guilty if is_sound else None))
-                self._calls |= {number: guilty} if is_sound else {}
-                self._numbers.append(number)
-                self._places.append(self._place())
-                self._passed_on = self._inherited(_spoilt(guilty.args))
-            elif self._entered:
-                self._blame(self._entered.pop()[1], returned, self._passed_on)
+            self._place()
+            earlier = self._inherited(_spoilt(args[has_context:]))
+        if earlier is None:
+            self._calls[number] = Guilty(kind, args[has_context:], kwargs)
+        returned = forward(*args, **kwargs)
+        with self._unseen():
+            self._blame(self._calls.get(number), returned, earlier)
+        return returned
 
-    def _around_backward(self, apply: Any) -> Any:
-        def applied(node: Any, *incoming: Any) -> Any:
-            with self._unseen():
-                earlier, guilty = self._inherited(_spoilt(incoming)), self._calls.get(names.node_number(node))
-                is_sound = guilty is not None and not _spoilt(incoming)
-            returned = apply(node, *incoming)
-            with self._unseen():
-                self._blame(guilty._replace(incoming=incoming) if guilty and is_sound else None, returned, earlier)
-            return returned
-
-        return applied
+    def _backward_of(self, kind: Any, backward: Any, node: Any, *incoming: Any) -> Any:
+        with self._unseen():
+            spoilt, guilty = _spoilt(incoming), self._calls.get(names.running_node_number())
+        returned = backward(node, *incoming)
+        with self._unseen():
+            self._blame(
+                guilty._replace(incoming=incoming) if guilty and not spoilt else None, returned, self._inherited(spoilt)
+            )
+        return returned
 
     def _blame(self, guilty: Guilty | None, returned: Any, earlier: Origin | None) -> None:
         for tensor in _spoilt(returned):
@@ -212,6 +207,11 @@ class Origins(names.DispatchMode):
                 self._begin(tensor, origin)
             elif earlier and not inner:
                 self._tainted[StorageWeakRef(tensor.untyped_storage())] = earlier
+
+
+def _custom_functions(base: Any = torch.autograd.Function) -> set[Any]:
+    every = {kind for own in base.__subclasses__() for kind in (own, *_custom_functions(own))}
+    return {kind for kind in every if is_users(str(kind.__module__)) and kind.__name__ != "CheckpointFunction"}
 
 
 def _is_the_users(frame: FrameType) -> bool:

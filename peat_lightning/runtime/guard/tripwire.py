@@ -14,6 +14,10 @@ FACTOR, STEPS = 2, 100
 _SETTLED = 30
 #: With no history at all, this is suspect.
 _HUGE = 1e4
+#: Below this share of the whole gradient, a norm may be mere rounding, as that of a bias before a norm is.
+_NEGLIGIBLE = 1e-3
+#: The readings begin with the loss, and the norm of the whole gradient.
+WHOLE_AT = 1
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -44,7 +48,7 @@ class Tripwire:
     def limits(self, readings: Tensor) -> Tensor:
         maxima = self.maxima(readings)
         factor = FACTOR * max(_SETTLED / max(self._count, 1), 1) ** 0.7
-        return torch.where(maxima > 0, factor * maxima, _HUGE)
+        return torch.where(maxima > 0, factor * maxima.maximum(_NEGLIGIBLE * maxima[WHOLE_AT]), _HUGE)
 
     def trips(self, readings: Tensor) -> Tensor:
         return ~(readings <= self.limits(readings))
