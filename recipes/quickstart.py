@@ -1,4 +1,4 @@
-"""One flipped bit ruins a training run, and a kernel's bug gets past `assert_close`. Needs no network and no GPU."""
+"""A flipped bit ruins a run, and the guard saves it. A kernel and a training loop hide bugs. It runs offline."""
 
 import argparse
 import logging

@@ -57,9 +57,12 @@ def check_training(
             "pass a function that builds and trains it, and another as the reference"
         )
     with TemporaryDirectory(prefix="peat-") as folder:
-        derived = FromTrainer(candidate, settings[1], Path(folder), with_triggers=reference is None)
-        plain = derived.plain if reference is None else _function(reference, REFERENCE)
-        verdict = compare(derived.title, derived.configured, plain, *settings)
+        for tries_short in (True, False):  # some Trainers carry a short window over into the next epoch
+            derived = FromTrainer(candidate, settings[1], Path(folder), derives=reference is None, short=tries_short)
+            plain = derived.plain if reference is None else _function(reference, REFERENCE)
+            verdict = compare(derived.title, derived.configured, plain, *settings)
+            if not derived.misfits_short_window(verdict):
+                break
         return derived.completed(verdict)
 
 

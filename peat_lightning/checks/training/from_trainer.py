@@ -43,7 +43,7 @@ def is_trainer(candidate: object) -> bool:
 
 
 class FromTrainer:
-    def __init__(self, trainer: Any, steps: int, folder: Path, *, with_triggers: bool) -> None:
+    def __init__(self, trainer: Any, steps: int, folder: Path, *, derives: bool, short: bool) -> None:
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.args.world_size > 1:
             raise PeatError("this Trainer is distributed; pass a function that builds and trains it, with processes=")
         self._trainer, self._folder, self._steps = trainer, folder, steps
@@ -52,8 +52,8 @@ class FromTrainer:
         with steadied(0):
             own = self._copy()
             self._total = self._total_steps(own)
-            if with_triggers:
-                self._windows = batches.windows(own, steps)
+            if derives:
+                self._windows = batches.windows(own, steps, short=short)
             self._leak = self._windows and leak_between_documents(own, self._windows)
 
     def configured(self) -> None:
@@ -67,6 +67,10 @@ class FromTrainer:
             for name in ("activation_checkpointing", "gradient_checkpointing"):
                 vars(part).update({name: False} if vars(part).get(name) is True else {})
         self._train(trainer, [window.whole for window in self._windows])
+
+    def misfits_short_window(self, verdict: Verdict) -> bool:
+        short = [index for index, window in enumerate(self._windows or ()) if batches.SHORT in window.trigger]
+        return verdict.status == "inconclusive" and verdict.findings[0].step in short
 
     def completed(self, verdict: Verdict) -> Verdict:
         """With what only a Trainer's check knows."""
