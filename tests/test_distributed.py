@@ -32,6 +32,10 @@ def test_ddp_in_a_plain_loop_and_the_refusal_of_fsdp1(tmp_path):
     assert run(*TORCHRUN, SCRIPT, "loop", tmp_path).count("FSDP1 is not supported") == 2
 
 
+def test_the_guard_repairs_a_fault_on_one_rank(tmp_path):
+    assert run(*TORCHRUN, SCRIPT.with_name("two_guarded_ranks.py"), tmp_path).count("all hold") == 2
+
+
 @pytest.mark.slow
 def test_ddp_spawn(tmp_path):
     run(sys.executable, SCRIPT, "spawn", tmp_path)

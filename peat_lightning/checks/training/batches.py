@@ -12,7 +12,7 @@ from torch import Tensor
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.torch_names import tree_leaves
 
-IGNORED = -100
+IGNORED, SHORT = -100, "a short last window"
 Batch = Mapping[str, Any]
 
 
@@ -24,16 +24,14 @@ class Window(NamedTuple):
     trigger: str = ""
 
 
-def windows(trainer: Any, steps: int) -> list[Window]:
+def windows(trainer: Any, steps: int, *, short: bool) -> list[Window]:
     """The first is as the Trainer makes it. The second has uneven label counts, and the last is short."""
     count, collate = trainer.args.gradient_accumulation_steps, trainer.data_collator
     stream, made = _micro_batches(trainer), []
     for step in range(steps):
-        is_short = count > 1 and 0 < step == steps - 1
+        is_short = short and count > 1 and 0 < step == steps - 1
         samples, parts = map(list, zip(*islice(stream, (count + 1) // 2 if is_short else count), strict=True))
-        window = Window(
-            parts, _in_one_piece(parts, samples, collate, trainer), samples, "a short last window" * is_short
-        )
+        window = Window(parts, _in_one_piece(parts, samples, collate, trainer), samples, SHORT * is_short)
         made.append(_uneven(window) if step == 1 and len(parts) > 1 else window)
     return made
 
