@@ -1,6 +1,6 @@
 """What a `Guard` costs a clean run of the ResNet and T5 recipes, and what it says of pretrained T5-small in FP16.
 
-The time inside the guard's own code is measured in one run, against the rest of that run. Its hooks and its replays count.
+The time inside the guard's own code is held against the rest of the same run. Its hooks and its replays count.
 """
 
 import argparse

@@ -61,6 +61,8 @@ def _outcome(op, dtype, seed, vary, device):
 
 def _case(op, dtype, seed, device):
     """The reference and arguments of a sample that the seed picks, or why the op has none to judge."""
+    if device == standin.NAME and op.name == "sgn":
+        return "has a gradient of zeros with no memory, which the stand-in cannot hold"
     torch.manual_seed(seed)
     try:
         samples = list(islice(op.sample_inputs(device, dtype, True), MOST_SAMPLES))
@@ -96,7 +98,7 @@ def _unfit(reference, args):
         return "is sparse"
     try:
         with _RandomOps() as watch:
-            outputs = tensors(reference(*(own := [x.detach().clone().requires_grad_(x.requires_grad) for x in args])))
+            outputs = tensors(reference(*[x.detach().clone().requires_grad_(x.requires_grad) for x in args]))
         if any(output.is_complex() or output.layout != torch.strided for output in outputs):
             return "has complex or sparse results"
         if not (live := [output for output in outputs if output.requires_grad and output.numel()]):
@@ -104,8 +106,6 @@ def _unfit(reference, args):
         torch.autograd.backward(live, [torch.ones_like(output) for output in live])
     except Exception:
         return "raises by itself"
-    if any(x.device.type == standin.NAME and x.is_leaf and x.grad is not None and x.grad.is_sparse for x in own):
-        return "has a sparse gradient, which the stand-in cannot hold"
     return "is random" if watch.drew else None
 
 

@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window, check_kernel
+from peat_lightning import Fault, Guard, PEATCallback, PlaybackRecorder, Window, check_kernel, check_training
 
 EPOCHS = 12
 #: The top bit of the exponent makes one activation about 1e37. The next BatchNorm scales it away, so that training goes
@@ -114,6 +114,30 @@ def catch_a_kernel_bug() -> None:
         print(f"\n{name}, in check_kernel:\n\n{check_kernel(kernel, op='layer_norm', args=args)}")
 
 
+def train_in_parts(parts: int) -> None:
+    """It forgets to divide the loss by `parts`."""
+    digits = load_digits()
+    images, classes = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
+    model = nn.Sequential(nn.Linear(64, 32), nn.GELU(), nn.Linear(32, 10))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in torch.arange(len(images)).split(64):
+        for rows in batch.chunk(parts):
+            F.cross_entropy(model(images[rows]), classes[rows]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def catch_a_loops_bug() -> None:
+    def accumulated() -> None:
+        train_in_parts(4)
+
+    def plain() -> None:
+        train_in_parts(1)
+
+    print("A loop accumulates four micro-batches. Under Adam its loss curve is the plain loop's. In check_training:\n")
+    print(check_training(accumulated, reference=plain))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="a new folder for the logs and the recording (default: under runs/)")
@@ -123,17 +147,23 @@ def main() -> None:
     warnings.filterwarnings("ignore", module="lightning")
     logging.getLogger("peat_lightning").setLevel(logging.WARNING)
 
-    print("1. A fault in training. A small residual net learns scikit-learn's digits, twice.\n", flush=True)
+    print("1. A fault in training. A small residual net learns scikit-learn's digits, three times.\n", flush=True)
     clean = train(out, "clean", [PlaybackRecorder(out / "recording"), PEATCallback(layers="layer1")])
     peat = PEATCallback(FAULT, golden=out / "recording")
     faulty = train(out, "faulty", [peat])
     summarise(peat, clean, faulty)
+    print("\nThe same flip, with a Guard among the callbacks:", flush=True)
+    guarded = train(out, "guarded", [PEATCallback(FAULT), Guard(out / "guard")])
+    print(f"  Validation accuracy: {guarded['val_accuracy']:.1%}")
 
     print("\n2. A bug in a kernel.\n")
     catch_a_kernel_bug()
 
+    print("\n3. A bug in a training loop.\n")
+    catch_a_loops_bug()
+
     tensorboard = Path(sys.executable).with_name("tensorboard")
-    print(f"\nSee the two training runs:\n\n    {tensorboard} --logdir {shlex.quote(str(out))}")
+    print(f"\nSee the three training runs:\n\n    {tensorboard} --logdir {shlex.quote(str(out))}")
 
 
 if __name__ == "__main__":

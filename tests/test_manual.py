@@ -57,6 +57,8 @@ def test_the_triton_example(tmp_path):
         ("fused_optimizer", "adamw"),
         ("liger_model", "does not return 'output.logits'"),
         ("plain_loop", "bitflip-fwd-output"),
+        ("training_functions", "which is your accumulation count"),
+        ("training_trainer", "a short last window"),
     ],
 )
 def test_an_example_passes(example, words, tmp_path):

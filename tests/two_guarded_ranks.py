@@ -57,7 +57,8 @@ for kind in ("ddp", "bucket views", "fsdp2", "lightning", "transformers"):
         assert same_bits(train(kind, PEATCallback(fault, every=99), guard), clean), (kind, phase)
         assert rows(guard) == [(2, "transient", "block.0", "repaired", 1)], (kind, phase, rows(guard))
     if train is in_a_loop:
-        assert all(own.isfinite().all() for own in train(kind, guard := Guard(FOLDER / kind), spoilt=True).values())
+        skipped = train(kind, guard := Guard(FOLDER / kind), spoilt=True)
+        assert all(own.isfinite().all() for own in skipped.values())
         assert rows(guard) == [(3, "input", "conv", "skipped", 1)], (kind, rows(guard))
 print("all hold")
 dist.destroy_process_group()
