@@ -207,3 +207,11 @@ def test_a_run_that_kills_the_process_is_a_row_at_the_next_start(tmp_path):
     )
     table = tiny_campaign.short_campaign(tmp_path, once(tiny_campaign.segfault, 3, layers="3"))
     assert (table["outcome"][0], table["crash"][0]) == ("crashed", "Fatal Python error: Segmentation fault")
+
+
+def test_a_campaign_sets_guarded_runs_beside_the_others(tmp_path):
+    faults = {name: BUILT[name] for name in ("immediate_nonfinite", "low_test_accuracy", "masked")}
+    table = campaign(train, faults, tmp_path, seeds=1, clean_runs=5, guard=True)
+    assert (list(table["outcome"]), set(table["guarded_outcome"])) == (list(faults), {"masked"})
+    assert list(table["guard_action"].fillna("")) == ["repaired", "repaired", ""]
+    assert "2 were harmed without the guard, and 0 with it" in (tmp_path / "report.html").read_text()

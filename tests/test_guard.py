@@ -262,6 +262,40 @@ def test_an_overflow_that_a_scaler_skips_is_no_incident(guard):
     assert (rows(guard), scaler.get_scale() < 2**22) == ([], True)
 
 
+def test_a_tensor_outside_the_model_and_a_second_optimizer(tmp_path):
+    def train(*callbacks, spoilt=False):
+        net, scale = seeded(Net), torch.ones((), requires_grad=True)
+        first, last = torch.optim.Adam(net.conv.parameters()), torch.optim.Adam([*net.head.parameters(), scale])
+        data = torch.randn(6, BATCH, 2, 4, 4)[: 5 + spoilt]
+        data[5:] = float("nan")
+        with attach(net, list(callbacks), optimizer=last) as run:
+            for x in data:
+                run.call(lambda x: (net(x) * scale).square().mean().backward(), x)
+                first.step()
+                last.step()
+                net.zero_grad()
+                last.zero_grad()
+        return net.state_dict() | {"scale": scale}
+
+    assert same_bits(train(Guard(tmp_path, audit_every=2), spoilt=True), train())
+
+
+def test_a_step_waits_for_the_device_once(guard):
+    class Waits(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function.__name__ in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__")
+            return function(*args, **kwargs or {})
+
+    counts = []
+    for callbacks in ([], [guard]):
+        with Waits() as waits:
+            loop(callbacks)
+        counts.append(waits.count)
+    assert counts[1] - counts[0] == STEPS + 1  # the first step does not know yet which micro-batch is its last
+
+
 def test_a_swapped_kernel_stays_for_the_replay(lightning, tmp_path):
     def swap():
         return PEATCallback(Swap(lambda x, weight, bias: x @ weight.T + bias, op="linear", layers="head"), every=99)

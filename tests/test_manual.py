@@ -11,6 +11,7 @@ import pytest
 
 from command import peat
 from llamas import IDS, llama
+from zoo.hugging_face import trainer_of
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
@@ -37,7 +38,12 @@ def test_the_readmes_test_gives_the_output_that_it_shows(tmp_path):
 
 
 def test_the_readmes_other_blocks_run(lightning, own_folder):
-    names = {"model": llama(), "ids": IDS, "train": lambda callbacks: lightning.fit(*callbacks)}
+    names = {
+        "model": llama(),
+        "ids": IDS,
+        "trainer": trainer_of("LlamaForCausalLM"),
+        "train": lambda callbacks: lightning.fit(*callbacks),
+    }
     for block in blocks("python")[1:]:
         exec(block, names)
     assert str(names["verdict"]).startswith("PASS  2 changed modules")
@@ -65,6 +71,11 @@ def test_an_example_passes(example, words, tmp_path):
     pytest.importorskip("liger_kernel" if example == "liger_model" else "torch")
     ran = python(ROOT / f"examples/{example}.py", cwd=tmp_path)
     assert (ran.returncode, ran.stdout[:4], words in ran.stdout) == (0, "PASS", True), ran.stdout + ran.stderr[-3000:]
+
+
+def test_the_guards_example_shows_each_cause(tmp_path):
+    rows = python(ROOT / "examples/guard_causes.py", cwd=tmp_path).stdout.splitlines()[1:]
+    assert [row.split()[1] for row in rows] == ["transient", "input", "math", "overflow", "kernel", "data"]
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

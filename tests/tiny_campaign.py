@@ -26,11 +26,10 @@ def train(callbacks, seed, steps=STEPS):
     torch.manual_seed(seed)
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    with attach(model, callbacks, optimizer=optimizer, total_steps=steps):
+    with attach(model, callbacks, optimizer=optimizer, total_steps=steps) as run:
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 0.02 if step < steps // 2 else 0.001
-            x, labels = points(128)
-            F.cross_entropy(model(x), labels).backward()
+            run.call(lambda x, labels: F.cross_entropy(model(x), labels).backward(), *points(128))
             optimizer.step()
             optimizer.zero_grad()
     x, labels = points(1000, torch.Generator().manual_seed(99))

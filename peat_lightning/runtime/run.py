@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -127,10 +126,3 @@ def refuse_flat_parameters(model: nn.Module, *others: object) -> None:
         raise PeatError("DeepSpeed is not supported, since the recorded gradients would mislead; use DDP or FSDP2")
     if "FullyShardedDataParallel" in kinds or "_fsdp_flattened" in marks:
         raise PeatError("FSDP1 is not supported, since its flat parameters hide a layer's weight; use FSDP2 or DDP")
-
-
-def inner_optimizer(optimizer: Any) -> Any:
-    """Accelerate's and Fabric's pass their steps on to torch's."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
-    return optimizer

@@ -320,3 +320,10 @@ def sync_switches(model: torch.nn.Module) -> Iterator[tuple[Any, str]]:
             yield state._state_ctx, "is_last_backward"
             for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
                 yield from ((group, name) for name in ("reduce_grads", "all_reduce_grads", "reshard_after_backward"))
+
+
+def reshard(root: torch.nn.Module) -> None:
+    """After an evaluation, FSDP2's root still holds whole weights in place of the parameters that train."""
+    for module in root.modules():
+        if hasattr(module, "set_requires_gradient_sync"):
+            module.reshard()  # type: ignore[operator]

@@ -13,12 +13,11 @@ from torch import nn
 
 from peat_lightning.runtime.intercept.compilation import eager
 from peat_lightning.runtime.intercept.recognition import Layer
-from peat_lightning.runtime.run import inner_optimizer
 from peat_lightning.runtime.session import Session, call_through
 from peat_lightning.support.messages import PeatError, require_integer, warn
 from peat_lightning.support.override import After
 from peat_lightning.trainers.loop_passes import Passes
-from peat_lightning.trainers.loop_run import LoopRun
+from peat_lightning.trainers.loop_run import LoopRun, inner_optimizer
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 Result = TypeVar("Result")

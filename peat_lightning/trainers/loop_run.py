@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
-from peat_lightning.runtime.run import Position, Run, inner_optimizer, refuse_flat_parameters
+from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
 from peat_lightning.support.messages import PeatError, log
 from peat_lightning.trainers.loop_passes import Passes
 
@@ -105,3 +105,10 @@ def _check(model: nn.Module, optimizer: Any, scaler: Any) -> None:
         raise PeatError(f"optimizer is a {type(optimizer).__name__}; pass the one torch optimizer that steps last")
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise PeatError(f"scaler is a {type(scaler).__name__}; pass the loop's torch.amp.GradScaler")
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """Accelerate's and Fabric's pass their steps on to torch's."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    return optimizer

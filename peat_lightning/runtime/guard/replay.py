@@ -12,7 +12,7 @@ from peat_lightning.runtime.guard.state import Attributes, Buffers
 from peat_lightning.runtime.guard.tripwire import norms
 from peat_lightning.runtime.run import Run
 from peat_lightning.support.tensors import is_real
-from peat_lightning.support.torch_names import as_written, by_plain_name, is_ddp, plain_name, sync_switches
+from peat_lightning.support.torch_names import as_written, by_plain_name, is_ddp, plain_name, reshard, sync_switches
 
 LOSS, WHOLE = "the loss", "the whole gradient"
 #: Gets a micro-batch and the copy of its arguments that is about to run.
@@ -25,8 +25,11 @@ class Model:
     def __init__(self, run: Run) -> None:
         self.run, self.modules = run, list(run.model.modules())
         self.names = {module: plain_name(name) for name, module in run.model.named_modules()}
-        # FSDP2 shows other parameters during a pass. These are the ones that train.
+        reshard(run.model)
         self.parameters: dict[str, nn.Parameter] = by_plain_name(run.model.named_parameters())
+        optimized = (own for each in run.optimizers() for group in each.param_groups for own in group["params"])
+        held = set(self.parameters.values())
+        self.parameters |= {f"the optimizer's tensor {i}": own for i, own in enumerate(optimized) if own not in held}
         self.device = next(iter(self.parameters.values()), torch.empty(0)).device
         self.buffers, self.switches = Buffers(run.model), list(sync_switches(run.wrapped_model()))
         self.aliases_gradients = any(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from peat_lightning.runtime.guard.incidents import Incidents
 from peat_lightning.runtime.guard.inquiry import Answer, Inquiry
@@ -21,7 +22,7 @@ from peat_lightning.runtime.guard.tripwire import Tripwire, norms
 from peat_lightning.runtime.intercept.attachment import Attachment
 from peat_lightning.runtime.intercept.compilation import compiling_again, is_eager
 from peat_lightning.runtime.intercept.handling import Plan
-from peat_lightning.runtime.run import Position, Run, inner_optimizer
+from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.session import Origin, Session
 from peat_lightning.support.messages import RunStopped, log, warn
 from peat_lightning.support.names import printable
@@ -54,8 +55,8 @@ class GuardSession(Session):
         self._warned: set[str] = set()
         self._begin_step()
         self._model.buffers.take()
-        for optimizer in map(inner_optimizer, run.optimizers()):
-            self._hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_update)))
+        # A loop may step other optimizers than the one that ends its step.
+        self._hooks.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_update)))
 
     def _begin_step(self) -> None:
         self._step: Step | None = None
@@ -116,6 +117,9 @@ class GuardSession(Session):
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Lightning runs the micro-batch inside the step, as its closure."""
+        held = set(self._model.parameters.values())
+        if not any(own in held for group in optimizer.param_groups for own in group["params"]):
+            return None
         if self._is_calling:
             self._cannot_replay, self._step = True, None
             self._say_once("the optimizer steps inside run.call; call it after, so that a step can be run again")
@@ -135,6 +139,7 @@ class GuardSession(Session):
             self._check(None)
         for parameter in self._model.parameters.values() if self._skipping else ():
             parameter.grad = None
+        self._left = None  # the weights move now, so no later call can be replayed with these
 
     def end_step(self) -> None:
         if not self._is_checked and self.run.scaler() is not None:  # it has skipped the optimizer's step

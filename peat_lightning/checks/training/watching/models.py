@@ -14,7 +14,7 @@ from peat_lightning.checks.training.trace import Plan, Trace, load_tensor, save_
 from peat_lightning.checks.training.watching import sharding
 from peat_lightning.checks.training.watching.steadying import stop_dropping
 from peat_lightning.support.tensors import same_bits
-from peat_lightning.support.torch_names import is_batch_norm, plain_name
+from peat_lightning.support.torch_names import is_batch_norm, plain_name, reshard
 
 Shapes = Mapping[str, tuple[int, ...]]
 FIRST = "first"
@@ -51,7 +51,7 @@ class Models:
         if known or (not trains and (known is not None or has_stepped)) or next(module.parameters(), None) is None:
             return
         root, variable = _owner_of(module)
-        sharding.reshard(root)
+        reshard(root)
         parameters, buffers = _tensors_of(root)
         for earlier in [own for own in self._roots if not own.is_settled and own.module in {*root.modules()}]:
             self._forget(earlier)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -62,13 +62,6 @@ def has_gradients(parameters: Iterable[Tensor]) -> bool:
     """On this rank, with no word to the others."""
     gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
     return any((own.to_local() if is_sharded(own) else own.to_dense()).any() for own in gradients)  # type: ignore[attr-defined]
-
-
-def reshard(root: nn.Module) -> None:
-    """After an evaluation, FSDP2's root still holds whole weights in place of the parameters that train."""
-    for module in root.modules():
-        if hasattr(module, "set_requires_gradient_sync"):
-            module.reshard()  # type: ignore[operator]
 
 
 def digest(tensor: Tensor) -> int:
