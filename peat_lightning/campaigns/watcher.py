@@ -1,14 +1,11 @@
 """The callback that follows one run of a campaign, in any trainer, and fills in its record."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import torch
 import xxhash
 from torch import Tensor
 
@@ -18,11 +15,11 @@ from peat_lightning.recording.tensors import checksum, host_values
 from peat_lightning.runtime.inject.active_faults import ActiveFault
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers
+from peat_lightning.runtime.intercept.losses import listen_to_losses
 from peat_lightning.runtime.live.warning_signs import largest_magnitude, warning_signs
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.session import Origin, Session
 from peat_lightning.support.messages import PeatError
-from peat_lightning.support.torch_names import in_backward_pass, tree_leaves
 from peat_lightning.trainers.callback import TrainerCallback
 
 
@@ -43,8 +40,6 @@ class Watcher(TrainerCallback):
 
 
 class _Watch(Session):
-    """The loss is whatever single number the run calls `backward` on, so that no trainer has to hand it over."""
-
     def __init__(self, run: Run, origin: Origin, record: Record) -> None:
         super().__init__(run, origin)
         self.observed, self._record = [], record
@@ -55,19 +50,15 @@ class _Watch(Session):
         return True
 
     def plans(self, position: Position, batch: Any) -> list[Plan]:
-        listener = partial(self._backward, torch.autograd.backward)
-        self._listening.enter_context(patch.object(torch.autograd, "backward", listener))
+        self._listening.callback(listen_to_losses(self._note_loss))
         return []
 
     def release(self) -> None:
         self._listening.close()
         super().release()
 
-    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not in_backward_pass():
-            scalars = (t for t in tree_leaves(tensors) if isinstance(t, Tensor) and t.numel() == 1)
-            self._losses += [loss.detach().float().cpu() / self.run.loss_scale() for loss in scalars]
-        backward(tensors, *args, **kwargs)
+    def _note_loss(self, loss: Tensor) -> None:
+        self._losses.append(loss.float().cpu() / self.run.loss_scale())
 
     def end_step(self) -> None:
         super().end_step()

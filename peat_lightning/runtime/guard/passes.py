@@ -14,7 +14,8 @@ from peat_lightning.ops.function import signature
 from peat_lightning.ops.trees import map_leaves, named_leaves
 from peat_lightning.runtime.guard.state import Circumstances, Variables
 from peat_lightning.runtime.guard.tripwire import local
-from peat_lightning.support.torch_names import in_backward_pass, in_function_transform, tree_leaves
+from peat_lightning.runtime.intercept.losses import listen_to_losses
+from peat_lightning.support.torch_names import in_backward_pass, in_function_transform
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -80,23 +81,11 @@ class Passes:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The loss is whatever single number `backward` is called on, so that no trainer has to hand it over."""
-        backward = torch.autograd.backward
-
-        @torch.compiler.disable
-        def noting(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if not in_backward_pass():
-                self.losses += [
-                    t.detach().reshape(()) for t in tree_leaves(tensors) if isinstance(t, Tensor) and t.numel() == 1
-                ]
-            backward(tensors, *args, **kwargs)
-
         with ExitStack() as hooks:
             note = partial(self._note_output, hooks, set())
             for module in self._layers:
                 hooks.callback(module.register_forward_hook(note).remove)
-            hooks.callback(setattr, torch.autograd, "backward", backward)
-            torch.autograd.backward = noting
+            hooks.callback(listen_to_losses(self.losses.append))
             yield
 
     def _note_output(self, hooks: ExitStack, hooked: set[int], module: nn.Module, _: Any, output: Any) -> None:
