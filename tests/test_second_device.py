@@ -79,6 +79,8 @@ def positions(x, table):
 
 OUT_OF_RANGE = {
     "BCE": (F.binary_cross_entropy, lambda x, y: (x.detach().sigmoid().requires_grad_(), y.detach().sigmoid())),
+    "BCE at 1": (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y), lambda x, y: (x, (y > 0).float())),
+    "several labels": (F.multilabel_margin_loss, lambda x, y: (x, y.argsort(1).where(torch.arange(16).to(y) < 3, -1))),
     "a position table": (positions, lambda x, y: (x, torch.cat([y, y[:4]]))),
     "fixed columns": (lambda x: x[:, [0, 2, 5]], lambda x, y: (x,)),
     "uint8 codes": (lambda x, codes: x[codes.long()], lambda x, y: (x, (y > 0).to(torch.uint8) * 7)),

@@ -22,7 +22,15 @@ from peat_lightning.support.torch_names import DispatchMode, as_written, name_of
 _SCALED_GRADIENT = 2.0**12
 _FEW_ELEMENTS = 8
 #: These assert on floats too.
-_WITH_A_DOMAIN = ("binary_cross_entropy", "multinomial", "bernoulli", "bernoulli_", "poisson", "_assert_async")
+WITH_A_DOMAIN = (
+    "binary_cross_entropy",
+    "multinomial",
+    "bernoulli",
+    "bernoulli_",
+    "poisson",
+    "_assert_async",
+    "multilabel_margin_loss_backward",
+)
 
 
 class InRange(DispatchMode):
@@ -55,7 +63,7 @@ def in_range_on(device: torch.device) -> Iterator[None]:
 def _may_assert(op: Any, tensors: list[Tensor]) -> bool:
     if op.namespace != "aten" or op.is_view or torch.Tag.pointwise in op.tags or all(t.is_cpu for t in tensors):
         return False
-    return name_of(op) in _WITH_A_DOMAIN or any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
+    return name_of(op) in WITH_A_DOMAIN or any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
 
 
 def _on_cpu(leaf: Any) -> Any:

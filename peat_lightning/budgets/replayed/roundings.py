@@ -48,7 +48,7 @@ class Rounded(Exact):
             self._baked.note(call.kept, operands[0])
             return []
         operands = [self._operand(index, call, position, operand) for position, operand in enumerate(operands)]
-        with InRange() if index in self._survey.with_noisy_indices else nullcontext():
+        with InRange() if index in self._survey.may_assert else nullcontext():
             values = self._baked.doubted(call, operands, self._decided(index, call, operands))
         spreads = self._survey.spreads.get(index)
         for position, (place, loss) in enumerate(zip(call.outputs, call.losses, strict=False)):

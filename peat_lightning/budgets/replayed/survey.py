@@ -12,6 +12,7 @@ from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Tensors, rounds, unit_of
 from peat_lightning.budgets.taped.pieces import on_changed
 from peat_lightning.budgets.taped.replay import Exact, evaluate
+from peat_lightning.ops.dry_run import WITH_A_DOMAIN
 
 #: Most elements of so small a result can be near zero by chance, or by design as a centred advantage's mean is.
 _FEW = 16
@@ -60,8 +61,8 @@ class Survey(Exact):
         #: By call: the error of each output beyond its last rounding, and the true operands of a decision.
         self.spreads: dict[int, list[Tensor]] = {}
         self.decided_on: dict[int, list[Tensor]] = {}
-        #: The calls on an accelerator that get integers which noise may move, and so perhaps out of range.
-        self.with_noisy_indices: set[int] = set()
+        #: The calls on an accelerator whose operands noise may move out of the range that they assert.
+        self.may_assert: set[int] = set()
         self._undecided: set[int] = set()
         #: By storage, for those of few elements: the size of the terms that were summed to make it.
         self.terms: dict[int, float] = {}
@@ -73,8 +74,9 @@ class Survey(Exact):
         if call.decides or any(place.storage in self._undecided for place in call.inputs):
             self._undecided.update(place.storage for place in call.outputs)
         indices = (p for p in call.inputs if p.dtype in (torch.int32, torch.int64) and p.device.type != "cpu")
-        if any(place.storage in self._undecided for place in indices):
-            self.with_noisy_indices.add(index)
+        has_domain = call.name in WITH_A_DOMAIN and any(place.device.type != "cpu" for place in call.inputs)
+        if has_domain or any(place.storage in self._undecided for place in indices):
+            self.may_assert.add(index)
         if call.decides:
             self.decided_on[index] = [operand.clone() for operand in operands]
         elif call.inexact and kind in (Kind.SUM, Kind.PRODUCT):
