@@ -315,10 +315,10 @@ def test_the_command_and_its_reproducer(every_op, tmp_path, monkeypatch):
     for name in ("ignores_strides", "truncates"):
         ran = check(f"my kernels/ours.py:{name}", "--repro", name, "--report", "r.html")
         assert ran.code == 1
-        assert f"reproduce: pytest {name}/test_linear.py" in ran.out
-        assert sorted(path.name for path in (tmp_path / name).iterdir()) == ["test_linear.py"]
+        assert f"reproduce: pytest {name}/test_{name}.py" in ran.out
+        assert sorted(path.name for path in (tmp_path / name).iterdir()) == [f"test_{name}.py"]
         assert "Map of the error" in (tmp_path / "r.html").read_text()
-        assert "import peat" not in (tmp_path / name / "test_linear.py").read_text()
+        assert "import peat" not in (tmp_path / name / f"test_{name}.py").read_text()
 
     def reproduce():
         command = [sys.executable, "-m", "pytest", "-q", "--import-mode=importlib", "ignores_strides", "truncates"]

@@ -143,7 +143,7 @@ def test_kernelbenchs_files_are_checked_as_they_are():
     assert peat("check", "right.py", "--reference", "problem.py").code == 0
     assert "no gradient" in peat("check", "right.py", "--reference", "problem.py", "--backward", "--vary", "none").out
     assert "1.0001 times" in peat("check", "slightly_off.py", "--reference", "problem.py", "--vary", "none").out
-    assert not passes("peat-repro/test_Model.py")
+    assert not passes("peat-repro/test_ModelNew.py")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`check_training` on two functions: right set-ups pass, wrong ones are named, and nothing passes unseen."""
 
 import importlib.util
+import itertools
 import json
 import os
 import pickle
@@ -105,6 +106,9 @@ def test_a_scaler_that_overflows_at_first_begins_lower():
     )
 
 
+RISING = (1 + run / 16 for run in itertools.count())
+
+
 class Noisy(nn.Linear):
     def forward(self, x):
         return super().forward(x + torch.randn(x.T.shape).T)
@@ -121,7 +125,7 @@ DOUBTS = {
     "a NaN in the reference": (training(), training(factor=float("nan")), "is not finite"),
     "an unsteady reference": (
         training(),
-        lambda: training(factor=1 + os.urandom(4)[0] / 64 + time.time() % 1)(),
+        lambda: training(factor=next(RISING))(),
         "differs from itself",
     ),
     "a model that draws": (

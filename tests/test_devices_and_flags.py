@@ -250,7 +250,7 @@ def test_a_verdict_names_the_kernel_and_its_reference():
         return truncated(x.float().exp(), 7).to(x.dtype)
 
     verdict = check_kernel(truncating, reference=ref, args=[torch.randn(64, 64).bfloat16()], backward=False, vary=False)
-    assert (verdict.op, str(verdict).splitlines()[0]) == ("ref", "IMPRECISE  truncating against ref bfloat16")
+    assert (verdict.op, str(verdict).partition(":")[0]) == ("ref", "IMPRECISE  truncating against ref bfloat16")
 
 
 def test_a_long_sum_that_a_matrix_unit_truncates_is_imprecise_at_worst():

@@ -52,7 +52,7 @@ def test_a_finding_names_its_variation_and_how_to_leave_it_out():
 
 def test_axes_of_one_length_come_apart_only_on_request():
     def assumes_square(a, b):
-        return a @ b if len(a) == b.shape[1] else (a @ b).flip(0)
+        return a @ b if a.dim() != 2 or len(a) == b.shape[-1] else (a @ b).flip(0)
 
     args = drawn((8, 8), (8, 8))
     assert_kernel(assumes_square, reference=torch.matmul, args=args, vary="size")
@@ -229,7 +229,7 @@ def _shifted(x, offsets, *, least=1):
             lambda x, labels, z_loss=0.0, ignore_index=-100: _loss(x, labels, z_loss, ignore_index),
             lambda x, labels, z_loss=0.0, ignore_index=-100: _loss(x, labels, z_loss, ignore_index, counts_all=True),
             [torch.arange(16) * 3],
-            "z_loss=0.1 and -100 in labels",
+            "z_loss=0.1 and ignore_index=45",
         ),
         (
             _lookup,
@@ -253,8 +253,8 @@ def test_a_trigger_among_the_settings(reference, kernel, more, variation):
 
 
 def test_a_pass_names_the_arguments_that_it_never_gave():
-    def scan(x, start=None):
-        return x.cumsum(0) + (0 if start is None else start)
+    def scan(x, positions=None):
+        return x.cumsum(0) if positions is None else x[positions].cumsum(0)
 
     verdict = check_kernel(scan, reference=scan, args=[torch.randn(8, 8, requires_grad=True)], vary="option")
-    assert "not judged: start (always None)" in str(verdict).splitlines()[0]
+    assert "positions (always None)" in str(verdict).splitlines()[0]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from peat_lightning.budgets.thresholds import BLIND_SHARE, MARGIN
+from peat_lightning.budgets.thresholds import BLIND_SHARE
 from peat_lightning.checks.training.causes import Cause, Difference
 from peat_lightning.checks.training.evidence import Evidence
 from peat_lightning.checks.training.judging import Judged, Spread, blind_share, first_difference, is_blind, judge, total
@@ -44,6 +44,14 @@ def obstacle_in(trace: Trace, side: str) -> Finding | None:
     if broken:
         return doubt(f"the reference's gradient of {broken[0][1]!r} is not finite; mend that first", broken[0][0])
     return None if trace.steps else doubt(f"the {side} {_NO_STEP}")
+
+
+def _moved(trace: Trace) -> float:
+    """How far its whole gradient lies from the reference's, as a share of that, in its worst step."""
+    steps = (step.stages[GRADIENT].values() for step in trace.steps)
+    return max(
+        (total(own.apart for own in found) / (total(own.size for own in found) or 1) for found in steps), default=0
+    )
 
 
 class Conclusion:
@@ -99,16 +107,10 @@ class Conclusion:
             return True
         if first_difference([own for own in judge(reference, spread.draws[:1], spread) if own.stage == UPDATE]):
             return True
-        moved = [step.stages[GRADIENT].values() for draw in spread.draws for step in draw.steps]
-        shares = (total(own.apart for own in found) / (total(own.size for own in found) or 1) for found in moved)
-        if max(shares, default=0) <= min(_SUSPICIOUS**2 * rounding, 0.05):
+        if (moved := max(map(_moved, spread.draws))) <= min(_SUSPICIOUS**2 * rounding, 0.05):
             return False
         # Kernels that add in any order differ by rounding, which is a small part of the spread.
-        again = [own for own in judge(reference, [self._runs.again("unchanged")], spread) if own.stage == GRADIENT]
-        is_far = (
-            own.used > 0.5 / MARGIN and own.found.apart > _SUSPICIOUS * rounding * own.found.size for own in again
-        )
-        return sum(is_far) > len(again) / (4 * len(reference.steps))
+        return _moved(self._runs.again("unchanged")) > max(_SUSPICIOUS * rounding, min(moved / 10, 0.01))
 
     def _looked_into(self, first: list[Judged], spread: Spread) -> Iterator[Finding]:
         if reason := self._not_comparable(first[0].step):

@@ -48,8 +48,9 @@ def _cropped_to(call: Call, most: int, spared: int | None = None, least: int = _
         length = max(lengths)
         # Lengths that differ must not become equal, or they would be varied together.
         halves = (max(length // 2 // step * step, 2) - step * lower for step in (16, 1) for lower in range(3))
-        half = next((half for half in halves if 2 < half < length and half not in known and 4 * half > length), 2)
-        smaller = with_length(call, length, half)
+        half = next((half for half in halves if 2 < half < length and half not in known and 4 * half > length), 0)
+        half = half or (2 if spared != 2 else 3)  # or it would grow along with the one that is spared
+        smaller = with_length(call, length, half) if half < length else None
         if smaller and _singles(smaller) > _singles(call):  # a length of 1 has lost its ties
             smaller = None
         call, refused = smaller or call, refused if smaller else refused | {length}
@@ -111,7 +112,8 @@ def _grown(call: Call, length: int, wanted: int, most: int) -> Call | None:
     while sizes[-1] < wanted:
         step = min(wanted, 4 * sizes[-1] + 3 if len(sizes) > 1 else 2 * length + 1)
         works = [work_of(each) for each in grown[-2:]]
-        order = 1 if len(works) < 2 else _order(works, sizes[-2:])
+        order = max(tensor.shape.count(length) for tensor in small.tensors.values())
+        order = max(order, _order(works, sizes[-2:])) if len(works) > 1 else order
         is_affordable = works[-1] * (step / sizes[-1]) ** order <= most
         if not (is_affordable and (longer := with_length(small, length, step))):
             break
