@@ -16,12 +16,13 @@ import torch
 import transformers
 from peat_lightning.recipes import resnet, t5
 
-from peat_lightning import Guard, PeatError, attach
+from peat_lightning import Guard, attach
 from peat_lightning.runtime.guard.passes import Passes
 from peat_lightning.runtime.guard.session import GuardSession
 from tables import show
 from timing import now
 
+EPOCHS = 4
 RECIPES = {"ResNet-18": (resnet, "cifar10"), "T5-small": (t5, "conll2003")}
 
 
@@ -53,14 +54,14 @@ def cost(name, options):
         clock.timed(context.__exit__)(None, None, None)
 
     own = [(GuardSession, name) for name in ("_entered", "_check", "_settle", "end_step")] + [(Passes, "_note_output")]
-    flags = ["--data", str(options.data / data), "--out", str(folder / "run"), "--epochs", "1"]
+    flags = ["--data", str(options.data / data), "--out", str(folder / "run"), "--epochs", str(EPOCHS)]
     with contextlib.ExitStack() as inside:
         for owner, method in own:
             inside.enter_context(patch.object(owner, method, clock.timed(getattr(owner, method))))
         inside.enter_context(patch.object(Passes, "watching", timed_watching))
         inside.enter_context(patch("peat_lightning.recipes.options.callbacks", lambda *_, **__: [guard]))
         inside.enter_context(contextlib.redirect_stdout(sys.stderr))
-        recipe.main([*flags, "--limit", str(options.steps * recipe.parse(flags).batch_size)])
+        recipe.main([*flags, "--limit", str(options.steps * recipe.parse(flags).batch_size // EPOCHS)])
     counts, total = guard.counts, clock.ticks[-1] - clock.ticks[0]
     row = {"recipe": name, "steps": counts.steps, "trips": counts.trips, "incidents": len(guard.incidents)}
     return row | {
@@ -69,28 +70,23 @@ def cost(name, options):
     }
 
 
-def overflow_in_t5():
-    model, guard = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small"), Guard(tempfile.mkdtemp())
-    tokenizer, optimizer = (
-        transformers.AutoTokenizer.from_pretrained("google-t5/t5-small"),
-        torch.optim.SGD(model.parameters()),
-    )
+def overflow_in_t5(name, loss_scale):
+    """T5-small's activations reach half of FP16's range. Its gradients leave it under a fixed loss scale."""
+    model, guard = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).train(), Guard(tempfile.mkdtemp())
+    tokenizer, optimizer = transformers.AutoTokenizer.from_pretrained(name), torch.optim.SGD(model.parameters())
     batch = tokenizer(
-        ["translate English to German: The house is wonderful."],
-        text_target=["Das Haus ist wunderbar."],
-        return_tensors="pt",
+        ["translate English to German: The house is old."], text_target=["Es regnet."], return_tensors="pt"
     )
 
     def micro_batch(batch):
         with torch.autocast("cpu", torch.float16):
-            model(**batch).loss.backward()
+            loss = model(**batch).loss
+        (loss * loss_scale).backward()
 
-    with contextlib.suppress(PeatError), attach(model.train(), guard, optimizer=optimizer) as run:
-        for _ in range(5):
-            run.call(micro_batch, batch)
-            optimizer.step()
-            optimizer.zero_grad()
-    return guard.incidents[["step", "cause", "action", "message"]]
+    with attach(model, guard, optimizer=optimizer) as run:
+        run.call(micro_batch, batch)
+        optimizer.step()
+    return guard.incidents[["action", "message"]].assign(model=name, loss_scale=loss_scale)
 
 
 def main():
@@ -101,7 +97,10 @@ def main():
     options = parser.parse_args()
     rows = [cost(name, options) for name in RECIPES if name in options.parts]
     tables = {"A clean run": pd.DataFrame(rows)} if rows else {}
-    show(tables | ({"T5-small in FP16": overflow_in_t5()} if "overflow" in options.parts else {}), as_json=False)
+    if "overflow" in options.parts:
+        runs = (("google-t5/t5-small", 2**16), ("google/flan-t5-small", 1))
+        tables["In FP16"] = pd.concat([overflow_in_t5(*own) for own in runs])
+    show(tables, as_json=False)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def swiglu_missing_a_term(gate: Tensor, up: Tensor) -> Tensor:
 def _summed_loss(input: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     logits, counted = input.float(), target != ignore_index
     chosen = logits.gather(1, target.where(counted, 0)[:, None])[:, 0]
-    return ((logits.logsumexp(1) - chosen) * counted).sum()
+    return (logits.logsumexp(1) - chosen).where(counted, 0).sum()
 
 
 def fused_cross_entropy(input: Tensor, target: Tensor, ignore_index: int) -> Tensor:

@@ -22,22 +22,25 @@ WHOLE_AT = 1
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's share of it, as a dense tensor."""
-    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
 def norms(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
     """In FP32. None counts as zeros."""
-    zero = torch.zeros((), device=device)
-    present = [local(tensor.detach()) for tensor in tensors if tensor is not None]
-    found = iter(norms_of(present) if present else ())
-    each = [zero if tensor is None else next(found).to(device, torch.float32) for tensor in tensors]
-    return torch.stack(each) if each else zero.expand(0)
+    zero, present = torch.zeros((), device=device), [local(tensor) for tensor in tensors if tensor is not None]
+    with torch.no_grad():
+        found = iter(norms_of(present) if present else ())
+    each = [zero if tensor is None else next(found) for tensor in tensors]
+    each = each if len({own.device for own in each}) < 2 else [own.to(device) for own in each]
+    return torch.stack(each).to(device, torch.float32) if each else zero.expand(0)
 
 
 class Tripwire:
     def __init__(self) -> None:
         self._history: Tensor | None = None
+        self._limits: Tensor | None = None
         self._count = 0
 
     def maxima(self, readings: Tensor) -> Tensor:
@@ -46,7 +49,11 @@ class Tripwire:
         return self._history.amax(0)
 
     def limits(self, readings: Tensor) -> Tensor:
-        maxima = self.maxima(readings)
+        if self._limits is None or len(self._limits) != len(readings):
+            self._limits = self._limits_for(self.maxima(readings))
+        return self._limits
+
+    def _limits_for(self, maxima: Tensor) -> Tensor:
         factor = FACTOR * max(_SETTLED / max(self._count, 1), 1) ** 0.7
         return torch.where(maxima > 0, factor * maxima.maximum(_NEGLIGIBLE * maxima[WHOLE_AT]), _HUGE)
 
@@ -58,4 +65,4 @@ class Tripwire:
         limited = readings.minimum(self.limits(readings))
         assert self._history is not None
         self._history[self._count % STEPS] = limited
-        self._count += 1
+        self._count, self._limits = self._count + 1, None
