@@ -93,6 +93,23 @@ def test_a_wrong_rate_shows_in_bf16_though_adam_amplifies_rounding():
     assert verdict.findings[0].kind == "learning_rate"
 
 
+@pytest.mark.parametrize("kind", ["factor", "mean_of_means"])
+def test_what_lies_below_each_tensors_limit_in_bf16_still_shows(kind):
+    def in_bf16(factor=1.0, parts=1):
+        def train():
+            model = nn.Sequential(*(nn.Sequential(small(64), nn.Linear(3, 8), nn.ReLU()) for _ in range(2)), small())
+            optimizer, labels = torch.optim.SGD(model.parameters(), 0.1), Y.masked_fill(torch.arange(64) < 5, -100)
+            for x, y in zip(X.chunk(parts), labels.chunk(parts), strict=True):
+                with torch.autocast("cpu", torch.bfloat16):
+                    (F.cross_entropy(model(x), y) * factor / parts).backward()
+            optimizer.step()
+
+        return train
+
+    verdict = check_training(in_bf16(factor=1.07) if kind == "factor" else in_bf16(parts=2), reference=in_bf16())
+    assert (verdict.status, verdict.findings[0].kind) == ("fail", kind), str(verdict)
+
+
 def test_a_narrower_format_is_imprecise_until_it_is_allowed():
     sides = {"candidate": Loop(0, torch.bfloat16), "reference": Loop()}
     verdict = check_training(**sides)

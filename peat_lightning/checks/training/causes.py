@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from peat_lightning.checks.training.evidence import Evidence, Parting
+from peat_lightning.checks.training.evidence import Evidence, Head, Parting
 from peat_lightning.checks.training.judging import Judged, differing_settings, norm_of, total
 from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, Trace
 from peat_lightning.checks.training.watching.shaking import step_of
@@ -52,6 +52,8 @@ class Difference:
         seen = [each for each in self._all if each.is_over or each.limit < each.found.size]
         if len(self.over) == len(seen) > 1:
             return f"every {noun}"
+        if len(self.over) > 3:
+            return f"the {noun} of {len(self.over)} of {len(self._all)} parameters, such as {self._worst.name!r},"
         return f"the {noun} of {listing([each.name for each in self.over], most=3)}"
 
     def _percent_off(self) -> str:
@@ -102,6 +104,8 @@ class Difference:
                 f"{subject} is {self._percent_off()}: it is cleared between micro-batches, so only the last counts"
             )
             yield Cause("lost_gradient", message, "call zero_grad once for each optimizer step")
+        if self._is_a_factor() and self._rest > 0.05 and self._evidence.head().parting is Parting.WEIGHTS:
+            yield from self._of_the_passes(f"{subject} is {self._percent_off()}")  # a wide limit hides the rest
         if self._is_a_factor():
             yield self._factor_cause(f"{self._factor:.3f}" if self._factor > 0.05 else f"{self._factor:.3g}", 0.005)
         yield from self._of_the_passes(f"{subject} is {self._percent_off()}")
@@ -124,10 +128,7 @@ class Difference:
                 yield cause._replace(message=f"{cause.message}; the loss is also a mean of means", remedy=_BY_TOKENS)
             yield from [cause] * (head.parting is not Parting.FORWARD)
         if head.parting is Parting.WEIGHTS:
-            weights = ", ".join(f"{own / len(self._ranks):.3g}" for own in head.weights[:8])
-            message = f"{start}: the loss is probably a mean of means. Micro-batches with "
-            message += f"{', '.join(map(str, head.counts[:8]))} labels count {weights} times as much as they should"
-            yield Cause("mean_of_means", message, _BY_TOKENS)
+            yield mean_of_means(start, head, len(self._ranks))
         if head.parting is Parting.LOSS and self._is_split:
             message = (
                 f"{start}: the model's outputs are the same, and the loss is not. A contrastive loss, or any that "
@@ -148,6 +149,7 @@ class Difference:
 
     def _factor_cause(self, printed: str, within: float) -> Cause:
         count, ranks, scale = self._ours.backwards / max(self._theirs.backwards, 1), len(self._ranks), self._ours.scale
+        noise = total(each.limit for each in self.over) / (self._size or 1) / 2
         full = max(step.backwards for step in self._trace.steps)
         known = [
             (
@@ -179,7 +181,7 @@ class Difference:
         fits = [
             own
             for own in known
-            if own[0] != 1 and math.isclose(self._factor, own[0], rel_tol=max(within, 4 * self._worst.found.step))
+            if own[0] != 1 and math.isclose(self._factor, own[0], rel_tol=max(within, min(noise, 0.25)))
         ]
         start = f"{self._subject(self._worst.stage)} is {printed} times the reference's"
         if not fits:
@@ -251,6 +253,13 @@ class Difference:
         yield from self._of_batch_norm(message)
         remedy = "checkpointing runs BatchNorm twice, so keep it outside, or in eval mode" * self._trace.has_batch_norm
         yield Cause("buffer", f"the weights are right, and {message}", remedy)
+
+
+def mean_of_means(start: str, head: Head, ranks: int) -> Cause:
+    counts, weights = ", ".join(map(str, head.counts[:8])), ", ".join(f"{own / ranks:.3g}" for own in head.weights[:8])
+    message = f"{start}: the loss is probably a mean of means. "
+    message += f"Micro-batches with {counts} labels count {weights} times as much as they should"
+    return Cause("mean_of_means", message, _BY_TOKENS)
 
 
 def _shown(value: object) -> str:

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from peat_lightning.budgets.thresholds import BLIND_SHARE
-from peat_lightning.checks.training.causes import Cause, Difference
+from peat_lightning.checks.training.causes import Cause, Difference, mean_of_means
 from peat_lightning.checks.training.evidence import Evidence
 from peat_lightning.checks.training.judging import Judged, Spread, blind_share, first_difference, is_blind, judge, total
 from peat_lightning.checks.training.runs import CANDIDATE, Runs
@@ -100,6 +102,18 @@ class Conclusion:
             yield doubt(f"the reference differs from itself when it runs again; {remedy}")
         elif first := first_difference(self._judged, self._allow):
             yield from self._looked_into(first, spread)
+        elif self._precision != "fp32":
+            yield from self._hidden_mean_of_means()
+
+    def _hidden_mean_of_means(self) -> Iterator[Finding]:
+        """It may move the gradient by less than half precision does. Ranks may still be weighted afterwards."""
+        for step in sorted({own.step for own in self._judged}):
+            head = Evidence(self._plan, self._reference, self._ranks[:1], step).head()
+            if head.is_a_mean_of_means and not self._evidence(step).saw_other_samples():
+                cause = mean_of_means("the labels have other weights than in the reference", head, len(self._ranks))
+                first = next(own for own in self._judged if own.step == step)
+                yield from self._named([first._replace(is_plainly_wrong=True)], cause, "fail", ())
+                return
 
     def _differs_from_itself(self, spread: Spread) -> bool:
         reference, rounding = self._reference, step_of(self._precision)
@@ -224,7 +238,8 @@ class Conclusion:
         ranks = f" on {len(self._ranks)} ranks" * (len(self._ranks) > 1)
         scope = f"{steps} steps of {parameters} parameters and {len(names) - parameters} buffers{ranks}"
         share = min(blind_share(judged, GRADIENT), blind_share(judged, READ))
-        seen = f"a gradient that is {100 * share:.2g}% off would show"
+        percent = np.format_float_positional(100 * share, 2, fractional=False, trim="-")
+        seen = f"a gradient that is {percent}% off would show"
         return Coverage(
             calls=steps,
             judged=steps,

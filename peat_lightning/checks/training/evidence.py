@@ -27,6 +27,14 @@ class Head(NamedTuple):
     counts: list[int] = []
     weights: list[float] = []
 
+    @property
+    def is_a_mean_of_means(self) -> bool:
+        """Each micro-batch counts the same, however many labels it has. No rounding does that."""
+        if self.parting is not Parting.WEIGHTS or min(self.counts) < 4 or max(self.counts) < 1.15 * min(self.counts):
+            return False
+        shares = [count * weight for count, weight in zip(self.counts, self.weights, strict=True)]
+        return max(shares) < 1.05 * min(shares)
+
 
 class Evidence:
     def __init__(self, plan: Plan, reference: Trace, ranks: Sequence[Trace], step: int) -> None:

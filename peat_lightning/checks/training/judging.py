@@ -60,12 +60,32 @@ def judge(reference: Trace, ranks: Sequence[Trace], spread: Spread) -> list[Judg
             for name in (name for name in (*reference.shapes, *reference.buffers)):
                 own = [each for trace in ranks for each in _on_rank(trace, reference, index, stage, name, spread)]
                 judged += [max(own, key=lambda each: (each.is_over, each.used))] if own else []
+            if stage in (GRADIENT, READ):
+                judged = _with_common_factor(judged, index, stage, spread)
         # Under ZeRO, what the optimizer reads is only known from the reference's gradient.
         if not ranks[0].is_deepspeed and _is_only_normalised(reference, index, theirs, judged):
             judged = [
                 each for each in judged if (each.step, each.stage) != (index, GRADIENT) or not _was_read(each, ranks)
             ]
     return judged
+
+
+def _lean(found: Sequence[Distance]) -> float:
+    """By what share they are larger than the reference's, taken together."""
+    return sum(own.along for own in found) / (total(own.size for own in found) ** 2 or 1)
+
+
+def _with_common_factor(judged: list[Judged], step: int, stage: str, spread: Spread) -> list[Judged]:
+    """Rounding points every way, and a factor only one. So in bf16 a factor shows far below each tensor's limit."""
+    own = [each for each in judged if (each.step, each.stage) == (step, stage)]
+    if not own or any(each.is_over for each in own):
+        return judged
+    drawn = ([*draw.steps[step].stages[stage].values()] for draw in spread.draws if step < len(draw.steps))
+    # A quarter of the limit stands in for draws that agreed by chance, and for kinks.
+    least = total(each.limit for each in own) / (total(each.found.size for each in own) or 1) / MARGIN
+    if abs(_lean([each.found for each in own])) <= max(least, *(MARGIN * abs(_lean(found)) for found in drawn), 0):
+        return judged
+    return [each._replace(is_plainly_wrong=each.found.size > 0) if each in own else each for each in judged]
 
 
 def _was_read(each: Judged, ranks: Sequence[Trace]) -> bool:

@@ -258,6 +258,8 @@ def _usual_reason(op: str, guilty: Guilty) -> str:
         return ", since a row is fully masked; let each row keep one position, or mask with finfo.min"
     if "nll" in op:
         return ", since every label is ignored; drop such samples, or divide a summed loss by at least 1"
+    if op == "div" and not first.dim() and first == 0:
+        return ", from 0 / 0, as when every label is ignored; drop such samples, or divide by at least 1"
     if "sqrt" in op or "pow" in op:
         return "; a root has no slope at 0 and no value below it, so add a small eps inside"
     return "; add a small eps, or clamp its operand" if op.startswith(("log", "div", "acos", "recip")) else ""
