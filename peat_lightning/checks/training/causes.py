@@ -99,7 +99,7 @@ class Difference:
         if ours.clips > max(theirs.clips, 1) and ours.backwards > 1:
             message = f"{subject} is {self._percent_off()}: it is clipped after each micro-batch"
             yield Cause("clipping", message, "clip once, after the last backward pass of the window")
-        if ours.is_cleared and not theirs.is_cleared:
+        if ours.is_cleared and not (theirs.is_cleared or self._trace.is_deepspeed):  # ZeRO keeps its own sums
             message = (
                 f"{subject} is {self._percent_off()}: it is cleared between micro-batches, so only the last counts"
             )
