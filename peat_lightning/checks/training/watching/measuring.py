@@ -21,7 +21,7 @@ from peat_lightning.checks.training.trace import (
 )
 from peat_lightning.checks.training.watching.models import FIRST
 from peat_lightning.checks.training.watching.sharding import digest
-from peat_lightning.support.tensors import as_real, same_bits
+from peat_lightning.support.tensors import as_real
 
 
 class Measurer:
@@ -48,7 +48,7 @@ class Measurer:
             known.size if known else 0.0, max(map(_step_of, (own, theirs))), known.rounded if known else 0.0
         )
         found.digest = digest(own) if torch.distributed.is_initialized() else 0
-        if not same_bits(own, theirs):
+        if not _are_equal(own, theirs):
             before = self.stored(step - 1, stage, name) if stage == UPDATE else None
             difference, change = _less(own, theirs), _less(theirs, before)
             found.apart, found.along = _norm(difference), float(torch.dot(difference, change))
@@ -58,7 +58,7 @@ class Measurer:
     def _store(self, step: int, stage: str, name: str, own: Tensor) -> Distance:
         path, unclipped = self._plan.path(0, step, stage, name), self._plan.path(0, step, GRADIENT, name)
         earlier = load_tensor(unclipped) if stage == READ else None
-        if earlier is not None and same_bits(own, earlier.to(own.device)):
+        if earlier is not None and _are_equal(own, earlier.to(own.device)):
             path.unlink(missing_ok=True)
             path.hardlink_to(unclipped)
         else:
@@ -66,6 +66,10 @@ class Measurer:
         norm = _norm(_less(own, None))
         size = _norm(_less(own, self.stored(step - 1, stage, name))) if stage == UPDATE else norm
         return Distance(size, _step_of(own), norm)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(first, second)
 
 
 def _step_of(tensor: Tensor) -> float:
@@ -80,7 +84,11 @@ def _less(first: Tensor, second: Tensor | None) -> Tensor:
         return first
     second = as_real(second).reshape(-1).to(first)
     difference = first - second
-    return difference if difference.sum().isfinite() else difference.masked_fill(first == second, 0)
+    return (
+        difference
+        if difference.sum().isfinite()
+        else difference.masked_fill((first == second) | (first.isnan() & second.isnan()), 0)
+    )
 
 
 def _norm(flat: Tensor) -> float:
