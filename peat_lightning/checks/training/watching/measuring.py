@@ -83,12 +83,9 @@ def _less(first: Tensor, second: Tensor | None) -> Tensor:
     if second is None:
         return first
     second = as_real(second).reshape(-1).to(first)
-    difference = first - second
-    return (
-        difference
-        if difference.sum().isfinite()
-        else difference.masked_fill((first == second) | (first.isnan() & second.isnan()), 0)
-    )
+    if (difference := first - second).sum().isfinite():
+        return difference
+    return difference.masked_fill((first == second) | (first.isnan() & second.isnan()), 0)
 
 
 def _norm(flat: Tensor) -> float:
