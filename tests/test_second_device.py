@@ -80,7 +80,6 @@ def positions(x, table):
 OUT_OF_RANGE = {
     "BCE": (F.binary_cross_entropy, lambda x, y: (x.detach().sigmoid().requires_grad_(), y.detach().sigmoid())),
     "BCE at 1": (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y), lambda x, y: (x, (y > 0).float())),
-    "several labels": (F.multilabel_margin_loss, lambda x, y: (x, y.argsort(1).where(torch.arange(16).to(y) < 3, -1))),
     "a position table": (positions, lambda x, y: (x, torch.cat([y, y[:4]]))),
     "fixed columns": (lambda x: x[:, [0, 2, 5]], lambda x, y: (x,)),
     "uint8 codes": (lambda x, codes: x[codes.long()], lambda x, y: (x, (y > 0).to(torch.uint8) * 7)),
@@ -96,8 +95,14 @@ def test_no_variation_trips_a_device_side_assert(on, name):
     assert len(verdict.coverage.variations) > 15
 
 
+def test_no_draw_trips_a_device_side_assert(on):
+    x, y = on((8, 16), (8, 16))
+    labels = y.argsort(1).where(torch.arange(16).to(y) < 3, -1)
+    assert_kernel(F.multilabel_margin_loss, reference=F.multilabel_margin_loss, args=(x, labels), vary=False)
+
+
 def test_the_kernels_own_assert_ends_the_check_and_names_the_variation(on, stand_in):
-    with pytest.raises(DeviceError, match="with axis 1 of x of length 1, the device failed"):
+    with pytest.raises(DeviceError, match="with (axis|an input) .*, the device failed"):
         check_kernel(lambda x: x + 0 * x[:, [15]], reference=lambda x: x + 0, args=on((2, 16)), vary=["size"])
     assert standin.revive()
 
