@@ -102,7 +102,7 @@ def test_no_draw_trips_a_device_side_assert(on):
 
 
 def test_the_kernels_own_assert_ends_the_check_and_names_the_variation(on, stand_in):
-    with pytest.raises(DeviceError, match="with (axis|an input) .*, the device failed"):
+    with pytest.raises(DeviceError, match=r"with (axis|an input) .*, the device failed"):
         check_kernel(lambda x: x + 0 * x[:, [15]], reference=lambda x: x + 0, args=on((2, 16)), vary=["size"])
     assert standin.revive()
 
