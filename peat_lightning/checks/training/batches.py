@@ -11,8 +11,9 @@ from torch import Tensor
 
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.torch_names import tree_leaves
+from peat_lightning.verdict.variations.integers import IGNORED
 
-IGNORED, SHORT = -100, "a short last window"
+SHORT = "a short last window"
 Batch = Mapping[str, Any]
 
 

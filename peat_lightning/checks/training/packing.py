@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.checks.training.batches import IGNORED, Batch, Window
+from peat_lightning.checks.training.batches import Batch, Window
 from peat_lightning.checks.training.watching.steadying import stop_dropping
+from peat_lightning.verdict.variations.integers import IGNORED
 
 
 def leak_between_documents(trainer: Any, windows: Sequence[Window]) -> str | None:

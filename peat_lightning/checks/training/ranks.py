@@ -19,7 +19,7 @@ from peat_lightning.support.messages import PeatError, one_line
 
 #: Ranks that use no processor for so many seconds are waiting for each other.
 _IDLE_SECONDS, _BUSY_SHARE = 30, 0.02
-#: When one rank raises, the others do too. The first is the cause.
+#: The seconds that stuck ranks get to write their stacks.
 _LAST_WORDS = 0.5
 
 

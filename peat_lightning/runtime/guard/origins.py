@@ -90,8 +90,8 @@ class Origins(names.DispatchMode):
     @contextmanager
     def following(self, batch: MicroBatch, arguments: Any, label: str) -> Iterator[None]:
         for name, tensor in batch.tensors(arguments).items():
-            is_mask = bool(_spoilt(tensor)) and bool(((tensor == 0) | (tensor == -math.inf)).all())
-            if _spoilt(tensor) and not is_mask:
+            # Zeros and -inf alone are an attention mask.
+            if _spoilt(tensor) and not ((tensor == 0) | (tensor == -math.inf)).all():
                 row = f", in row {int((~tensor.isfinite()).nonzero()[0, 0])}" if tensor.dim() else ""
                 self._begin(
                     tensor, Origin("input", "", "forward", Place(), f"{name} holds {_kind(tensor)}{row}{label}")

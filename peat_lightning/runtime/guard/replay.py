@@ -115,13 +115,13 @@ class Step:
 class Replays:
     def __init__(self, step: Step, around_each: Callable[[int], AbstractContextManager[object]]) -> None:
         self._step, self._around_each = step, around_each
-        self.is_adopted, self.count = False, 0
+        self.is_adopted = False
         self.last: Passes | None = None
 
     def run(self, passes: Passes, batches: Sequence[MicroBatch] = (), around: Around | None = None) -> Passes:
         """With `around`, which looks inside the model, nothing runs compiled."""
         self._step.rewind()
-        self.last, self.count = passes, self.count + 1
+        self.last = passes
         for index, batch in enumerate(batches or self._step.batches):
             args, kwargs = arguments = copied(batch.arguments)
             with ExitStack() as inside:

@@ -38,10 +38,6 @@ class Models:
         self._is_settled: dict[nn.Module, bool] = {}
         self._restored: set[int] = set()
 
-    @property
-    def roots(self) -> list[nn.Module]:
-        return [root.module for root in self._roots]
-
     def buffers(self) -> Iterator[tuple[str, Tensor]]:
         found = ((name, getattr(module, key, None)) for name, (module, key) in self._buffers.items())
         return ((name, buffer) for name, buffer in found if buffer is not None)

@@ -1,4 +1,4 @@
-"""Small sketches of what entered the model in a step, and of its last layer's rows. They only explain a difference."""
+"""Small sketches of what entered the model in a step, and of its last layer's rows, to find and name a difference."""
 
 from collections import defaultdict
 from typing import Any

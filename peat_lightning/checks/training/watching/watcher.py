@@ -131,8 +131,9 @@ class Watcher:
             raise Enough
         if not (step := self.step).settings:
             return
-        trace, waiting = self.trace, self._owned() & (self._left or {}).keys()
-        trace.optimized |= self._owned() | step.settings.keys()
+        trace, owned = self.trace, self._owned()
+        waiting = owned & (self._left or {}).keys()
+        trace.optimized |= owned | step.settings.keys()
         trace.frozen = {name for name, parameter in self._distinct() if not parameter.requires_grad}
         with _plainly():
             for name, parameter in self._distinct():
