@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,8 +22,8 @@ class Block(NamedTuple):
     #: Under a causal mask, only the first keys and values.
     key: Tensor
     value: Tensor
-    #: The scores' distance from their row's largest, and that largest score.
-    gaps: Tensor
+    #: The scores less their row's largest, and that largest score.
+    shifted: Tensor
     peak: Tensor
     probabilities: Tensor
 
@@ -39,19 +39,23 @@ class BlockedAttention:
         self.mask_has_gradient = bool(call.grad_outputs) and any(o.gradient == "dMask" for o in call.differentiable)
 
     def results(self) -> dict[str, Tensor]:
+        return {name: answer for name, (answer,) in self.sums(lambda left, right: [left @ right]).items()}
+
+    def sums(self, multiply: Callable[[Tensor, Tensor], list[Tensor]]) -> dict[str, list[Tensor]]:
+        """Each result is a matrix product. `multiply` gives that first, and then any other sums over its terms."""
         totals = Totals(self)
         for block in self._blocks():
-            totals.add(OUTPUT, [output := block.probabilities @ block.value])
+            totals.add(OUTPUT, forward := multiply(block.probabilities, block.value))
             if self.grad_output is not None:
                 gradient = self.grad_output[..., block.rows, :]
-                scores = (gradient @ block.value.mT).sub_((gradient * output).sum(-1, keepdim=True))
+                scores = (gradient @ block.value.mT).sub_((gradient * forward[0]).sum(-1, keepdim=True))
                 scores *= block.probabilities
-                totals.add("dQ", [scores @ block.key * self.scale])
-                totals.add("dK", [scores.mT @ (block.query * self.scale)])
-                totals.add("dV", [block.probabilities.mT @ gradient])
+                totals.add("dQ", multiply(scores, block.key * self.scale))
+                totals.add("dK", multiply(scores.mT, block.query * self.scale))
+                totals.add("dV", multiply(block.probabilities.mT, gradient))
                 if self.mask_has_gradient:
                     totals.add("dMask", [self._over_mask(scores)])
-        return {name: self._gather(name, parts[0]) for name, parts in totals.whole().items()}
+        return {name: [self._gather(name, part) for part in parts] for name, parts in totals.whole().items()}
 
     def _blocks(self) -> Iterator[Block]:
         (queries, keys), mask = (self.query.shape[-2], self.key.shape[-2]), self.call["attn_mask"]
@@ -70,7 +74,7 @@ class BlockedAttention:
             peak = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0.0)
             weights = scores.sub_(peak).exp()
             weights /= weights.sum(-1, keepdim=True).clamp(min=1)  # a row with no key to attend to is zero, as in torch
-            yield Block(rows, query, key, self.value[..., seen, :], scores.neg_().clamp_(max=1e3), peak, weights)
+            yield Block(rows, query, key, self.value[..., seen, :], scores, peak, weights)
 
     def _for_each_head(self, tensor: Tensor) -> Tensor:
         if not self.call["enable_gqa"]:

@@ -75,24 +75,29 @@ class Expected:
             for where in blocks(answer.shape, tile_size(answer.device)):
                 yield Tile(name, where, answer[where], budget.within(where))
 
-    @property
-    def is_provisional(self) -> bool:
-        """Whether its limits are only lower bounds so far, which `firm_up` raises."""
-        return False
-
-    def firm_up(self) -> None:
+    def is_provisional(self, name: str) -> bool:
+        """Whether its limits are only lower bounds so far. A result that is within them needs no more work."""
         raise NotImplementedError
 
-    def further_draws(self) -> Iterator[None]:
-        """Yields whenever `surer_budget` may have grown."""
-        return iter(())
+    def firm_up(self, names: Collection[str]) -> None:
+        """Raises those lower bounds, perhaps not all the way."""
+        raise NotImplementedError
+
+    def make_firm(self, names: Collection[str]) -> None:
+        while any(map(self.is_provisional, names)):
+            self.firm_up(names)
+
+    def draw_further(self, names: Collection[str]) -> bool:
+        """Whether there were more draws to make, which may have raised `surer_budget`."""
+        return False
 
     def surer_budget(self, name: str) -> Budget:
         """Its limits are never lower than the first."""
         return self.budgets[name]
 
     def surest_budget(self, name: str) -> Budget:
-        for _ in self.further_draws():
+        self.make_firm([name])
+        while self.draw_further([name]):
             pass
         return self.surer_budget(name)
 

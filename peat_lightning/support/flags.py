@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from peat_lightning.support.torch_names import read_cudnn_tf32, without_autocast, without_libraries, write_cudnn_tf32
+from peat_lightning.support.torch_names import read_cudnn_tf32, using_libraries, without_autocast, write_cudnn_tf32
 
 _DENORMAL = 1e-40
 
@@ -102,7 +102,7 @@ def narrowing_flags(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
 @contextmanager
 def plain_arithmetic(device: torch.device) -> Iterator[None]:
     """No autocast, no TF32, no flushed denormals, and no convolution by a transform, which loses small elements."""
-    with without_autocast(), full_fp32(device), without_libraries("cudnn", "nnpack"), keeping_denormals():
+    with without_autocast(), full_fp32(device), using_libraries(cudnn=False, nnpack=False), keeping_denormals():
         yield
 
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cache, partial
 from pathlib import Path
 from traceback import walk_stack
-from typing import Any, Literal
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -175,13 +175,13 @@ def as_written() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def without_libraries(*names: Literal["cudnn", "mkldnn", "nnpack"]) -> Iterator[None]:
+def using_libraries(**enabled: bool) -> Iterator[None]:
     """The public switches refuse once torch's test utilities are imported, or reset other flags too."""
     with ExitStack() as restore:
-        for name in names:
+        for name, is_on in enabled.items():
             switch = getattr(torch._C, f"_set_{name}_enabled")
             restore.callback(switch, getattr(torch._C, f"_get_{name}_enabled")())
-            switch(False)
+            switch(is_on)
         yield
 
 

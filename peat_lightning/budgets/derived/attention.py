@@ -10,7 +10,8 @@ from torch import Tensor
 
 from peat_lightning.budgets.blocked_attention import Block, BlockedAttention, Totals
 from peat_lightning.budgets.budget import FP32_UNIT, Budget, Terms
-from peat_lightning.budgets.derived.rounding import Rounding, held_by_fp32, scale_toward
+from peat_lightning.budgets.derived.rounding import Rounding
+from peat_lightning.budgets.fp32_range import held_by_fp32, scale_toward
 from peat_lightning.budgets.tiles import Cut
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import OUTPUT
@@ -19,6 +20,8 @@ from peat_lightning.ops.op import OUTPUT
 _LEAST_FOR_FP32 = 2**20
 #: Independent errors, each within its own bound, stay within this many times the root of the bounds' squares.
 _SPREAD = 2.5
+#: A factor that keeps the squares of small terms clear of denormals, which are slow.
+_LIFT = 2.0**24
 
 
 class _Product(NamedTuple):
@@ -42,14 +45,31 @@ def attention_cuts(call: Call) -> list[Cut]:
 
 def attention_terms(call: Call, whole: Call, rounding: Rounding) -> dict[str, Terms]:
     attention = _AttentionBudget(call)
-    answers, rows = attention.results(), attention.query[..., 0].numel()
-    is_large = rows * attention.key.shape[-2] >= _LEAST_FOR_FP32
-    products = (is_large and _products_in_fp32(call, answers, rounding)) or attention.products(rounding)
+    rows = attention.query[..., 0].numel()
+    if rounding.is_rough and not attention.mask_has_gradient:
+        sums = attention.sums(_with_squares)
+        answers = {name: answer for name, (answer, _) in sums.items()}
+        products = {name: _rough_product(name, squares, rounding) for name, (_, squares) in sums.items()}
+    else:
+        answers, is_large = attention.results(), rows * attention.key.shape[-2] >= _LEAST_FOR_FP32
+        products = (is_large and _products_in_fp32(call, answers, rounding)) or attention.products(rounding)
     statistics = rows * whole["query"].numel() / call["query"].numel()
     return {
         name: Terms.complete(answers[name], attention.budget(name, answers[name], products[name], rounding, statistics))
         for name in (OUTPUT, *(operand.gradient for operand in call.differentiable if call.grad_outputs))
     }
+
+
+def _with_squares(left: Tensor, right: Tensor) -> list[Tensor]:
+    """Squares that leave FP32's range count as none, which keeps a lower bound one."""
+    squares = left.float().square_() @ right.float().mul_(_LIFT).square_()
+    return [left @ right, squares.nan_to_num_(0.0, 0.0).double().div_(_LIFT**2)]
+
+
+def _rough_product(name: str, squares: Tensor, rounding: Rounding) -> _Product:
+    """Each term has been rounded at least once, as a probability, and in dQ and dK once more, as dS."""
+    roundings = 2 if name in ("dQ", "dK") else 1
+    return _Product(squares, squares * (roundings * rounding.unit) ** 2, squares.new_zeros(()))
 
 
 def _products_in_fp32(call: Call, answers: Mapping[str, Tensor], rounding: Rounding) -> dict[str, _Product] | None:
@@ -94,7 +114,7 @@ class _AttentionBudget(BlockedAttention):
         Most of the time goes into passes over the scores, so they are made in place.
         """
         unit, probabilities, key, value = rounding.unit, block.probabilities, block.key, block.value
-        scaled, gaps = block.query * self.scale, block.gaps
+        scaled, gaps = block.query * self.scale, block.shifted.neg_().clamp_(max=1e3)
         exponent_error = self._dot_error(scaled, key, scaled @ key.mT, rounding)
         exponent_error.add_(gaps, alpha=4 * FP32_UNIT).add_(4 * FP32_UNIT + 8 * FP32_UNIT * block.peak.abs())
         # Scores are FP32. Probabilities may be held in the dtype, and the denominator may be summed from those.

@@ -14,13 +14,17 @@ from peat_lightning.budgets.derived.rounding import FP32_STEP, Rounding
 from peat_lightning.budgets.derived.tiled import TiledCall
 from peat_lightning.budgets.expected import Expected
 from peat_lightning.budgets.tiles import tile_size
+from peat_lightning.ops.builtin.attention import Attention
 from peat_lightning.ops.builtin.norm import Norm
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import OUTPUT
+from peat_lightning.support.allocation import zeros
 from peat_lightning.support.precisions import PRECISIONS
 
 #: Results of up to so many tiles in all are kept, for the variations that are judged by the same answers.
 _KEPT_TILES = 4
+#: Attention's results are small for the work that they take.
+_KEPT_TILES_OF_ATTENTION = 12
 
 
 class _Outline:
@@ -55,8 +59,20 @@ class DerivedExpected(Expected):
         self.forms |= {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in models.items()}
         self._outlines: dict[str, _Outline] = {}
         self.is_streamed = True
-        if sum(form.numel() for form in self.forms.values()) <= _KEPT_TILES * tile_size(call.device):
+        tiles = sum(form.numel() for form in self.forms.values()) / tile_size(call.device)
+        self._is_rough = self.has_products and tiles > 1
+        self._is_kept = tiles <= (_KEPT_TILES_OF_ATTENTION if isinstance(call.op, Attention) else _KEPT_TILES)
+        if self._is_kept and not self._is_rough:
             self._whole  # noqa: B018
+
+    def is_provisional(self, name: str) -> bool:
+        return self._is_rough
+
+    def firm_up(self, names: Collection[str]) -> None:
+        if self._is_rough:
+            self._is_rough, self.is_streamed, self._outlines = False, True, {}
+            for name in ("_whole", "answers", "budgets", "_out_of_range"):
+                vars(self).pop(name, None)
 
     @cached_property
     def answers(self) -> Results:  # type: ignore[override]
@@ -69,20 +85,8 @@ class DerivedExpected(Expected):
     def tiles(self, names: Collection[str], *, surer: bool = False) -> Iterator[Tile]:
         if not self.is_streamed:
             yield from super().tiles(names)
-            return
-        if not names:
-            return
-        outlines: dict[str, _Outline] = {}
-        unwanted = {operand.argument for operand in self.call.operands if operand.gradient not in names}
-        call = self.call.but(constants=self.call.constants | unwanted)
-        for tile in self._computed(call if call.differentiable else call.but(grad_outputs={})):
-            if tile.name not in self._outlines:
-                if tile.name not in outlines:
-                    outlines[tile.name] = _Outline(self.forms[tile.name].shape, tile.answer.device)
-                outlines[tile.name].add(tile, self.unit)
-            if tile.name in names:
-                yield tile
-        self._outlines |= outlines
+        elif names:
+            yield from (tile for tile in self._pass(self.forms if self._is_kept else names) if tile.name in names)
 
     def is_zero(self, name: str) -> bool:
         outline = self._outline(name)
@@ -109,24 +113,34 @@ class DerivedExpected(Expected):
 
     @cached_property
     def _whole(self) -> tuple[Results, dict[str, Budget]]:
+        self._is_kept = True
+        for _ in self._pass(self.forms):
+            pass
+        return self._whole
+
+    def _pass(self, names: Collection[str]) -> Iterator[Tile]:
+        """Only a pass that reaches its end leaves anything behind."""
+        outlines: dict[str, _Outline] = {}
         answers: Results = {}
         budgets: dict[str, Budget] = {}
-        for name, where, answer, budget in self.tiles(self.forms):
-            if answer.shape == (shape := self.forms[name].shape):
-                answers[name], budgets[name] = answer, budget
-                continue
-            if name not in answers:
-                answers[name], *parts = (answer.new_empty(shape) for _ in range(4))
-                budgets[name] = budget._replace(limit=parts[0], summation=parts[1], scale=parts[2])
-            for whole, part in zip((answers[name], *budgets[name][:3]), (answer, *budget[:3]), strict=True):
-                whole[where] = part
-        self.is_streamed = False
-        return {name: answers[name] for name in self.forms}, budgets
+        unwanted = {operand.argument for operand in self.call.operands if operand.gradient not in names}
+        call = self.call.but(constants=self.call.constants | unwanted)
+        for tile in self._computed(call if call.differentiable else call.but(grad_outputs={})):
+            if tile.name not in self._outlines:
+                if tile.name not in outlines:
+                    outlines[tile.name] = _Outline(self.forms[tile.name].shape, tile.answer.device)
+                outlines[tile.name].add(tile, self.unit)
+            if self._is_kept:
+                _put(tile, self.forms[tile.name].shape, answers, budgets)
+            yield tile
+        self._outlines |= outlines
+        if self._is_kept:
+            self._whole, self.is_streamed = ({name: answers[name] for name in self.forms}, budgets), False
 
     def _computed(self, call: Call) -> Iterator[Tile]:
-        changes = self._accepted_changes()
+        changes = [] if self._is_rough else self._accepted_changes()
         moved = [_changed(call, change) for change, _ in changes]
-        for tile, answers in self._tiled.tiles(call, self._rounding(), moved):
+        for tile, answers in self._tiled.tiles(call, replace(self._rounding(), is_rough=self._is_rough), moved):
             limit, summation, *_ = tile.budget
             for answer, (_, floor) in zip(answers if tile.name not in self.updated else (), changes, strict=False):
                 moved_by = (answer - tile.answer).abs_().nan_to_num_(0.0, 0.0).add_(floor)
@@ -161,6 +175,18 @@ class DerivedExpected(Expected):
             floor = max(torch.finfo(dtype).smallest_normal for dtype in self.call.dtypes)
             changes.append((lambda tensor: tensor * (tensor.abs() >= torch.finfo(tensor.dtype).smallest_normal), floor))
         return changes
+
+
+def _put(tile: Tile, shape: torch.Size, answers: Results, budgets: dict[str, Budget]) -> None:
+    name, where, answer, budget = tile
+    if answer.shape == shape:
+        answers[name], budgets[name] = answer, budget
+        return
+    if name not in answers:
+        answers[name], *parts = (zeros(shape, answer.dtype, answer.device) for _ in range(4))
+        budgets[name] = budget._replace(limit=parts[0], summation=parts[1], scale=parts[2])
+    for whole, part in zip((answers[name], *budgets[name][:3]), (answer, *budget[:3]), strict=True):
+        whole[where] = part
 
 
 def _changed(call: Call, change: Callable[[Tensor], Tensor]) -> Call:

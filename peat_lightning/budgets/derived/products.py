@@ -1,5 +1,6 @@
 """The rounding budget of ops whose every output element is a dot product: linear layers and convolutions."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from peat_lightning.budgets.answer import answer
 from peat_lightning.budgets.budget import Budget, Terms
-from peat_lightning.budgets.derived.rounding import Rounding, held_by_fp32, scale_toward
+from peat_lightning.budgets.derived.rounding import Rounding
+from peat_lightning.budgets.fp32_range import held_by_fp32, scale_toward
 from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import OUTPUT
@@ -22,13 +24,14 @@ _GRADIENT_SIZE = 2.0**30
 def product_terms(call: Call, whole: Call, rounding: Rounding) -> dict[str, Terms]:
     answers = answer(call)
     sized = _with_steps(call, whole, rounding) if rounding.scaled_step else call
-    absolute, squares = _sizes_in_fp32(sized, answers) or _sizes(sized)
+    powers = (2,) if rounding.is_rough else (2, 1)
+    sums = _sums_in_fp32(sized, answers, powers) or _sums(sized, powers)
     channel_dim = 1 - call["weight"].dim() if isinstance(call.op, Conv) else -1
     counts = _term_counts(whole)
 
-    def budget(name: str, value: Tensor, absolute: Tensor, squares: Tensor) -> Budget:
+    def budget(name: str, value: Tensor, squares: Tensor, absolute: Tensor | None = None) -> Budget:
         root = squares.clamp_(min=0).sqrt_()
-        summation = rounding.dot_product(counts[name], value, absolute, root)
+        summation = rounding.dot_product(counts[name], value, root if absolute is None else absolute, root)
         if rounding.transformed and (plane := tuple(range(channel_dim + 1, 0))) and name != "dB":
             summation = _TRANSFORM_GROWTH * summation.amax(plane, keepdim=True).expand_as(value)
         limit = rounding.result(value).add_(summation)
@@ -36,7 +39,7 @@ def product_terms(call: Call, whole: Call, rounding: Rounding) -> dict[str, Term
             limit.add_((value - bias.reshape(-1, *[1] * (-1 - channel_dim))).abs_(), alpha=rounding.unit)
         return Budget(limit, summation, root)
 
-    return {name: Terms(t, [absolute[name], squares[name]], partial(budget, name)) for name, t in answers.items()}
+    return {name: Terms(t, [own[name] for own in sums], partial(budget, name)) for name, t in answers.items()}
 
 
 def _with_steps(call: Call, whole: Call, rounding: Rounding) -> Call:
@@ -50,21 +53,22 @@ def _with_steps(call: Call, whole: Call, rounding: Rounding) -> Call:
     return call.replace({n: enlarged(call[n], whole[n]) for n in ("input", "weight")}).but(grad_outputs=gradients)
 
 
-def _sizes(call: Call) -> tuple[Results, Results]:
-    """The sum of each element's terms' magnitudes, and of their squares."""
-    return run(call.map(Tensor.abs)), run(call.map(Tensor.square))
+def _sums(call: Call, powers: Sequence[int]) -> list[Results]:
+    """For each power, the sum of each element's terms' magnitudes to that power."""
+    return [run(call.map(Tensor.square if power == 2 else Tensor.abs)) for power in powers]
 
 
-def _sizes_in_fp32(call: Call, answers: Results) -> tuple[Results, Results] | None:
+def _sums_in_fp32(call: Call, answers: Results, powers: Sequence[int]) -> list[Results] | None:
     """None if FP32's range does not hold them."""
     scale = scale_toward(_GRADIENT_SIZE, call.grad_output)
     scaled = call.but(grad_outputs={name: tensor * scale for name, tensor in call.grad_outputs.items()})
-    absolute, squares = _sizes(scaled.to(torch.float32))
-    if not all(held_by_fp32(squares[name], answers[name]) for name in answers):
+    sums = _sums(scaled.to(torch.float32), powers)
+    if not all(held_by_fp32(sums[0][name], answers[name]) for name in answers):
         return None
-    for sums, factor in ((absolute, 1 / scale), (squares, 1 / scale**2)):
-        sums |= {name: t.double() if name == OUTPUT else t.double().mul_(factor) for name, t in sums.items()}
-    return absolute, squares
+    return [
+        {name: t.double() if name == OUTPUT else t.double().mul_(1 / scale**power) for name, t in own.items()}
+        for own, power in zip(sums, powers, strict=True)
+    ]
 
 
 def _term_counts(call: Call) -> dict[str, int]:

@@ -9,8 +9,6 @@ from torch import Tensor
 from peat_lightning.budgets.budget import FP32_UNIT
 
 FP32_STEP = 2.0**-149
-#: Terms that underflowed are a negligible part of a sum of squares that is this large.
-_LEAST_SQUARES = 2.0**-90
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,8 @@ class Rounding:
     scaled_step: float = 0.0
     #: That of running statistics, if it is another.
     of_state: "Rounding | None" = None
+    #: Whether a lower bound will do: the part of the budget that follows from the terms' squares alone.
+    is_rough: bool = False
 
     def result(self, value: Tensor) -> Tensor:
         return value.abs().mul_(2 * self.unit).add_(self.step)
@@ -46,17 +46,3 @@ class Rounding:
         if self.operand_unit:
             bound.add_(torch.minimum(absolute, torch.add(value.abs(), root, alpha=2)), alpha=4 * self.operand_unit)
         return bound
-
-
-def scale_toward(size: float, tensor: Tensor | None) -> float:
-    """The power of two that brings the largest magnitude near `size`."""
-    low, high = (0.0, 0.0) if tensor is None or not tensor.numel() else map(float, tensor.aminmax())
-    largest = max(-low, high)
-    return size * 2.0 ** -math.frexp(largest)[1] if 0 < largest < math.inf else 1.0
-
-
-def held_by_fp32(squares: Tensor, answer: Tensor) -> bool:
-    if not squares.numel():
-        return True
-    low, high = map(float, squares.aminmax())
-    return high < math.inf and (low >= _LEAST_SQUARES or not ((squares < _LEAST_SQUARES) & (answer != 0)).any())

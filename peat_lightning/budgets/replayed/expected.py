@@ -1,7 +1,7 @@
 """What any function should give."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection
 from functools import cached_property
 
 import torch
@@ -47,19 +47,15 @@ class ReplayedExpected(Expected):
     def budgets(self) -> dict[str, Budget]:  # type: ignore[override]
         return {name: self._widened(name, own) for name, own in self._replayed.budgets().items()}
 
-    @property
-    def is_provisional(self) -> bool:
-        return self._replayed.is_provisional
+    def is_provisional(self, name: str) -> bool:
+        return name in self.budgets and self._replayed.is_provisional(name)
 
-    def firm_up(self) -> None:
-        vars(self).pop("budgets", None)
-        self._replayed.firm_up()
+    def firm_up(self, names: Collection[str]) -> None:
+        self.budgets.update({name: self._widened(name, own) for name, own in self._replayed.firm_up(names).items()})
 
-    def further_draws(self) -> Iterator[None]:
-        while self.is_provisional:
-            self.firm_up()
-        self.budgets  # noqa: B018 - they are made from the first draws alone
-        return self._replayed.further_draws()
+    def draw_further(self, names: Collection[str]) -> bool:
+        self.make_firm(names)
+        return self._replayed.draw_further(names)
 
     def surer_budget(self, name: str) -> Budget:
         first = self.budgets[name]

@@ -36,6 +36,11 @@ class Formats:
         """Whether the waiver is that of the kernel's own dtype."""
         return self.allowed_unit == unit_of(self.dtype)
 
+    @property
+    def alters_constants(self) -> bool:
+        """Whether even the arguments get noise."""
+        return bool(self.backward_stable or self.flush_denormals or self.allowed_unit)
+
     def held_in(self, dtype: torch.dtype) -> torch.dtype:
         return dtype.to_real() if dtype.to_real().itemsize == 2 and not self.strict else torch.float32
 

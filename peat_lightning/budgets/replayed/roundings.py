@@ -27,7 +27,7 @@ class Rounded(Exact):
     def __init__(self, survey: Survey, noise: Noise, outermost: set[int]) -> None:
         self._survey, self._formats, self._noise, self._outermost = survey, survey.formats, noise, outermost
         self._baked, formats = BakedNumbers(noise), survey.formats
-        self.alters_constants = bool(formats.backward_stable or formats.flush_denormals or formats.allowed_unit)
+        self.alters_constants = formats.alters_constants
         is_fp32 = torch.get_default_dtype() == torch.float32
         self._fp32_noise = 2 * formats.working_unit * (_NOISE_LEFT_IN_FP32 if is_fp32 else 1)
 
@@ -78,6 +78,8 @@ class Rounded(Exact):
     def _decided(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
         if call.name == "nonzero" and len(operands[0]) == self._noise.draws:
             return [torch.stack([_as_many(mask.nonzero(), call.kept[0]) for mask in operands[0]])]
+        if index in self._survey.steady and torch.get_default_dtype() == torch.float32:
+            return [self._survey.steady[index].clone()]
         if (truths := self._survey.decided_on.get(index)) is None:
             return evaluate_draws(call, operands)
         far = [

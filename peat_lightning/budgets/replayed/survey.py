@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.budget import FP32_UNIT, root_mean_square
+from peat_lightning.budgets.fp32_range import held_by_fp32
 from peat_lightning.budgets.replayed.formats import Formats
 from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Tensors, rounds, unit_of
-from peat_lightning.budgets.taped.pieces import on_changed
+from peat_lightning.budgets.taped.pieces import MATRIX_PRODUCTS, on_changed
 from peat_lightning.budgets.taped.replay import Exact, evaluate
 from peat_lightning.ops.dry_run import WITH_A_DOMAIN
 
 #: Most elements of so small a result can be near zero by chance, or by design as a centred advantage's mean is.
 _FEW = 16
 _CARRIERS = ("_to_copy", "mul")
+#: A factor on both operands, so that the squares of a gradient's small terms still fit FP32.
+_LIFT = 2.0**16
 
 
 class NestedSums:
@@ -64,6 +67,10 @@ class Survey(Exact):
         #: The calls on an accelerator whose operands noise may move out of the range that they assert.
         self.may_assert: set[int] = set()
         self._undecided: set[int] = set()
+        #: By call, a large product that no noise reaches, and so is the same in every draw.
+        self.steady: dict[int, Tensor] = {}
+        self._noisy: set[int] = set()
+        self._finds_steady = is_large and not (formats.alters_constants or formats.scaled_step)
         #: By storage, for those of few elements: the size of the terms that were summed to make it.
         self.terms: dict[int, float] = {}
         #: The share by which a matrix unit may shrink the longest product, if its terms have one sign.
@@ -77,10 +84,12 @@ class Survey(Exact):
         has_domain = call.name in WITH_A_DOMAIN and any(place.device.type != "cpu" for place in call.inputs)
         if has_domain or any(place.storage in self._undecided for place in indices):
             self.may_assert.add(index)
+        self._note_noise(index, call, values)
         if call.decides:
             self.decided_on[index] = [operand.clone() for operand in operands]
         elif call.inexact and kind in (Kind.SUM, Kind.PRODUCT):
-            roots = [square.sqrt_() for square in _on(call, operands, _squared)]
+            roots = _roots_in_fp32(call, operands, values[0]) if self._is_large else None
+            roots = roots or [square.sqrt_() for square in _on(call, operands, _squared)]
             self.spreads[index] = self._spreads(call, operands, values, roots)
         elif call.inexact and kind is Kind.OPAQUE:
             self.spreads[index] = [self._opaque_spread(value) for value in values]
@@ -96,8 +105,16 @@ class Survey(Exact):
                 self.terms[place.storage] = max(carried, root_mean_square(roots[position])) if roots else carried
         return values
 
+    def _note_noise(self, index: int, call: TapedCall, values: Tensors) -> None:
+        self._finds_steady &= not isinstance(call.kept, float)  # any later number may then be in doubt
+        is_reached = bool(call.unheld) or any(place.storage in self._noisy for place in call.inputs)
+        if self._finds_steady and call.name in MATRIX_PRODUCTS and not is_reached:
+            self.steady[index] = values[0].float()
+        if is_reached or call.inexact or call.decides:
+            self._noisy.update(place.storage for place in call.outputs)
+
     def _spreads(self, call: TapedCall, operands: Tensors, values: Tensors, roots: Tensors) -> Tensors:
-        plain = call.name in ("mm", "bmm")
+        plain = call.name in MATRIX_PRODUCTS
         counts = [roots[0].new_tensor(operands[0].shape[-1])] if plain else _on(call, operands, torch.ones_like)
         spreads = []
         for value, count, root in zip(values, counts, roots, strict=True):
@@ -127,6 +144,14 @@ class Survey(Exact):
 
 def _squared(values: Tensor) -> Tensor:
     return (values.abs() if values.is_complex() else values).square().nan_to_num_(0.0, 0.0)
+
+
+def _roots_in_fp32(call: TapedCall, operands: Tensors, value: Tensor) -> Tensors | None:
+    """Of a matrix product's squared terms, in half the time. None if FP32's range does not hold them."""
+    if call.name not in MATRIX_PRODUCTS or value.is_complex():
+        return None
+    squares = on_changed(call, operands, lambda x: x.float().mul_(_LIFT).square_(), lambda pair: [torch.matmul(*pair)])
+    return [squares[0].sqrt_().double().div_(_LIFT**2)] if held_by_fp32(squares[0], value) else None
 
 
 def _on(call: TapedCall, operands: list[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:

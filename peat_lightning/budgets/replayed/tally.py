@@ -10,6 +10,7 @@ from peat_lightning.budgets.replayed.formats import Formats
 from peat_lightning.budgets.taped.memory import rounds, unit_of
 from peat_lightning.budgets.thresholds import FIRST_DRAWS, MARGIN
 from peat_lightning.budgets.tiles import blocks, tile_size
+from peat_lightning.support.allocation import zeros
 
 #: No deviation is larger, so that sums of them stay finite.
 _HUGE = {torch.float64: 1e150, torch.float32: 1e35}
@@ -26,9 +27,9 @@ class Tally:
         """
         self._terms = terms if math.isfinite(terms) else 0.0
         self._answer, self._dtype, self._formats = answer, dtype.to_real(), formats
-        self._roots = torch.zeros(answer.shape, device=answer.device)
+        self._roots = zeros(answer.shape, torch.get_default_dtype(), answer.device)
         self._huge, self._size = _HUGE[self._roots.dtype], root_mean_square(self._sizes())
-        self._count = 0
+        self.count = 0
         self._picks = witnesses(answer, formats.unit) if rounds(dtype) else answer.new_zeros(0, dtype=torch.long)
         self._witnessed: list[Tensor] = []
 
@@ -38,14 +39,14 @@ class Tally:
             deviations = self._deviations(rows[(slice(None), *where)], self._answer[where])
             root = deviations[0].mul_(math.sqrt(draws)) if len(rows) == 1 else deviations.square_().sum(0).sqrt_()
             torch.hypot(self._roots[where], root.to(self._roots.dtype), out=self._roots[where])
-        if self._count < FIRST_DRAWS:
+        if self.count < FIRST_DRAWS:
             picked = torch.stack([row.take(self._picks) for row in rows])
             self._witnessed.append(self._deviations(picked, self._answer.take(self._picks)).expand(draws, -1))
-        self._count += draws
+        self.count += draws
 
     def deviation(self, least_count: int = FIRST_DRAWS) -> Tensor:
         """The draws that are still missing count as zeros, so it is never more than it will be."""
-        deviation = (self._roots / math.sqrt(max(self._count, least_count))).clamp_(max=self._huge)
+        deviation = (self._roots / math.sqrt(max(self.count, least_count))).clamp_(max=self._huge)
         is_finite = math.isfinite(float(self._answer.sum()))
         return deviation if is_finite else deviation.masked_fill_(~self._answer.isfinite(), 0)
 
@@ -69,7 +70,7 @@ class Tally:
         limit, formats = self.limit(), self._formats
         coarse = torch.bfloat16 if limit.dtype == torch.float32 else limit.dtype  # a large call's need few digits
         drift = allowed_drift(formats.allowed_unit, unit_of(formats.dtype))
-        missing = self._answer.new_zeros(max(FIRST_DRAWS - self._count, 0), len(self._picks))
+        missing = self._answer.new_zeros(max(FIRST_DRAWS - self.count, 0), len(self._picks))
         draws = Draws(self._picks, limit.take(self._picks).double(), torch.cat([*self._witnessed, missing]))
         summation = self._sizes().mul_(shrinkage).add_(limit, alpha=formats.working_unit / formats.unit).to(coarse)
         scale = self.deviation().div_(2 * formats.unit).clamp_(min=self._sizes()).to(coarse)

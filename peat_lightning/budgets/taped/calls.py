@@ -106,8 +106,8 @@ class TapedCall:
         """Its outputs for these operands, which it leaves as they are. Floats are made in the working dtype."""
         operands = [x.clone() if i in self.written else x for i, x in enumerate(operands)]
         following = iter(operands)
-        arguments = mapped(working, torch.dtype, self.arguments)
-        args, kwargs = mapped(lambda _: next(following), Place, arguments)
+        filled = lambda leaf: next(following) if isinstance(leaf, Place) else working(leaf)  # noqa: E731
+        args, kwargs = mapped(filled, (Place, torch.dtype), self.arguments)
         returns = leaves(Tensor, self.op(*args, **kwargs))
         return [operands[i] for i in self.written] + [returns[i] for i in self.returned]
 

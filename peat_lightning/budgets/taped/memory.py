@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from peat_lightning.support.allocation import Allocator
 from peat_lightning.support.torch_names import negated_view
 
 Tensors = list[Tensor]
@@ -85,7 +86,8 @@ def working_in(dtype: torch.dtype) -> Iterator[None]:
 class Memory:
     """Each storage in the working dtype, with a row for each draw, or one row while all draws agree."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocator: Allocator | None = None) -> None:
+        self._allocator = allocator or Allocator()
         self._buffers: dict[int, tuple[Tensor, torch.dtype]] = {}
 
     def load(self, storage: int, rows: Tensor, dtype: torch.dtype) -> None:
@@ -125,7 +127,7 @@ class Memory:
         dtype = place.dtype.to_real()
         length = place.room // dtype.itemsize
         if place.storage not in self._buffers:
-            return torch.zeros(1, length, dtype=working(dtype), device=place.device)
+            return self._allocator.zeros((1, length), working(dtype), place.device)
         rows, held_as = self._buffers[place.storage]
         if held_as != dtype:  # the same bits, read as another type
             rows = rows.to(held_as).view(dtype).to(working(dtype))

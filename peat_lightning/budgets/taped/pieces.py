@@ -16,7 +16,8 @@ from peat_lightning.budgets.tiles import Cut, Grid, Where, blocks, tile_size
 _ELEMENTWISE = ("_to_copy", "copy_", "clone", "zeros_like", "ones_like", "full_like")
 #: Each works along the dimensions in its second argument, and apart along the others.
 _ALONG_DIMS = ("sum", "amax", "amin", "cumsum", "gather", "scatter", "scatter_add")
-_MATRIX_PRODUCTS = ("mm", "bmm")
+MATRIX_PRODUCTS = ("mm", "bmm")
+_ROWS, _WORTH_SAMPLING = 8, 2**16
 
 
 def pieces_of(call: TapedCall) -> Iterator[tuple[TapedCall, list[Where] | None]]:
@@ -36,7 +37,7 @@ def pieces_of(call: TapedCall) -> Iterator[tuple[TapedCall, list[Where] | None]]
 def on_changed(call: TapedCall, operands: Tensors, change: Callable[[Tensor], Tensor], run: Callable) -> Tensors:
     """`run` on the changed operands. Those of a long matrix product are changed a stretch of its sum at a time."""
     largest, most = max((operand.numel() for operand in operands), default=0), 4 * tile_size(call.outputs[0].device)
-    if call.name not in _MATRIX_PRODUCTS or largest <= most:
+    if call.name not in MATRIX_PRODUCTS or largest <= most:
         return run([change(operand) for operand in operands])
     length = max(operands[0].shape[-1] * most // largest, 1)
     stretches = zip(operands[0].split(length, -1), operands[1].split(length, -2), strict=True)
@@ -63,11 +64,11 @@ def _tilings(call: TapedCall, places: list[Place]) -> Iterator[list[Where]]:
         for block in blocks([shape[dim] for dim in order], most):
             where = tuple(block[order.index(dim)] for dim in range(len(shape)))
             yield [_broadcast(where, place.shape) for place in places]
-    elif call.name in (*_MATRIX_PRODUCTS, *_ALONG_DIMS, "embedding_dense_backward"):
+    elif call.name in (*MATRIX_PRODUCTS, *_ALONG_DIMS, "embedding_dense_backward"):
         shapes = {str(index): place.shape for index, place in enumerate(places)}
-        cuts = list(_product_cuts(shape) if call.name in _MATRIX_PRODUCTS else _cuts_across(call, places))
+        cuts = list(_product_cuts(shape) if call.name in MATRIX_PRODUCTS else _cuts_across(call, places))
         # A product's operands are long by their sum, which no cut shortens.
-        sized = {"2": shape} if call.name in _MATRIX_PRODUCTS else shapes
+        sized = {"2": shape} if call.name in MATRIX_PRODUCTS else shapes
         grid, whole = Grid(sized, cuts, most), Grid(shapes, cuts, max(place.size for place in places))
         yield from ([whole.where(name, cell) for name in shapes] for cell in grid)
 
@@ -102,3 +103,16 @@ def _broadcast(where: Where, shape: tuple[int, ...]) -> Where:
 def _narrowed(place: Place, where: Where) -> Place:
     offset = place.offset + sum(part.start * stride for part, stride in zip(where, place.stride, strict=True))
     return place._replace(shape=tuple(part.stop - part.start for part in where), offset=offset)
+
+
+def some_rows(call: TapedCall, tensors: Tensors) -> Tensors | None:
+    """Of a large call's inputs and then its output, a few rows on which it can be run alone."""
+    shape = tensors[-1].shape
+    if len(call.outputs) != 1 or len(shape) < 2 or shape[-2] < 2 * _ROWS or shape.numel() < _WORTH_SAMPLING:
+        return None
+    is_product = call.name in MATRIX_PRODUCTS
+    if not (is_product or torch.Tag.pointwise in call.op.tags or call.name == "_to_copy"):
+        return None
+    has_rows = [tensor.dim() > 1 and tensor.shape[-2] > 1 for tensor in tensors]
+    has_rows[1] &= not is_product
+    return [t[..., :: shape[-2] // _ROWS, :] if own else t for t, own in zip(tensors, has_rows, strict=True)]

@@ -1,6 +1,8 @@
 """The calls of a tape that its results depend on, and the memory that they need."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -8,23 +10,37 @@ from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Place, is_fp8, view_of, wide, working
 from peat_lightning.budgets.taped.replay import Exact
 from peat_lightning.budgets.taped.tape import LARGE_STORAGE, Tape
+from peat_lightning.support.allocation import Allocator
 from peat_lightning.support.torch_names import storage_address
+
+
+class Step(NamedTuple):
+    #: Its place among all the calls that any result needs.
+    number: int
+    call: TapedCall
+    #: The storages that are needed no more after it.
+    finished: set[int]
 
 
 class Program:
     def __init__(self, tape: Tape, results: dict[str, Place]) -> None:
         self.results, self.outermost, self.untaped = results, tape.outermost, tape.untaped
-        needed = {place.storage for place in results.values()}
-        #: Each call, with the storages that are needed no more after it.
-        self.steps: list[tuple[TapedCall, set[int]]] = []
-        for call in reversed(tape.calls):
-            if isinstance(call.kept, float) or any(place.storage in needed for place in call.outputs):
-                touched = {place.storage for place in call.inputs + call.outputs}
-                self.steps.append((call, touched - needed))
-                needed |= touched
-        self.steps.reverse()
+        self.calls = [step.call for step in _steps(tape.calls, results)]
+        needed = {place.storage for place in (*self.places(), *results.values())}
         self.constants = {storage: values for storage, values in tape.constants.items() if storage in needed}
-        self._changed = {call.inputs[i].storage for call, _ in self.steps for i in call.written}
+        self._changed = {call.inputs[i].storage for call in self.calls for i in call.written}
+        self._plan(results)
+
+    def only(self, names: Collection[str]) -> "Program":
+        """Without the calls that only the other results need."""
+        if len(names) == len(self.results):
+            return self
+        fewer = copy.copy(self)
+        fewer._plan({name: self.results[name] for name in names})
+        return fewer
+
+    def _plan(self, results: dict[str, Place]) -> None:
+        self.results, self._steps = results, _steps(self.calls, results)
         #: For an output's storage, that of an operand which it takes the place of.
         self._heirs = dict(self._inheritances())
 
@@ -36,17 +52,17 @@ class Program:
                 self.constants[storage] = values.clone()
 
     def places(self) -> Iterator[Place]:
-        return (place for call, _ in self.steps for place in call.inputs + call.outputs)
+        return (place for call in self.calls for place in call.inputs + call.outputs)
 
     def sizes(self) -> list[int]:
         """The largest tensor of each call."""
-        return [max(place.size for place in call.inputs + call.outputs) for call, _ in self.steps]
+        return [max(place.size for place in call.inputs + call.outputs) for call in self.calls]
 
     def peak_size(self) -> int:
         """The most elements that one draw holds at a time."""
         live: dict[int, int] = {}
         held = peak = 0
-        for call, finished in self.steps:
+        for _, call, finished in self._steps:
             for place in (place for place in call.outputs if place.storage not in live):
                 held -= live.pop(self._heirs.get(place.storage, -1), 0)
                 live[place.storage] = place.room // place.dtype.itemsize
@@ -55,9 +71,9 @@ class Program:
             held -= sum(live.pop(storage, 0) for storage in finished)
         return peak
 
-    def run(self, arithmetic: Exact) -> dict[str, Tensor]:
+    def run(self, arithmetic: Exact, allocator: Allocator | None = None) -> dict[str, Tensor]:
         """In the default dtype, which `undisturbed` sets."""
-        memory, waiting, heirs = Memory(), dict(self.constants), dict(self._heirs)
+        memory, waiting, heirs = Memory(allocator), dict(self.constants), dict(self._heirs)
 
         def read(place: Place) -> Tensor:
             if (values := waiting.get(place.storage)) is None:
@@ -70,7 +86,7 @@ class Program:
             memory.load(place.storage, arithmetic.constant(place.storage, rows, values.dtype), values.dtype)
             return memory.read(place)
 
-        for index, (call, finished) in enumerate(self.steps):
+        for index, call, finished in self._steps:
             operands = [read(place) for place in call.inputs]
             skips = not arithmetic.sees_exact_casts and self._is_renaming(call)
             values = operands if skips else arithmetic.call(index, call, operands)
@@ -93,7 +109,7 @@ class Program:
     def _inheritances(self) -> Iterator[tuple[int, int]]:
         """A call in pieces may write each over the same piece of an operand that nothing else needs."""
         shared = set(self.constants)
-        for call, finished in self.steps:
+        for _, call, finished in self._steps:
             if self._is_renaming(call) and (call.inputs[0].storage in shared or call.inputs[0].storage not in finished):
                 shared |= {call.inputs[0].storage, call.outputs[0].storage}
             if call.whole is None or call.written or kind_of(call.op) is Kind.PRODUCT:
@@ -102,6 +118,16 @@ class Program:
             for storage in finished - shared - {output.storage}:
                 if all(_lies_alike(place, output) for place in call.whole.inputs if place.storage == storage):
                     yield output.storage, storage
+
+
+def _steps(calls: Sequence[TapedCall], results: dict[str, Place]) -> list[Step]:
+    needed, steps = {place.storage for place in results.values()}, []
+    for number, call in reversed(list(enumerate(calls))):
+        if isinstance(call.kept, float) or any(place.storage in needed for place in call.outputs):
+            touched = {place.storage for place in call.inputs + call.outputs}
+            steps.append(Step(number, call, touched - needed))
+            needed |= touched
+    return steps[::-1]
 
 
 def _lies_alike(first: Place, second: Place) -> bool:

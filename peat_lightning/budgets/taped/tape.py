@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partialmethod
 from typing import Any
 from unittest.mock import patch
@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, absorbs, kind_of, loss_of, only_moves
 from peat_lightning.budgets.taped.decompositions import decomposition
 from peat_lightning.budgets.taped.memory import Place, leaves, mapped, rounds, wide, working_in
-from peat_lightning.budgets.taped.pieces import on_changed, pieces_of
+from peat_lightning.budgets.taped.pieces import MATRIX_PRODUCTS, on_changed, pieces_of, some_rows
 from peat_lightning.support import torch_names
 from peat_lightning.support.messages import PeatError, one_line, without_warnings
 from peat_lightning.support.randomness import has_drawn_since, own_randomness, random_state
@@ -25,6 +25,7 @@ from peat_lightning.support.torch_names import DispatchMode, OpOverload, name_of
 UNWRITTEN = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
 #: A storage of more elements is copied only if the reference writes to it.
 LARGE_STORAGE = 2**16
+_SAMPLED = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Unreplayable(PeatError):
@@ -52,7 +53,7 @@ class Tape(DispatchMode):
         self._home = cache(fp64_device)
         self._storages: dict[int, tuple[int, StorageWeakRef]] = {}
         self._borrowed: set[int] = set()
-        self._depth = 0
+        self._depth, self._has_mkldnn = 0, bool(torch.backends.mkldnn.enabled)
         #: The storages that depend on a floating input, and the op that the reference itself is calling.
         self._from_data: set[int] = set()
         self._outer = ""
@@ -117,7 +118,9 @@ class Tape(DispatchMode):
         measured = self.dtype and name not in UNWRITTEN and not only_moves(op, tensors, kwargs)
         # A batch norm writes its running statistics, and its schema does not say so.
         before = [t.clone() if measured and (targets or t.numel() <= LARGE_STORAGE) else t for t in tensors]
-        result = op(*args, **kwargs)
+        # Without that library, the CPU takes a hundred times as long over a product in half precision.
+        with torch_names.using_libraries(mkldnn=self._has_mkldnn) if name in MATRIX_PRODUCTS else nullcontext():
+            result = op(*args, **kwargs)
         returns = leaves(Tensor, result)
         _require_dense(op, returns)
         returned = [i for i, tensor in enumerate(returns) if storage_address(tensor) not in self._storages]
@@ -152,14 +155,7 @@ class Tape(DispatchMode):
 
     def _measure(self, call: TapedCall, tensors: list[Tensor], outputs: list[Tensor]) -> None:
         tensors, outputs = self._at_home(tensors), self._at_home(outputs)
-        try:
-            with working_in(torch.float64):
-                exact = on_changed(call, tensors, _widened, call.run)
-        except Exception as error:
-            raise not_in_fp64(call.op, one_line(error)[:200]) from error
-        call.losses = [loss_of(call.op, output, value) for output, value in zip(outputs, exact, strict=True)]
-        if not call.inexact and absorbs(call.op, tensors, exact[0]):
-            call.losses = [Loss()]
+        call.losses = [Loss()] if _only_rounds(call, tensors, outputs) else _losses(call, tensors, outputs)
         if kind_of(call.op) in (Kind.SUM, Kind.PRODUCT) and self.dtype and self.dtype.itemsize < 4:
             wider = [i for i, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.itemsize >= 4]
             call.unheld = tuple(i for i in wider if not torch.equal(tensors[i].to(self.dtype), tensors[i]))
@@ -181,6 +177,26 @@ class Tape(DispatchMode):
                 self._borrowed.update([number] * (len(values) > LARGE_STORAGE))
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
         return Place(self._storages[address][0], storage.nbytes(), tensor.dtype, self._home(tensor.device), *layout)
+
+
+def _losses(call: TapedCall, tensors: list[Tensor], outputs: list[Tensor]) -> list[Loss | None]:
+    try:
+        with working_in(torch.float64):
+            exact = on_changed(call, tensors, _widened, call.run)
+    except Exception as error:
+        raise not_in_fp64(call.op, one_line(error)[:200]) from error
+    losses = [loss_of(call.op, output, value) for output, value in zip(outputs, exact, strict=True)]
+    return [Loss()] if not any(losses) and absorbs(call.op, tensors, exact[0]) else losses
+
+
+def _only_rounds(call: TapedCall, tensors: list[Tensor], outputs: list[Tensor]) -> bool:
+    """Whether a few rows show that a large call rounds in the plain way. That spares a pass in FP64."""
+    result = outputs[0]
+    is_plain = kind_of(call.op) in (Kind.ARITHMETIC, Kind.PRODUCT) or result.itemsize == 2
+    if not is_plain or result.dtype not in _SAMPLED or not (rows := some_rows(call, [*tensors, result])):
+        return False
+    may_underflow = not result.abs().amin() > torch.finfo(result.dtype).smallest_normal
+    return not may_underflow and _losses(call, rows[:-1], rows[-1:]) == [Loss()]
 
 
 def _noting(tensor: Tensor, tape: Tape, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -227,7 +243,7 @@ def _plain_ops() -> Iterator[None]:
         stack.enter_context(torch_names.as_written())
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(without_warnings())
-        stack.enter_context(torch_names.without_libraries("cudnn", "mkldnn"))
+        stack.enter_context(torch_names.using_libraries(cudnn=False, mkldnn=False))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         yield

@@ -15,16 +15,16 @@ from peat_lightning.checks.model.constants import constant_parameters, moved
 from peat_lightning.checks.model.first_runs import Batch, fingerprint, watch_changed, watch_reference
 from peat_lightning.checks.model.parts import Part
 from peat_lightning.checks.model.patches import Patches
-from peat_lightning.checks.model.sides import Side, changed_ties, copy_of, is_compiled, names_in
+from peat_lightning.checks.model.sides import Side, changed_ties, copy_of, is_compiled, names_in, overwritten
 from peat_lightning.checks.model.summary import Ledger, summarise
-from peat_lightning.checks.model.visits import Visit, Watcher
+from peat_lightning.checks.model.visits import Kept, Visit, Watcher
 from peat_lightning.checks.options import Choices, parse_allowance
 from peat_lightning.checks.subjects import device_of
 from peat_lightning.interpreter.launches import Launches
 from peat_lightning.interpreter.running import launching
 from peat_lightning.ops.running import current_autocast
 from peat_lightning.support.flags import full_fp32, narrowing_flags
-from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.support.torch_names import as_written, call_of, called_as, compiler_of
 from peat_lightning.support.work import Device, Progress, choose_device, progress_bar
 from peat_lightning.verdict.conclude import INTERPRETED
@@ -99,7 +99,9 @@ def _changed(reference: Side, change: Change, batch: Batch) -> Side:
             "the reference computes something else since change ran, which altered a table, a flag or the original "
             "model; have it change only the model that it is given, or functions and classes"
         )
-    return Side(model if returned is None else returned, patches.applied, reference, earlier)
+    changed = Side(model if returned is None else returned, patches.applied, reference, earlier)
+    changed.share_parameters(reference, among=earlier)
+    return changed
 
 
 def _compare(
@@ -108,6 +110,7 @@ def _compare(
     copy = copy_of(model) if device_of(model) == batch.device else copy_of(model).to(batch.device)
     reference = watch_reference(Side(copy, as_written), batch)
     changed = _changed(reference.side, change, batch)
+    own_writes = set(overwritten(model, copy))  # as an embedding with max_norm makes
     with launching(launches, pretend=False) if batch.device.type == "cpu" else nullcontext():
         ledger = _watched(reference, changed, batch)
         names = constant_parameters(reference.side, changed) if ledger.root else []
@@ -119,6 +122,9 @@ def _compare(
             if ledger.root:
                 _judge(ledger, ledger.root, batch, allowance, progress)
     ledger.findings += (Label().finding("out_of_bounds", "fail", message) for message in launches.strays)
+    if names := [name for name in overwritten(model, copy) if name not in own_writes]:
+        message = f"the changed model writes over {listing(names, most=4)} in its forward or backward pass"
+        ledger.findings.append(Label().finding("mutation", "fail", message))
     return ledger
 
 
@@ -135,8 +141,11 @@ def _watched(reference: Watcher, changed: Side, batch: Batch) -> Ledger:
 
 def _judge(ledger: Ledger, root: Visit, batch: Batch, allowance: Allowance, progress: Progress) -> None:
     reference, changed = ledger.reference, ledger.changed
-    whole = Part(reference.side, changed, root, is_whole=True)
     _judge_modules(ledger, changed, root, allowance, progress)
+    whole = Part(reference.side, changed, root, is_whole=True)
+    if not compiler_of(changed.model):  # the whole needs the memory more, unless blocks are compiled later
+        for visit in (*root.walk(), *reference.root.walk()):
+            visit.given, visit.returned = Kept(), Kept()
     if not ledger.has_blamed:  # otherwise the whole is wrong for a reason that is known
         ledger.harms = bool(ledger.overwriters) and overwriting_harms(whole, ledger.overwriters)
         if not ledger.harms or "mutation" in allowance.allow:

@@ -1,7 +1,8 @@
 """The first run of each model, which turns its dropout off and shows how its modules are called."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,37 +49,55 @@ class Batch(NamedTuple):
 
 
 def watch_reference(side: Side, batch: Batch) -> Watcher:
+    spoilt: set[Tensor] = set()
     try:
         watcher, returned = _without_dropout(side, batch, None)
         outputs = {name: t for name, t in named_tensors(returned, OUTPUT).items() if t.requires_grad}
         if not outputs:
             raise PeatError("no output of the model has a gradient; unfreeze a parameter, and return a tensor")
-        if (loss := outputs.get(f"{OUTPUT}.loss")) is not None:
-            loss.backward(torch.ones_like(loss))
-        else:
-            generator = own_generator()
-            drawn = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in outputs.values()]
-            torch.autograd.backward(list(outputs.values()), drawn)
+        with _noting_spoilt(side.model, spoilt):
+            if (loss := outputs.get(f"{OUTPUT}.loss")) is not None:
+                loss.backward(torch.ones_like(loss))
+            else:
+                generator = own_generator()
+                drawn = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in outputs.values()]
+                torch.autograd.backward(list(outputs.values()), drawn)
     except PeatError:
         raise
     except Exception as error:
         raise PeatError(f"the model raises on the batch ({one_line(error)[:300]}); mend args or kwargs") from error
-    watcher.not_finite = _where_not_finite(watcher, [loss] if loss is not None else [])
-    side.model.zero_grad()
+    watcher.not_finite = _where_not_finite(watcher, [loss] if loss is not None else [], spoilt)
     return watcher
 
 
-def _where_not_finite(watcher: Watcher, losses: list[Tensor]) -> Finding | None:
-    """An infinity among other outputs may be a masked logit. In the loss or a gradient, it leaves nothing to judge."""
+@contextmanager
+def _noting_spoilt(model: nn.Module, spoilt: set[Tensor]) -> Iterator[None]:
+    """Collects the parameters whose gradient is not finite. No gradient is kept."""
 
-    def bad(tensors: Iterable[Tensor | None]) -> bool:
-        return not all(t is None or bool(t.to_dense().isfinite().all()) for t in tensors)
+    def note(parameter: Tensor) -> None:
+        spoilt.update([parameter] * _any_not_finite([parameter.grad]))
+        parameter.grad = None
+
+    with ExitStack() as hooks:
+        for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(note))
+        yield
+
+
+def _any_not_finite(tensors: Iterable[Tensor | None]) -> bool:
+    dense = (tensor.to_dense() for tensor in tensors if tensor is not None)
+    return not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in dense)  # the sum is far quicker
+
+
+def _where_not_finite(watcher: Watcher, losses: list[Tensor], parameters: set[Tensor]) -> Finding | None:
+    """An infinity among other outputs may be a masked logit. In the loss or a gradient, it leaves nothing to judge."""
+    bad = _any_not_finite
 
     def outputs(visit: Visit) -> list[Tensor]:
         return [visit.returned.tensors[name] for name in visit.returned.requires_grad]
 
-    def gradients(visit: Visit) -> list[Tensor | None]:
-        return [*visit.given.gradients.values(), *(p.grad for p in visit.module.parameters(recurse=False))]
+    def has_bad_gradient(visit: Visit) -> bool:
+        return bad(visit.given.gradients.values()) or not parameters.isdisjoint(visit.module.parameters(recurse=False))
 
     visits = list(watcher.root.innermost_first())
     if bad(losses) or any(output.isnan().any() for output in outputs(watcher.root)):
@@ -86,7 +105,7 @@ def _where_not_finite(watcher: Watcher, losses: list[Tensor]) -> Finding | None:
         own = {**visit.given.tensors, **dict(visit.module.named_parameters(recurse=False))}
         causes = [name for name, tensor in own.items() if tensor.is_floating_point() and bad([tensor])]
         where = "output" + (f", where {listing(causes)} is not finite either" if causes else "")
-    elif spoilt := [visit for visit in visits if bad(gradients(visit))]:
+    elif spoilt := [visit for visit in visits if has_bad_gradient(visit)]:
         visit = next((visit for visit in spoilt if not bad(visit.returned.gradients.values())), spoilt[-1])
         phase, where = "input_grad", "backward pass"
     else:

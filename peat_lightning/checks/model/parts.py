@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -215,5 +216,6 @@ def _reduced(name: str, result: Tensor, most: int) -> dict[str, Tensor]:
 
 
 def _signs(length: int, device: torch.device) -> Tensor:
-    """From a hash, since the reference may draw no random numbers."""
-    return ((torch.arange(length, device=device).square() * 2654435761 >> 17) % 2 * 2 - 1).float()
+    """From a hash, since the reference may draw no random numbers. Made by NumPy, they are no calls on its tape."""
+    signs = (np.arange(length, dtype=np.int64) ** 2 * 2654435761 >> 17) % 2 * 2 - 1
+    return torch.frombuffer(signs.astype(np.float32), dtype=torch.float32).to(device)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -62,6 +62,15 @@ class Side:
                 if tensor in self._names:
                     self._slots[self._names[tensor]].append((table, key))
 
+    def share_parameters(self, reference: "Side", among: Container[Any]) -> None:
+        """Those that are still the reference's, and are `among` our own copies, give their memory back."""
+        for name, ours in self.tensors.items():
+            theirs = reference.tensors[name]
+            is_alike = (ours.dtype, ours.device, ours.stride()) == (theirs.dtype, theirs.device, theirs.stride())
+            is_alone = ours.untyped_storage().nbytes() == ours.nbytes  # no view of a fused weight
+            if isinstance(ours, nn.Parameter) and ours in among and is_alike and is_alone and ours.dim() > 1:
+                ours.data = theirs.data
+
     def names_of(self, module: nn.Module, *, recurse: bool) -> list[str | None]:
         """Of its tensors. None for one that the reference does not have."""
         return [self._names.get(tensor) for tensor in chain(module.parameters(recurse), module.buffers(recurse))]
@@ -90,6 +99,13 @@ def _is_same(tensor: Tensor, original: Tensor | None) -> bool:
     if tensor.is_floating_point() != original.is_floating_point():
         return False
     return same_bits(tensor.detach(), original.detach().to(tensor))
+
+
+def overwritten(model: nn.Module, copy: nn.Module) -> Iterator[str]:
+    """The parameters that the copy no longer has in common with it. Both sides read those, so none would notice."""
+    for (name, ours), theirs in zip(model.named_parameters(), copy.parameters(), strict=True):
+        if not nn.parameter.is_lazy(ours) and not same_bits(ours.detach().to(theirs.device), theirs.detach()):
+            yield plain_name(name)
 
 
 def changed_ties(reference: nn.Module, changed: nn.Module) -> Iterator[str]:

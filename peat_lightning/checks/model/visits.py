@@ -44,6 +44,13 @@ class Kept:
 
         return {name: map_leaves(fill, tree, name) for name, tree in self.trees.items()}
 
+    def share_with(self, other: "Kept") -> None:
+        """Most tensors are the same in both models, and are held once."""
+        for name in self.tensors.keys() & other.tensors.keys():
+            ours, theirs = self.tensors[name], other.tensors[name]
+            if (ours.stride(), ours.device) == (theirs.stride(), theirs.device) and same_bits(ours, theirs):
+                self.tensors[name] = theirs
+
 
 @dataclass(eq=False)
 class Visit:
@@ -109,6 +116,7 @@ class Watcher:
         #: Of the reference, what says where it stops being finite.
         self.not_finite: Finding | None = None
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._gradients = _LatestCopy()
 
     @property
     def root(self) -> Visit:
@@ -161,14 +169,15 @@ class Watcher:
         def take(name: str, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return snapshot(leaf)
-            key = leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride(), version_of(leaf)
-            if key not in self._copies:  # the tensor stays alive, so that no other takes its address
+            if (
+                key := _identity(leaf)
+            ) not in self._copies:  # the tensor stays alive, so that no other takes its address
                 self._copies[key] = leaf, like(leaf, leaf)
             kept.tensors[name] = self._copies[key][1]
             if leaf.requires_grad:
                 kept.requires_grad.add(name)
                 if not leaf.is_leaf and self._reference is None:
-                    leaf.register_hook(partial(_keep_gradient, kept, name))
+                    leaf.register_hook(partial(self._gradients.keep, kept, name))
             return Slot(name)
 
         kept.trees = {name: map_leaves(take, tree, name) for name, tree in trees.items()}
@@ -183,9 +192,11 @@ class Watcher:
         if visit.name and not (fits and all(_is_close(visit.given, twin.given, name) for name in given)):
             return returned
         visit.twin = twin
+        visit.given.share_with(twin.given)
         # A module before it may have cut the graph, which is no fault of this one's.
         visit.given.requires_grad |= twin.given.requires_grad & {*given}
         visit.returned.requires_grad |= twin.returned.requires_grad & {*outputs}
+        visit.returned.share_with(twin.returned)
         is_far = not all(_is_close(visit.returned, twin.returned, name) for name in outputs)
         visit.is_doubtful = is_far and None in self.side.names_of(visit.module, recurse=True)
         if visit.writes or visit.is_doubtful:
@@ -196,9 +207,21 @@ class Watcher:
         return with_tensors(returned, OUTPUT, grafted)
 
 
-def _keep_gradient(kept: Kept, name: str, gradient: Tensor | None) -> None:
-    if gradient is not None:
-        kept.gradients[name] = like(gradient, gradient)
+def _identity(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), version_of(tensor)
+
+
+class _LatestCopy:
+    """A gradient reaches several hooks in a row: that of the module which made a tensor, and those which took it."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[tuple[object, ...], Tensor, Tensor] | None = None
+
+    def keep(self, kept: Kept, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            if self._latest is None or self._latest[0] != _identity(gradient):
+                self._latest = _identity(gradient), gradient, like(gradient, gradient)
+            kept.gradients[name] = self._latest[2]
 
 
 def _keep_used_rows(kept: Kept, name: str, gradient: Tensor | None) -> None:

@@ -37,7 +37,10 @@ def compare(results: Results, expected: Expected, surer: bool = False, scored: b
     """In one pass over the reference's tiles."""
     comparisons = {name: Comparison(result, name, expected, scored) for name, result in results.items()}
     for tile in expected.tiles(results, surer=surer):
-        comparisons[tile.name].add(tile)
+        (comparison := comparisons[tile.name]).add(tile)
+        if comparison.over and comparison.is_provisional and expected.is_streamed:  # the rest would be work for nothing
+            expected.firm_up(results)
+            return compare(results, expected, surer, scored)
     return comparisons
 
 
@@ -45,8 +48,11 @@ class Comparison:
     def __init__(self, result: Tensor, name: str, expected: Expected, scored: bool) -> None:
         self.result, self.name, self.expected = result, name, expected
         self._values, self.is_scored = as_real(result), scored
+        self.is_provisional = expected.is_provisional(name)
         #: The largest share of its limit that an element uses, how many use more than all, and how many are not finite.
         self.worst, self.over, self.nonfinite = 0.0, 0, 0
+        #: Once they are tested, the side that the errors lean to and their slope, each if it is over its limit.
+        self.aggregates: tuple[str | None, float | None] | None = None
         self._parts: list[tuple[Elements, Tensor | None]] = []
         self._scores: list[tuple[int, Scores]] = []
         #: For each element of a large result, once one offends: the share that it uses, and whether a term went in.
@@ -154,8 +160,8 @@ def relative_error(error: Tensor, answer: Tensor, budget: Budget) -> Tensor:
 
 def errors(result: Tensor, name: str, expected: Expected, form: Callable[..., Tensor] | None = None) -> Tensor:
     """Each element's error, flat and in FP32. `form` makes something else of a tile's error, answer and budget."""
-    while form and expected.is_provisional:
-        expected.firm_up()
+    if form and expected.is_replayed:  # a derived budget's scale is exact from the start
+        expected.make_firm([name])
     values = as_real(result)
     whole = torch.empty(values.shape, dtype=torch.float32, device=fp64_device(values.device))
     for _, where, answer, budget in expected.tiles([name]):

@@ -1,6 +1,5 @@
 """One result against its answer and budget, element by element and in the aggregate."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -42,21 +41,20 @@ def measure(result: Tensor, name: str, expected: Expected) -> Measurement:
 
 def settled(results: Results, expected: Expected, *, scored: bool = False) -> dict[str, Comparison]:
     """The comparisons, after more draws wherever the first leave doubt."""
-
-    def again(doubts: Callable[[Comparison], bool], surer: bool = False) -> None:
-        doubted = {name: result for name, result in results.items() if doubts(comparisons[name])}
-        comparisons.update(compare(doubted, expected, surer, scored))
-
     comparisons = compare(results, expected, scored=scored)
-    while expected.is_provisional and any(map(_offends, comparisons.values())):
-        expected.firm_up()
-        again(lambda _: True)
-    if expected.draws_more and any(map(_has_few_offenders, comparisons.values())):
-        few = {name for name, comparison in comparisons.items() if _has_few_offenders(comparison)}
-        for _ in expected.further_draws():
-            again(lambda comparison: comparison.name in few and comparison.over > 0, surer=True)
-            if not any(comparisons[name].over for name in few):
-                break
+
+    def again(names: list[str], surer: bool = False) -> None:
+        comparisons.update(compare({name: results[name] for name in names}, expected, surer, scored))
+
+    doubted = list(results)
+    while doubted := [name for name in doubted if comparisons[name].is_provisional and _offends(comparisons[name])]:
+        expected.firm_up(doubted)
+        again(doubted)
+    few = [name for name in results if expected.draws_more and _has_few_offenders(comparisons[name])]
+    if few and expected.is_replayed:
+        again(few, surer=True)  # an earlier case may have called for more draws already
+    while (few := [name for name in few if comparisons[name].over]) and expected.draw_further(few):
+        again(few, surer=True)
     return comparisons
 
 
@@ -92,6 +90,11 @@ def _has_few_offenders(comparison: Comparison) -> bool:
 
 
 def _aggregates(comparison: Comparison) -> tuple[str | None, float | None]:
+    comparison.aggregates = comparison.aggregates or _lean_and_slope(comparison)
+    return comparison.aggregates
+
+
+def _lean_and_slope(comparison: Comparison) -> tuple[str | None, float | None]:
     result = comparison.result
     if comparison.nonfinite or not comparison.size or not (result.is_floating_point() or result.is_complex()):
         return None, None

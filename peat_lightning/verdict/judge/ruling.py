@@ -82,7 +82,10 @@ def judge(
     call, breaches = expected.call, list(outcome.breaches)
     ruling = Ruling(label, dtypes=_dtypes(call), flags=outcome.flags, is_replayed=expected.is_replayed)
     ruling.phases = {n: call.phase_of(n) for n in (*expected.forms, *(o.gradient for o in call.differentiable))}
-    ruling.only_updates, ruling.is_provisional = not expected.outputs, expected.is_provisional
+    ruling.only_updates, ruling.is_provisional = (
+        not expected.outputs,
+        any(c.is_provisional for c in comparisons.values()),
+    )
     ruling.programs, ruling.has_tf32 = outcome.launches.programs, outcome.launches.has_tf32
     for name, comparison in comparisons.items():
         measurement, result = measured(comparison), comparison.result

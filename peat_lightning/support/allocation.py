@@ -1,0 +1,42 @@
+"""Large tensors on the CPU. To touch fresh memory takes longer than most work on it."""
+
+import math
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+#: From this size on, NumPy asks Linux for huge pages, and torch does not.
+_HUGE_BYTES = 2**22
+#: Torch's own, which a kernel may count on.
+_ALIGNMENT = 64
+
+
+class Allocator:
+    """While it lives, a new tensor takes the memory of one that is gone."""
+
+    def __init__(self) -> None:
+        #: Each block, with the part of it that a tensor has, or had.
+        self._blocks: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu" or (nbytes := math.prod(shape) * dtype.itemsize) < _HUGE_BYTES:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        block = self._free_block(nbytes + _ALIGNMENT)
+        start = -block.ctypes.data % _ALIGNMENT
+        part = block[start : start + nbytes]
+        self._blocks.append((block, weakref.ref(part)))
+        return torch.from_numpy(part).zero_().view(dtype).view(shape)
+
+    def _free_block(self, nbytes: int) -> np.ndarray:
+        for index, (block, part) in enumerate(self._blocks):
+            if part() is None and nbytes <= len(block) < 2 * nbytes:
+                return self._blocks.pop(index)[0]
+        self._blocks = [(block, part) for block, part in self._blocks if part() is not None]  # or the peak would grow
+        return np.empty(nbytes, np.uint8)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return Allocator().zeros(shape, dtype, device)
