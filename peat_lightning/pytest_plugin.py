@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pytest
 
@@ -13,6 +13,7 @@ from peat_lightning.support import testing
 
 FOLDER = "peat-repro"
 _TEST = pytest.StashKey[testing.RunningTest]()
+_TERMINAL = pytest.StashKey[TextIO]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,6 +25,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if not (seconds := config.getoption("peat_seconds") or 0) >= 0:
         raise pytest.UsageError(f"--peat-seconds {seconds} is not valid; give 0 or more")
+    if os.isatty(2) and not hasattr(config, "workerinput"):  # the workers of xdist would write over each other
+        config.stash[_TERMINAL] = terminal = os.fdopen(os.dup(2), "w")
+        config.add_cleanup(terminal.close)
 
 
 def pytest_ignore_collect(collection_path: Path) -> bool | None:
@@ -34,9 +38,8 @@ def pytest_ignore_collect(collection_path: Path) -> bool | None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     outer = testing.current
-    testing.current = item.stash[_TEST] = testing.RunningTest(
-        *map(item.config.getoption, ("peat_seconds", "peat_case"))
-    )
+    seconds, case = map(item.config.getoption, ("peat_seconds", "peat_case"))
+    testing.current = item.stash[_TEST] = testing.RunningTest(seconds, case, item.config.stash.get(_TERMINAL, None))
     try:
         return (yield)
     finally:

@@ -10,7 +10,7 @@ from peat_lightning.recording.format import TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor
 from peat_lightning.support.messages import PeatError, describe_coverage, format_bytes, listing
 from peat_lightning.support.names import printable
-from peat_lightning.support.work import progress_bar
+from peat_lightning.support.progress import progress_bar
 
 
 def show_info(path: Path, *, as_json: bool) -> None:

@@ -18,7 +18,8 @@ from rich.table import Table
 from peat_lightning.recording.reader import open_archive
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.names import printable
-from peat_lightning.support.work import is_distributed, progress_bar
+from peat_lightning.support.progress import progress_bar
+from peat_lightning.support.work import is_distributed
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,8 +15,9 @@ from peat_lightning.cli.outputs import print_json
 from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import graft
 from peat_lightning.support.flags import narrowing_flags
+from peat_lightning.support.progress import progress_bar
 from peat_lightning.support.randomness import own_generator
-from peat_lightning.support.work import choose_device, progress_bar
+from peat_lightning.support.work import choose_device
 from peat_lightning.verdict.findings import NOTE
 
 DTYPES = ("float32", "float16", "bfloat16")

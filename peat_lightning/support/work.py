@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from rich import progress as bars
-from rich.console import Console
 
 from peat_lightning.support.messages import PeatError, log, one_line
 
@@ -81,16 +79,6 @@ def replaying(sample: object) -> Iterator[None]:
         raise
     except Exception as error:
         raise PeatError(f"{sample} cannot be replayed ({one_line(error)}); leave that layer or step out") from error
-
-
-@contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    errors = Console(stderr=True)
-    columns = (*bars.Progress.get_default_columns(), bars.MofNCompleteColumn())
-    is_shown = errors.is_terminal and is_leader()
-    with bars.Progress(*columns, console=errors, transient=True, disable=not is_shown) as bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def is_distributed() -> bool:

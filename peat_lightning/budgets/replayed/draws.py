@@ -99,9 +99,10 @@ class Replayed:
     def _first_budgets(self, tallies: dict[str, Tally]) -> dict[str, Budget]:
         budgets = {name: tally.budget(self._survey.shrinkage) for name, tally in tallies.items()}
         suspects = [name for name, budget in budgets.items() if tallies[name].may_be_swamped(budget.limit)]
-        faint = self._new_tallies([name for name in suspects if name not in self._linear], torch.float64)
-        self._tally(faint, range(-_FAINT_DRAWS, 0), torch.float64, strength=_FAINT)
-        self._linear |= {name: tally.deviation(_FAINT_DRAWS).div_(_FAINT) for name, tally in faint.items()}
+        if suspects and not self._linear:
+            faint = self._new_tallies(self.answers, torch.float64)
+            self._tally(faint, range(-_FAINT_DRAWS, 0), torch.float64, strength=_FAINT)
+            self._linear = {name: tally.deviation(_FAINT_DRAWS).div_(_FAINT) for name, tally in faint.items()}
         for name in suspects:
             budgets[name] = budgets[name]._replace(swamped=tallies[name].swamped(budgets[name], self._linear[name]))
         return budgets

@@ -55,8 +55,6 @@ class NestedSums:
 
 
 class Survey(Exact):
-    sees_exact_casts = True  # it follows the terms of a sum through them
-
     def __init__(self, formats: Formats, calls: Sequence[TapedCall], *, is_large: bool) -> None:
         self.formats, self._is_large = formats, is_large
         holds = formats.dtype.itemsize == 2 and not formats.strict
@@ -77,7 +75,13 @@ class Survey(Exact):
         self.shrinkage = 0.0
 
     def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
-        values, kind, roots = super().call(index, call, operands), kind_of(call.op), None
+        return self._noted(index, call, operands, super().call(index, call, operands))
+
+    def renamed(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
+        return self._noted(index, call, operands, operands)
+
+    def _noted(self, index: int, call: TapedCall, operands: Tensors, values: Tensors) -> Tensors:
+        kind, roots = kind_of(call.op), None
         if call.decides or any(place.storage in self._undecided for place in call.inputs):
             self._undecided.update(place.storage for place in call.outputs)
         indices = (p for p in call.inputs if p.dtype in (torch.int32, torch.int64) and p.device.type != "cpu")

@@ -42,7 +42,10 @@ class Program:
     def _plan(self, results: dict[str, Place]) -> None:
         self.results, self._steps = results, _steps(self.calls, results)
         #: For an output's storage, that of an operand which it takes the place of.
-        self._heirs = dict(self._inheritances())
+        self._heirs: dict[int, int] = {}
+        #: The calls whose output is their input's very memory.
+        self._renamings: set[int] = set()
+        self._spare_copies()
 
     def copy_constants(self, *, but: Iterable[Tensor]) -> None:
         """The tape only borrows large ones. If a kernel changed one, later draws would take that for rounding."""
@@ -88,8 +91,7 @@ class Program:
 
         for index, call, finished in self._steps:
             operands = [read(place) for place in call.inputs]
-            skips = not arithmetic.sees_exact_casts and self._is_renaming(call)
-            values = operands if skips else arithmetic.call(index, call, operands)
+            values = (arithmetic.renamed if index in self._renamings else arithmetic.call)(index, call, operands)
             for position, (place, value) in enumerate(zip(call.outputs, values, strict=True)):
                 if place.storage in heirs:
                     memory.share(heirs.pop(place.storage), place)
@@ -98,7 +100,7 @@ class Program:
                 memory.free(storage)
         return {name: read(place) for name, place in self.results.items()}
 
-    def _is_renaming(self, call: TapedCall) -> bool:
+    def _is_free_cast(self, call: TapedCall) -> bool:
         """An exact cast between floats needs no copy, unless one side is written to."""
         if call.name != "_to_copy" or call.inexact or call.whole is not None:
             return False
@@ -106,18 +108,24 @@ class Program:
         same = source.device == target.device and wide(source.dtype) == wide(target.dtype) and not source.negated
         return same and not is_fp8(target.dtype) and not {source.storage, target.storage} & self._changed
 
-    def _inheritances(self) -> Iterator[tuple[int, int]]:
-        """A call in pieces may write each over the same piece of an operand that nothing else needs."""
+    def _spare_copies(self) -> None:
+        """A clone may take over an operand that nothing else needs. A call in pieces may write over one."""
         shared = set(self.constants)
-        for _, call, finished in self._steps:
-            if self._is_renaming(call) and (call.inputs[0].storage in shared or call.inputs[0].storage not in finished):
-                shared |= {call.inputs[0].storage, call.outputs[0].storage}
+        for number, call, finished in self._steps:
+            is_last_use = (
+                bool(call.inputs) and call.inputs[0].storage in finished and call.inputs[0].storage not in shared
+            )
+            if self._is_free_cast(call):
+                self._renamings.add(number)
+                shared.update([] if is_last_use else [call.inputs[0].storage, call.outputs[0].storage])
+            elif call.name == "clone" and is_last_use and not call.inexact:
+                self._renamings.add(number)
             if call.whole is None or call.written or kind_of(call.op) is Kind.PRODUCT:
                 continue
             output = call.whole.outputs[0]
             for storage in finished - shared - {output.storage}:
                 if all(_lies_alike(place, output) for place in call.whole.inputs if place.storage == storage):
-                    yield output.storage, storage
+                    self._heirs[output.storage] = storage
 
 
 def _steps(calls: Sequence[TapedCall], results: dict[str, Place]) -> list[Step]:

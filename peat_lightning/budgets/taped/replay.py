@@ -18,10 +18,14 @@ from peat_lightning.support.torch_names import without_vmap_fallback
 class Exact:
     """The arithmetic of the answer. Every tensor has a first axis for the draws, which may be of length one."""
 
-    sees_exact_casts = alters_constants = False
+    alters_constants = False
 
     def constant(self, storage: int, rows: Tensor, dtype: torch.dtype) -> Tensor:
         return rows
+
+    def renamed(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
+        """For an exact cast or a clone that needs no copy."""
+        return operands
 
     def call(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
         try:

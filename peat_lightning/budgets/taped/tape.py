@@ -1,11 +1,13 @@
 """Tapes the reference's own run, in its own dtypes: they say where rounding is allowed."""
 
+import itertools
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partialmethod
 from typing import Any
-from unittest.mock import patch
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, absorbs, kind_of, loss_of, only_moves
 from peat_lightning.budgets.taped.decompositions import decomposition
+from peat_lightning.budgets.taped.loops import Patch, as_clone, patch_from
 from peat_lightning.budgets.taped.memory import Place, leaves, mapped, rounds, wide, working_in
 from peat_lightning.budgets.taped.pieces import MATRIX_PRODUCTS, on_changed, pieces_of, some_rows
 from peat_lightning.support import torch_names
@@ -25,6 +28,7 @@ from peat_lightning.support.torch_names import DispatchMode, OpOverload, name_of
 UNWRITTEN = frozenset(["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"])
 #: A storage of more elements is copied only if the reference writes to it.
 LARGE_STORAGE = 2**16
+_PINNING_BYTES = 2**16
 _SAMPLED = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -52,19 +56,22 @@ class Tape(DispatchMode):
         self.untaped: str | None = None
         self._home = cache(fp64_device)
         self._storages: dict[int, tuple[int, StorageWeakRef]] = {}
+        self._numbers, self._recent = itertools.count(), deque[int]()
         self._borrowed: set[int] = set()
         self._depth, self._has_mkldnn = 0, bool(torch.backends.mkldnn.enabled)
         #: The storages that depend on a floating input, and the op that the reference itself is calling.
         self._from_data: set[int] = set()
         self._outer = ""
+        self._patch: Patch | None = None
 
     def record(self, run: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], dict[str, Place]]:
         exits: dict[str, Any] = {n: partialmethod(_noting, self, getattr(Tensor, n)) for n in ("tolist", "numpy")}
-        with _plain_ops(), patch.multiple(Tensor, **exits), self:
+        with _plain_ops(), mock.patch.multiple(Tensor, **exits), self:
             results = run()
         results = {name: result.detach().to_dense() for name, result in results.items()}
         places = {name: self._place(result) for name, result in results.items()}
         self._storages.clear()
+        self._patch = None
         return results, places
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,19 +79,32 @@ class Tape(DispatchMode):
         tensors = leaves(Tensor, (args, kwargs))
         _require_dense(op, tensors)
         self._outer = self._outer if self._depth else name_of(op)
-        result = self._opened(op, args, kwargs, tensors)
-        if result is NotImplemented:
+        patch, self._patch = self._patch, None
+        if patch and patch.is_added_by(op, args, kwargs):
+            with self._inside():
+                result = patch.added_to(args[0])
+        elif (result := self._opened(op, args, kwargs, tensors)) is NotImplemented:
             result = self._taped(op, args, kwargs, tensors)
+        self._patch = patch_from(op, args, result, patch)
         if not self._depth and not op.is_view:
             self.outermost.update(self._place(tensor).storage for tensor in leaves(Tensor, result))
         return result
 
-    def _opened(self, op: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        # Below a mode nothing resolves a lazy conjugate, which a decomposition may make.
-        function = op.decompose if any(tensor.is_complex() for tensor in tensors) else decomposition(op)
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        """Tapes the simpler ops that stand for the one that is being called."""
         self._depth += 1
         try:
             with self:
+                yield
+        finally:
+            self._depth -= 1
+
+    def _opened(self, op: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        # Below a mode nothing resolves a lazy conjugate, which a decomposition may make.
+        function = op.decompose if any(tensor.is_complex() for tensor in tensors) else decomposition(op)
+        try:
+            with self._inside():
                 result = function(*args, **kwargs)
                 if function == op.decompose or written_parameters(op) or result is NotImplemented:
                     return result
@@ -95,8 +115,6 @@ class Tape(DispatchMode):
             if name_of(op).startswith("_foreach_"):  # it may have changed some of its tensors already
                 raise
             return NotImplemented  # the op itself takes these arguments, or says what is wrong with them
-        finally:
-            self._depth -= 1
 
     def _taped(self, op: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         name = name_of(op)
@@ -136,7 +154,10 @@ class Tape(DispatchMode):
         elif torch.Tag.dynamic_output_shape in op.tags and name != "index" and not name.startswith("linalg"):
             call.kept = self._at_home(outputs, copy=True)
         measured = measured and call.kept is None and any(rounds(tensor.dtype) for tensor in outputs)
-        is_renaming = name == "_to_copy" and not measured
+        if self.calls and self.calls[-1].name in UNWRITTEN and (clone := as_clone(call, self.calls[-1])):
+            self.calls[-1] = clone
+            return result
+        is_renaming = name in ("_to_copy", "clone") and not measured
         for piece, wheres in [(call, None)] if is_renaming else pieces_of(call):
             if measured:
                 tiles = [t[where] for t, where in zip(before + outputs, wheres, strict=True)] if wheres else None
@@ -164,10 +185,21 @@ class Tape(DispatchMode):
         """On the device that replays them, which is the CPU if their own has no FP64."""
         return [tensor.to(self._home(tensor.device), copy=copy) for tensor in tensors]
 
+    def _forget_dead_storages(self, latest: int) -> None:
+        """A weak reference lies beside its storage in the heap, and would keep the next one from taking that place."""
+        for address in [self._recent.popleft() for _ in range(min(len(self._recent), 4))]:
+            if self._storages[address][1].expired():
+                del self._storages[address]
+            else:
+                self._recent.append(address)
+        self._recent.append(latest)
+
     def _place(self, tensor: Tensor, made: bool = False) -> Place:
         storage, address = tensor.untyped_storage(), storage_address(tensor)
         if address not in self._storages:
-            number = len(self._storages)
+            number = next(self._numbers)
+            if storage.nbytes() > _PINNING_BYTES:
+                self._forget_dead_storages(address)
             self._storages[address] = number, StorageWeakRef(storage)
             if not made and rounds(tensor.dtype):
                 self._from_data.add(number)

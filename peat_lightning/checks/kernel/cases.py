@@ -20,6 +20,7 @@ from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call, Known
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.support.messages import one_line
+from peat_lightning.support.progress import doing
 from peat_lightning.support.selection import spread
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.support.torch_names import as_written
@@ -229,6 +230,7 @@ def _label(given: Case, variation: Variation) -> Label:
 
 def _examined(case: Case, call: Call, expected: Expected | None = None, known: dict | None = None) -> Examined:
     """The call is at hand now. The case that is kept for later makes it anew."""
+    doing(case.label.layer or case.label.variation or "the given call")
     return examine(replace(case, load=lambda: call), expected, known)._replace(case=case)
 
 

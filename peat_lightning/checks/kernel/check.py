@@ -29,6 +29,7 @@ from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.support import testing
 from peat_lightning.support.messages import PeatError, listing
+from peat_lightning.support.progress import progress_bar
 from peat_lightning.support.selection import Names
 from peat_lightning.support.work import Device, Progress, Work, choose_device
 from peat_lightning.verdict.decide import checking_on, decide
@@ -83,7 +84,7 @@ def check_kernel(
         allow: Any of `"mutation"`, `"refusal"`, `"nan_lost"`, `"stale_state"`, `"flush_denormals"`, `"winograd"`,
             or a precision such as `"tf32"`.
         steps: Only these of the recorded steps.
-        progress: Called with the calls done and their total.
+        progress: Called with the calls done and their total. The default is a bar, on a terminal.
         distributed: Share the calls among the default process group. Every process must make the call.
     """
     _check_sources(recording, op, reference, args is not None or kwargs is not None, layers or steps is not None)
@@ -91,7 +92,7 @@ def check_kernel(
     if test := testing.current:
         vary, seconds = test.case or vary, seconds if test.seconds is None else test.seconds
     settings = *dtypes, bool(backward), parse_allowance(allow, strict), parse_vary(vary), parse_seconds(seconds)
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), progress_bar(f"Checking {name_of(kernel)}") as bar:
         own = None if reference is None else ReferenceOp(reference)
         if recording is None:
             options = Options(choose_device(device or device_of(args, kwargs, reference), "cpu"), *settings)
@@ -103,7 +104,7 @@ def check_kernel(
             options, truth = Options(choose_device(device, calls[0].entry.device), *settings), own or calls[0].op
             subjects = [from_recording(call, options, own) for call in calls]
         name = op or (name_of(kernel) if truth.name == "function" else truth.name)
-        verdict = check_subjects(kernel, truth, name, subjects, options, Work(progress, distributed))
+        verdict = check_subjects(kernel, truth, name, subjects, options, Work(progress or bar, distributed))
         is_named = op or name_of(kernel) in (name, "function")
         return verdict if is_named else replace(verdict, title=f"{name_of(kernel)} against {verdict.title}")
 

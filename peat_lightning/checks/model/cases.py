@@ -21,6 +21,7 @@ from peat_lightning.ops.running import alias
 from peat_lightning.ops.trees import named_tensors, with_tensors
 from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support.progress import doing
 from peat_lightning.support.tensors import in_fp64, same_bits
 from peat_lightning.support.torch_names import OpLog, around_call, as_written, without_recompile_limit
 from peat_lightning.verdict.case import Breach, CannotJudge, Case, Outcome, Reruns
@@ -64,6 +65,7 @@ class _PartOp(FunctionOp):
 def ruling_on(part: Part, index: int, allowance: Allowance) -> tuple[Ruling, bool]:
     """Also whether the change leaves all its results bit-identical, which needs no budget."""
     call, label = _call_of(part), Label(index, None if part.is_whole else part.visit.name)
+    doing("the whole model" if part.is_whole else part.visit.name)
     try:
         plain = part.compute({}, changed=False)
     except Exception as error:

@@ -15,6 +15,7 @@ from peat_lightning.checks.model.constants import constant_parameters, moved
 from peat_lightning.checks.model.first_runs import Batch, fingerprint, watch_changed, watch_reference
 from peat_lightning.checks.model.parts import Part
 from peat_lightning.checks.model.patches import Patches
+from peat_lightning.checks.model.room import require_room_for_copies, require_room_for_the_whole
 from peat_lightning.checks.model.sides import Side, changed_ties, copy_of, is_compiled, names_in, overwritten
 from peat_lightning.checks.model.summary import Ledger, summarise
 from peat_lightning.checks.model.visits import Kept, Visit, Watcher
@@ -25,8 +26,9 @@ from peat_lightning.interpreter.running import launching
 from peat_lightning.ops.running import current_autocast
 from peat_lightning.support.flags import full_fp32, narrowing_flags
 from peat_lightning.support.messages import PeatError, listing, one_line
+from peat_lightning.support.progress import progress_bar
 from peat_lightning.support.torch_names import as_written, call_of, called_as, compiler_of
-from peat_lightning.support.work import Device, Progress, choose_device, progress_bar
+from peat_lightning.support.work import Device, Progress, choose_device
 from peat_lightning.verdict.conclude import INTERPRETED
 from peat_lightning.verdict.decide import checking_on
 from peat_lightning.verdict.findings import Label
@@ -65,7 +67,7 @@ def check_model(
     with ExitStack() as inside:
         inside.enter_context(checking_on(chosen))
         inside.enter_context(full_fp32())  # TF32 that was on before is no fault of the change's
-        progress = progress or inside.enter_context(progress_bar("check_model"))
+        progress = progress or inside.enter_context(progress_bar(f"Checking {type(model).__name__}"))
         inside.callback(gc.collect)  # the two copies of the model lie in cycles
         launches = Launches()
         verdict = summarise(_compare(model, change, batch, allowance, progress, launches), allowance, chosen, flags)
@@ -107,8 +109,10 @@ def _changed(reference: Side, change: Change, batch: Batch) -> Side:
 def _compare(
     model: nn.Module, change: Change, batch: Batch, allowance: Allowance, progress: Progress, launches: Launches
 ) -> Ledger:
+    require_room_for_copies(model, batch.device)
     copy = copy_of(model) if device_of(model) == batch.device else copy_of(model).to(batch.device)
     reference = watch_reference(Side(copy, as_written), batch)
+    require_room_for_the_whole(reference, batch.device)
     changed = _changed(reference.side, change, batch)
     own_writes = set(overwritten(model, copy))  # as an embedding with max_norm makes
     with launching(launches, pretend=False) if batch.device.type == "cpu" else nullcontext():

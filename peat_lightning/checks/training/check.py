@@ -16,6 +16,7 @@ from peat_lightning.checks.training.trace import REFERENCE
 from peat_lightning.checks.training.watching.side import Side, run_side
 from peat_lightning.ops.function import name_of
 from peat_lightning.support.messages import PeatError, require_integer
+from peat_lightning.support.progress import progress_bar
 from peat_lightning.verdict.findings import Coverage
 from peat_lightning.verdict.verdict import Verdict, asserting
 
@@ -89,7 +90,7 @@ def compare(
     runner: Runner = run_side,
 ) -> Verdict:
     sent = packed(candidate) if processes > 1 else candidate
-    with TemporaryDirectory(prefix="peat-") as folder:
+    with TemporaryDirectory(prefix="peat-") as folder, progress_bar("Checking the training"):
         runs = Runs(reference, Path(folder), steps, runner)
         if obstacle := obstacle_in(runs.reference, REFERENCE):
             return Verdict(title, [obstacle], Coverage(stages=()), title)

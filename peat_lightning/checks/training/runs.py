@@ -2,7 +2,6 @@
 
 import gc
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,30 +11,32 @@ from peat_lightning.checks.training.ranks import run_ranks
 from peat_lightning.checks.training.trace import REFERENCE, Noise, Plan, Trace, load_trace
 from peat_lightning.checks.training.watching.shaking import step_of
 from peat_lightning.checks.training.watching.side import Side, run_side
-from peat_lightning.support.messages import PeatError, log
+from peat_lightning.support.messages import PeatError
+from peat_lightning.support.progress import doing
 
 CANDIDATE = "candidate"
 #: Runs a side in one process, be it this one or another.
 Runner = Callable[[Side, Plan], object]
-_QUIET_SECONDS, _MOST_RESTARTS, _LARGE = 3, 6, 10**7
+_MOST_RESTARTS, _LARGE = 6, 10**7
 
 
 class Runs:
     def __init__(self, reference: Side, folder: Path, steps: int, runner: Runner = run_side) -> None:
-        self._side, self._runner, self._start = reference, runner, time.monotonic()
+        self._side, self._runner = reference, runner
+        doing("the reference")
         self.plan = Plan(folder, REFERENCE, steps)
         traces, self._most_scale = self._without_overflow(lambda plan: [self._ran(reference, plan)], self.plan)
         self.reference = self._require_success(traces[0])
 
     def candidate(self, side: Side | bytes, processes: int, timeout: float) -> list[Trace]:
         def run(plan: Plan) -> list[Trace]:
-            self._tell("the candidate")
+            doing("the candidate")
             return run_ranks(side, plan, processes, timeout) if isinstance(side, bytes) else [self._ran(side, plan)]
 
         return self._without_overflow(run, self.plan._replace(run=CANDIDATE))[0]
 
     def again(self, run: str, noise: Noise | None = None, *, reseeds: bool = False) -> Trace:
-        self._tell(f"the reference again ({run})")
+        doing(f"the reference again ({run})")
         plan = self.plan._replace(run=run, noise=noise, reseeds=reseeds, most_scale=self._most_scale)
         return self._require_success(self._ran(self._side, plan))
 
@@ -73,8 +74,3 @@ class Runs:
             place = trace.stack.rstrip().rpartition('  File "')[2].partition("\n")[0].replace('"', "")
             raise PeatError(f"the reference {trace.failure} (at {place}); it must run, and more than once")
         return trace
-
-    def _tell(self, what: str) -> None:
-        if time.monotonic() - self._start > _QUIET_SECONDS:
-            self._start = time.monotonic()
-            log.info(f"check_training runs {what}")

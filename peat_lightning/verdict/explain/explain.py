@@ -13,6 +13,7 @@ from peat_lightning.budgets.expected import narrowest_dtype
 from peat_lightning.budgets.thresholds import SLIGHT
 from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.support.messages import one_line
+from peat_lightning.support.progress import doing
 from peat_lightning.support.tensors import is_real
 from peat_lightning.verdict.case import Case
 from peat_lightning.verdict.crashes import DeviceError
@@ -61,6 +62,7 @@ def explain(faulty: Sequence[tuple[Case, Ruling]]) -> None:
     faults.sort(key=_order)
     explainer = _Explainer()
     for fault in faults:
+        doing(f"looking for the cause in {fault.name}")
         try:
             explainer.explain(fault)
         except DeviceError:
