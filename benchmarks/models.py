@@ -87,7 +87,7 @@ def liger(options, dtype):
 
 def cost(options, dtype):
     """Run it alone, since a process has one peak."""
-    from zoo.model_changes import everything
+    from zoo import model_changes as zoo
 
     model, batch = load("SmolLM2", options, dtype)
 
@@ -97,9 +97,10 @@ def cost(options, dtype):
 
     before, plain_peak = [seconds(step) for _ in range(4)][1:], peak_memory()
     model.zero_grad()
-    row = row_for(model, everything, batch, blocks=len(model.model.layers))
+    row = row_for(model, getattr(zoo, options.change), batch, blocks=len(model.model.layers))
     plain = statistics.median([*before, *(seconds(step) for _ in range(3))])
-    yield row | {"plain steps": round(row["seconds"] / plain), "peak memory": f"{peak_memory() / plain_peak:.1f}x"}
+    memory = {"peak GB": round(peak_memory() * 1024 / 1e9, 2), "plain peaks": round(peak_memory() / plain_peak, 2)}
+    yield row | {"plain steps": round(row["seconds"] / plain)} | memory
 
 
 def main():
@@ -110,6 +111,7 @@ def main():
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--changes", nargs="+", default=["sdpa", "fused norms", "torch.compile"])
+    parser.add_argument("--change", choices=["everything", "sdpa"], default="everything", help="for cost")
     parser.add_argument("--blocks", type=int, help="only SmolLM2's first so many")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--device", default="cpu")

@@ -12,6 +12,7 @@ from memory import added_peak
 from peat_lightning import check_kernel
 from tables import show
 from timing import seconds
+from zoo.parts import in_fp32
 
 WIDTH, VOCABULARY, HEADS = 576, 49_152, 9
 
@@ -58,7 +59,14 @@ def attention(rows, new):
     return function, function, {"op": function.__name__}, tuple(new(1, HEADS, rows, 64) for _ in range(3))
 
 
-WORKS = {"linear": (linear, 1024), "fused_loss": (fused_loss, 1024), "attention": (attention, 4096)}
+def attention_in_fp32(rows, new):
+    """PyTorch's own kernel for the CPU is imprecise in bf16 at this length, so its check also looks for the cause."""
+    plain, _, truth, args = attention(rows, new)
+    return plain, in_fp32(plain), truth, args
+
+
+WORKS = {work.__name__: (work, 1024) for work in (linear, fused_loss)}
+WORKS |= {work.__name__: (work, 4096) for work in (attention, attention_in_fp32)}
 
 
 def row_for(work, rows, dtype, device):

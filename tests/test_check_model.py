@@ -15,6 +15,7 @@ from transformers.models.llama import modeling_llama
 from harness import HAS_TRANSFORMERS_5, footprint, same_bits, seeded
 from llamas import BATCH, IDS, SIZES, blamed, llama
 from peat_lightning import check_model, write_report
+from peat_lightning.budgets import room
 from peat_lightning.checks.model import cases
 from peat_lightning.support.flags import read_flags
 from peat_lightning.support.messages import PeatError
@@ -53,6 +54,41 @@ def test_a_bug_among_correct_changes_and_its_report(tmp_path):
     assert entry.startswith("  model.layers.1.mlp (LlamaMLP), grad of")
     assert "the last 8 of 96 columns" in entry
     assert "Budget used" in write_report(verdict, tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_change_that_writes_over_a_weight_fails_though_both_sides_read_it(phase):
+    def change(model):
+        def coarsen(module, *_):
+            module.weight.data.copy_(module.weight.data.bfloat16())
+
+        layer = model.model.layers[0].mlp.up_proj
+        (layer.register_forward_pre_hook if phase == "forward" else layer.register_full_backward_hook)(coarsen)
+
+    before = copy.deepcopy(model := llama())
+    verdict = check_model(model, change, kwargs=BATCH)
+    assert verdict.status == "fail"
+    assert "writes over 'model.layers.0.mlp.up_proj.weight'" in str(verdict)
+    assert all(map(torch.equal, model.parameters(), before.parameters()))
+
+
+def test_a_reference_may_write_over_its_own_weight():
+    model = nn.Sequential(nn.Embedding(20, 8, max_norm=100.0), nn.Linear(8, 8), nn.SiLU())
+    model[0].register_forward_pre_hook(lambda module, _: module.weight.data.clamp_(-1, 1) is None or None)
+
+    def change(model):
+        model[2].forward = lambda x: x / (1 + (-x).exp())
+
+    assert check_model(model, change, args=[torch.arange(12)])
+
+
+@pytest.mark.parametrize(("free", "words"), [(2**16, "fewer blocks"), (2**21, "fewer or shorter rows")])
+def test_a_model_that_cannot_fit_is_refused_before_the_change_runs(free, words, monkeypatch):
+    monkeypatch.setattr(room, "_NEGLIGIBLE", 0)
+    monkeypatch.setattr(room, "free_bytes", lambda device: free)
+    ids = IDS.repeat(16, 1)
+    with pytest.raises(PeatError, match=f"takes about .* free; .* would fit, so .*{words}"):
+        check_model(llama(), lambda model: pytest.fail("it ran"), kwargs={"input_ids": ids, "labels": ids})
 
 
 def test_a_kernel_with_no_backward_pass_gets_nothing_after_it_blamed():

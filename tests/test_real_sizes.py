@@ -53,12 +53,15 @@ def test_a_derived_budget_is_the_same_in_tiles(name, settings):
         tiled = expected_of(*CALLS[name](), **settings)
         assert tiled.is_streamed
         assert max(tile.answer.numel() for tile in tiled.tiles(["O"])) < tiled.forms["O"].numel() / 4
+        rough = tiled.budgets
+        tiled.make_firm(tiled.forms)
         answers, budgets = tiled.answers, tiled.budgets
     for result, expected in run(whole.call.to(torch.float64)).items():
         torch.testing.assert_close(answers[result], expected, rtol=1e-9, atol=1e-12)
     for result, budget in whole.budgets.items():
         torch.testing.assert_close(budgets[result].limit, budget.limit, rtol=1e-3, atol=0)
         assert budgets[result].statistics == budget.statistics
+        assert (rough[result].limit <= 1.001 * budget.limit).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -94,10 +97,10 @@ def test_a_replay_is_the_same_in_pieces_and_with_draws_in_fp32(function, dtype):
     whole = expected_of(function, args)
     with tiles_of(256):
         tiled = expected_of(function, args)
-        limits = [tiled.budgets]
-        while tiled.is_provisional:
-            tiled.firm_up()
-            limits.append(tiled.budgets)
+        limits = [dict(tiled.budgets)]
+        while any(map(tiled.is_provisional, tiled.forms)):
+            tiled.firm_up(tiled.forms)
+            limits.append(dict(tiled.budgets))
         surest = {name: tiled.surest_budget(name).limit for name in tiled.forms}
     torch.testing.assert_close(tiled.answers, whole.answers, rtol=1e-9, atol=1e-12)
     for name in ("grad of x" if function is in_place_steps else "grad of hidden", "grad of weight"):

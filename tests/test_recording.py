@@ -109,14 +109,15 @@ def test_values_dtype_and_strides_survive(view, dtype, on_disk):
     assert (restored.dtype, restored.stride()) == (dtype, tensor.stride())
 
 
-def test_the_background_writer_of_gpus_gives_the_same_recording(lightning, tmp_path, monkeypatch):
+def test_the_background_writer_gives_the_same_recording(lightning, tmp_path, monkeypatch):
     def record(name):
         peat = PEATCallback(Fault(lambda tensor, generator: 2 * tensor, layers="head"), layers="*")
         lightning.fit(PlaybackRecorder(tmp_path / name), peat, steps=3)
         return {path.name: path.read_bytes() for path in (tmp_path / name).glob("*/**/*.*")}, peat.profile
 
+    monkeypatch.setattr(background, "goes_in_background", lambda tensor, sink: False)
     files, profile = record("direct")
-    monkeypatch.setattr(background, "goes_in_background", lambda tensor: tensor.dim() > 1)
+    monkeypatch.setattr(background, "goes_in_background", lambda tensor, sink: tensor.dim() > 1)
     monkeypatch.setattr(background, "QUEUE_BYTES", 3000)
     background_files, background_profile = record("background")
     assert background_files == files

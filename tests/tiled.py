@@ -20,7 +20,8 @@ CPU, ATTENTION = torch.device("cpu"), "scaled_dot_product_attention"
 def tiles_of(size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "HOST_TILE", size)
-        patch.setattr(draws, "_LARGE", size)
+        for name in ("_LAZY", "_LARGE"):
+            patch.setattr(draws, name, size)
         for module in (tape, program):
             patch.setattr(module, "LARGE_STORAGE", size // 4)
         yield

@@ -1,5 +1,6 @@
-"""Takes a GPU's tensors off the training thread: copied to pinned memory without waiting, and written by a worker."""
+"""Takes tensors off the training thread: each is copied, from a GPU without waiting, and written by a worker."""
 
+import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,14 +11,16 @@ from torch import Tensor
 
 from peat_lightning.recording.format import StepEntry, TensorEntry
 from peat_lightning.recording.tensors import TensorSink, describe
+from peat_lightning.recording.writer import Writer
 
 #: The training thread waits while more than this is on its way.
 QUEUE_BYTES = 256 * 2**20
+_CORES = os.cpu_count() or 1
 
 
-def goes_in_background(tensor: Tensor) -> bool:
-    """A CPU tensor is written from where it lies, which is cheaper than the copy that a worker would need."""
-    return tensor.is_cuda
+def goes_in_background(tensor: Tensor, sink: TensorSink) -> bool:
+    """A worker needs a copy of a CPU tensor. That pays only for a write to disk, with a core that torch leaves free."""
+    return tensor.is_cuda or (tensor.is_cpu and isinstance(sink, Writer) and torch.get_num_threads() < _CORES)
 
 
 class BackgroundSink:
@@ -30,7 +33,7 @@ class BackgroundSink:
         self._queue: deque[tuple[Future[TensorEntry], int]] = deque()
 
     def put(self, tensor: Tensor) -> TensorEntry:
-        if not goes_in_background(tensor):
+        if not goes_in_background(tensor, self._sink):
             self._wait_for_room(QUEUE_BYTES + 1)  # the sink serves one thread at a time
             return self._sink.put(tensor)
         self._wait_for_room(tensor.nbytes)

@@ -21,14 +21,14 @@ class Allocator:
         #: Each block, with the part of it that a tensor has, or had.
         self._blocks: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu" or (nbytes := math.prod(shape) * dtype.itemsize) < _HUGE_BYTES:
-            return torch.zeros(shape, dtype=dtype, device=device)
+            return torch.empty(shape, dtype=dtype, device=device)
         block = self._free_block(nbytes + _ALIGNMENT)
         start = -block.ctypes.data % _ALIGNMENT
         part = block[start : start + nbytes]
         self._blocks.append((block, weakref.ref(part)))
-        return torch.from_numpy(part).zero_().view(dtype).view(shape)
+        return torch.from_numpy(part).view(dtype).view(shape)
 
     def _free_block(self, nbytes: int) -> np.ndarray:
         for index, (block, part) in enumerate(self._blocks):
@@ -38,5 +38,5 @@ class Allocator:
         return np.empty(nbytes, np.uint8)
 
 
-def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return Allocator().zeros(shape, dtype, device)
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return Allocator().empty(shape, dtype, device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.support.allocation import zeros
+from peat_lightning.support.allocation import empty
 from peat_lightning.support.messages import without_warnings
 from peat_lightning.support.tensors import span
 from peat_lightning.support.torch_names import set_deterministic
@@ -31,7 +31,7 @@ class Guarded:
         length = self._layout[2] + max(span(tuple(tensor.shape), tensor.stride()), tensor.numel(), 1)
         self._is_dense = length == tensor.numel() and 0 not in tensor.stride()
         self._band = 0 if tensor.device.type == "mps" else _BAND_BYTES  # a storage cannot be cut there
-        self._bytes = zeros([length * size + 2 * self._band], torch.uint8, tensor.device)
+        self._bytes = empty([length * size + 2 * self._band], torch.uint8, tensor.device)
         for outside in self._bands() if self._is_dense else [self._bytes]:
             outside.fill_(self._fill)
         # A storage of its own, so that the band does not show as an offset.

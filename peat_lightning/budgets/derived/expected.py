@@ -18,7 +18,7 @@ from peat_lightning.ops.builtin.attention import Attention
 from peat_lightning.ops.builtin.norm import Norm
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import OUTPUT
-from peat_lightning.support.allocation import zeros
+from peat_lightning.support.allocation import empty
 from peat_lightning.support.precisions import PRECISIONS
 
 #: Results of up to so many tiles in all are kept, for the variations that are judged by the same answers.
@@ -183,7 +183,7 @@ def _put(tile: Tile, shape: torch.Size, answers: Results, budgets: dict[str, Bud
         answers[name], budgets[name] = answer, budget
         return
     if name not in answers:
-        answers[name], *parts = (zeros(shape, answer.dtype, answer.device) for _ in range(4))
+        answers[name], *parts = (empty(shape, answer.dtype, answer.device) for _ in range(4))
         budgets[name] = budget._replace(limit=parts[0], summation=parts[1], scale=parts[2])
     for whole, part in zip((answers[name], *budgets[name][:3]), (answer, *budget[:3]), strict=True):
         whole[where] = part

@@ -10,7 +10,7 @@ from peat_lightning.budgets.replayed.formats import Formats
 from peat_lightning.budgets.taped.memory import rounds, unit_of
 from peat_lightning.budgets.thresholds import FIRST_DRAWS, MARGIN
 from peat_lightning.budgets.tiles import blocks, tile_size
-from peat_lightning.support.allocation import zeros
+from peat_lightning.support.allocation import empty
 
 #: No deviation is larger, so that sums of them stay finite.
 _HUGE = {torch.float64: 1e150, torch.float32: 1e35}
@@ -27,7 +27,7 @@ class Tally:
         """
         self._terms = terms if math.isfinite(terms) else 0.0
         self._answer, self._dtype, self._formats = answer, dtype.to_real(), formats
-        self._roots = zeros(answer.shape, torch.get_default_dtype(), answer.device)
+        self._roots = empty(answer.shape, torch.get_default_dtype(), answer.device).zero_()
         self._huge, self._size = _HUGE[self._roots.dtype], root_mean_square(self._sizes())
         self.count = 0
         self._picks = witnesses(answer, formats.unit) if rounds(dtype) else answer.new_zeros(0, dtype=torch.long)

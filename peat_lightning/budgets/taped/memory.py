@@ -127,7 +127,7 @@ class Memory:
         dtype = place.dtype.to_real()
         length = place.room // dtype.itemsize
         if place.storage not in self._buffers:
-            return self._allocator.zeros((1, length), working(dtype), place.device)
+            return self._allocator.empty((1, length), working(dtype), place.device)
         rows, held_as = self._buffers[place.storage]
         if held_as != dtype:  # the same bits, read as another type
             rows = rows.to(held_as).view(dtype).to(working(dtype))

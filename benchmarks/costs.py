@@ -1,0 +1,73 @@
+"""What the checks and the callbacks cost, with each row beside its target. It takes about a quarter of an hour.
+
+Each row comes from another script here, in a process of its own. Run that script alone to look into one.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from tables import show
+
+STEPS = {"linear": 8, "fused_loss": 15, "attention": 12}
+CALLBACKS = {"RV in every layer": 1.25, "a recorded step": 1.5, "an observed step, both callbacks": 4}
+
+
+def rows_of(script, *flags):
+    command = [sys.executable, Path(__file__).with_name(script), *flags, "--json"]
+    (rows,) = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout).values()
+    return rows
+
+
+def kernels(flags):
+    single = {row["work"]: row for row in rows_of("sizes.py", "--works", *STEPS, *flags)}
+    for work, target in STEPS.items():
+        yield f"{work}, FP32, in plain steps", float(single[work]["plain steps"]), target
+    for row in rows_of("sizes.py", "--dtype", "bfloat16", *flags):
+        ratio = float(row["seconds"]) / float(single[row["work"].removesuffix("_in_fp32")]["seconds"])
+        yield f"{row['work']}, bf16 ({row['status']}), in FP32's seconds", ratio, 1.5
+
+
+def models(flags):
+    (single,) = rows_of("models.py", "cost", *flags)
+    yield "check_model, FP32, in plain steps", single["plain steps"], 50
+    yield "check_model, FP32, in a plain step's peaks of memory", single["plain peaks"], 2
+    (half,) = rows_of("models.py", "cost", "--dtype", "bfloat16", "--change", "sdpa", *flags)
+    yield f"check_model, bf16, eager against sdpa ({half['status']}, {half['seconds']} s), in GB", half["peak GB"], 4
+    yield "check_model, bf16, in a plain step's peaks of memory", half["plain peaks"], 2
+
+
+def callbacks(flags):
+    rows = rows_of("overhead.py", "--parts", "faults", "recording", "observed", "--rounds", "8", *flags)
+    for what, target in CALLBACKS.items():
+        own = [row for row in rows if row["what"] == what or row["what"].startswith(f"{what}, ")]
+        for model in ("ResNet-18", "T5-small"):
+            slowest = max(float(row[model].partition("x")[0]) for row in own)
+            yield f"{what}, {model}, in plain steps", slowest, target
+
+
+def growth(flags):
+    for row in rows_of("growth.py"):
+        yield from ((f"{row['what grows']}: {cost}", float(row[cost].rstrip("x")), 10) for cost in ("time", "memory"))
+
+
+def main():
+    parts = {part.__name__: part for part in (kernels, models, callbacks, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--json", action="store_true")
+    options, rows = parser.parse_args(), []
+    for part in options.parts:
+        for work, found, target in parts[part](["--device", options.device]):
+            rows.append({"work": work, "found": f"{found:.3g}", "target": target, "met": found <= target})
+            print(rows[-1], file=sys.stderr, flush=True)
+    show({"Costs": pd.DataFrame(rows)}, as_json=options.json)
+
+
+if __name__ == "__main__":
+    main()
