@@ -3,18 +3,21 @@ BIN := .venv/bin
 # What verdicts and callbacks promise is tested again on a second device.
 ON_A_DEVICE := second_device contract any_function variations check_model wrong_passes false_words
 
-.PHONY: demo test slow gpu
+.PHONY: demo test docs slow gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m peat_lightning.recipes.quickstart
 
-test: .venv/.installed
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 -m "not slow"
 	$(BIN)/pytest -n 2 -m "not slow" --device standin $(ON_A_DEVICE:%=tests/test_%.py)
+
+docs: .venv/.installed
+	$(BIN)/mkdocs build --strict
 
 slow: .venv/.installed
 	$(BIN)/pytest -n 2 -m slow

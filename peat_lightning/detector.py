@@ -57,7 +57,9 @@ def classify(profile: pd.DataFrame, *, th1: float = 1.0, th2: float = 10.0) -> p
     The signatures are `FP16-like`, `RV-like`, `RZ-like`, `rounding` (within ten times FP32's own), and `ambiguous`.
 
     Args:
-        th1, th2: The paper's rule for norm layers finds RZ where `xmax - xmin < th1` and `rmin > th2`.
+        profile: What `playback` returns, or a `PEATCallback`'s `.profile`.
+        th1: The paper's rule for norm layers finds RZ where `xmax - xmin < th1` and `rmin > th2`.
+        th2: The second limit of that rule.
     """
     require_columns(profile, ("layer", "op", "error", "phase", "mean", "top10", "relative"))
     keys = [*error_keys(profile), "op"]
@@ -79,23 +81,23 @@ def _judge(evidence: Evidence, th1: float, th2: float) -> tuple[str, str]:
     if evidence.xmax < 1:
         return ROUNDING, "no larger than FP32's own rounding"
     if evidence.observations < MIN_OBSERVATIONS:
-        return AMBIGUOUS, f"a spread needs {MIN_OBSERVATIONS} observations"
+        return AMBIGUOUS, f"it takes {MIN_OBSERVATIONS} recorded steps to tell"
     local = evidence.mean_to_top10 < CONCENTRATED
     norm_weight = evidence.is_norm and evidence.is_forward_weight
     if norm_weight and evidence.xmax - evidence.xmin < th1 and evidence.rmin > th2:
-        return RZ, "the paper's norm rule holds"
+        return RZ, "the error is alike in all norms and has a high variance, which is the paper's rule"
     if not local and evidence.variation < STEADY:
-        return FP16, "steady over the run"
+        return FP16, "the error is about the same size all through the run"
     supported = evidence.rho >= STRONG_RHO or evidence.xmax - evidence.xmin < FP16_LAYER_SPREAD
     if not local and evidence.variation < ERRATIC and supported:
-        return FP16, "fairly steady, and follows the operands or is alike in all layers"
+        return FP16, "the error is fairly steady, and grows with the operands or is alike in all layers"
     if local and norm_weight and evidence.variation < STEADY:
-        return RZ, "a norm's weights are alike, so losing any one costs the same"
+        return RZ, "the error is steady, as when one of a norm's similar weights is zeroed"
     if local and norm_weight and evidence.variation >= ERRATIC:
-        return RV, "erratic in a norm, where a lost weight would be steady"
+        return RV, "the error varies widely, which a zeroed weight of a norm would not cause"
     if local and evidence.variation >= STEADY:
-        return AMBIGUOUS, "a programming error, but RV and RZ overlap here"
-    return AMBIGUOUS, "the signatures of precision and programming errors overlap here"
+        return AMBIGUOUS, "a few elements are wrong, but the scores cannot tell a replaced value from a zeroed one"
+    return AMBIGUOUS, "the scores fit both a loss of precision and a few wrong elements"
 
 
 def _evidence(profile: pd.DataFrame, keys: list[str]) -> pd.DataFrame:

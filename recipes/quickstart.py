@@ -54,8 +54,7 @@ class Digits(L.LightningModule):
     def validation_step(self, batch: list[Tensor]) -> None:
         logits = self(batch[0])
         self.log("val_loss", F.cross_entropy(logits, batch[1]))
-        accuracy = (logits.argmax(1) == batch[1]).float().mean()
-        self.log_dict({"val_accuracy": accuracy, "0_demo/val_accuracy": accuracy})  # the second sorts to the top
+        self.log("val_accuracy", (logits.argmax(1) == batch[1]).float().mean())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)

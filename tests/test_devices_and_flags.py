@@ -104,7 +104,7 @@ def test_a_verdict_names_the_flag_beside_the_waiver(own_flags):
     assert "while this is on" not in str(check())
     torch.set_float32_matmul_precision("medium")
     (flag,) = narrowing_flags(torch.device("cpu"), torch.float32)
-    assert f"allow='bf16'\n  PyTorch's own kernels may compute so while this is on: {flag}" in str(check())
+    assert f"allow='bf16'\n  PyTorch's own kernels may use that precision while this flag is on: {flag}" in str(check())
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from peat_lightning import check_kernel
 from peat_lightning.budgets.replayed.draws import Replayed
 from peat_lightning.budgets.replayed.formats import Formats
-from peat_lightning.budgets.taped import pieces, replay
+from peat_lightning.budgets.taped import loops, pieces, replay
 from peat_lightning.ops.running import run
 from peat_lightning.support.allocation import Allocator
 from tiled import ATTENTION, CPU, drawn, expected_of, tiles_of
@@ -98,6 +98,7 @@ def writing(x, decay):
 def test_a_loop_is_replayed_rightly_with_work_in_proportion_to_its_length(reference, monkeypatch):
     made, batched = [], replay._batched
     monkeypatch.setattr(replay, "_batched", lambda call, x: made.append(call.outputs[0].size) or batched(call, x))
+    monkeypatch.setattr(loops, "_LEAST_SLICES", 4)
     work = []
     for length in (20, 80):
         made.clear()

@@ -1,25 +1,19 @@
-"""The README's code and the examples run as they are written, and the manual's links lead somewhere."""
+"""The manual's code and the examples run as they are written, and the links lead somewhere."""
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from command import peat
-from llamas import IDS, llama
-from zoo.hugging_face import trainer_of
+import peat_lightning
+from pages import first_missing_line, outputs_of
 
 ROOT = Path(__file__).parents[1]
-README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 
 
 def python(*arguments, cwd):
@@ -27,28 +21,31 @@ def python(*arguments, cwd):
     return subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
 
 
-def test_the_readmes_test_gives_the_output_that_it_shows(tmp_path):
-    pytest.importorskip("triton")
-    kernel = (ROOT / "examples/triton_kernel/swiglu.py").read_text()
-    (tmp_path / "swiglu.py").write_text(kernel.replace("grad.contiguous()", "grad"))
-    (tmp_path / "test_swiglu.py").write_text(blocks("python")[0])
-    printed = re.sub(r"\d[\d,.e+]*", "N", python(*PYTEST, cwd=tmp_path).stdout)
-    for line in re.sub(r"\d[\d,.e+]*", "N", blocks("text")[0]).splitlines():
-        assert line.removesuffix("...").rstrip() in printed
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "contributing.md"], ids=lambda page: page.name)
+def test_a_pages_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
+    if "import triton" in page.read_text():
+        pytest.importorskip("triton")
+    monkeypatch.chdir(tmp_path)
+    for shown, printed in outputs_of(page):
+        assert first_missing_line(shown, printed) is None, printed
 
 
-def test_the_readmes_other_blocks_run(lightning, own_folder):
-    names = {
-        "model": llama(),
-        "ids": IDS,
-        "trainer": trainer_of("LlamaForCausalLM"),
-        "train": lambda callbacks: lightning.fit(*callbacks),
-    }
-    for block in blocks("python")[1:]:
-        exec(block, names)
-    assert str(names["verdict"]).startswith("PASS  2 changed modules")
-    commands = [shlex.split(line, comments=True)[2:] for line in README.splitlines() if line.startswith("$ peat ")]
-    assert [peat(*command).code for command in commands] == [0, 0]
+def test_a_changed_word_is_noticed_and_a_changed_number_is_not():
+    printed = "FAIL  gelu: wrong\n  21,000x the budget, here and there"
+    assert first_missing_line("FAIL gelu: wrong\n 1.5e3x the budget, ...", printed) is None
+    assert first_missing_line("PASS gelu", printed) == "PASS gelu"
+    assert first_missing_line("the budget\nwrong", printed) == "wrong"
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    names = [name for name in peat_lightning.__all__ if not name.startswith("_")]
+    assert [name for name in names if not re.search(rf"(peat_lightning\.|`){name}\b", page)] == []
+
+
+def test_the_manual_shows_the_workflow_as_it_is():
+    assert (ROOT / "examples/check-kernels.yml").read_text() in (ROOT / "docs/ci.md").read_text()
 
 
 def test_the_triton_example(tmp_path):
@@ -78,7 +75,7 @@ def test_the_guards_example_shows_each_cause(tmp_path):
     assert [row.split()[1] for row in rows] == ["transient", "input", "math", "overflow", "kernel", "data"]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

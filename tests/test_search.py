@@ -50,7 +50,7 @@ def test_a_pair_is_shrunk_to_its_two_changes_and_replays_from_its_id():
 def test_an_id_that_names_no_case_is_no_pass():
     verdict = check_kernel(scaled, reference=scaled, args=drawn((4, 16)), vary="size.odd[y:1]")
     assert verdict.status == "inconclusive"
-    assert "is no case of this call" in str(verdict)
+    assert "is not a case of this call" in str(verdict)
 
 
 @given(st.lists(st.tuples(st.sampled_from([Pairing.LEAD, Pairing.PARTNER]), st.integers(0, 5)), max_size=14))

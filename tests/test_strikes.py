@@ -150,7 +150,7 @@ def test_the_list_of_strikes_has_an_end_and_says_so(lightning, monkeypatch, capl
     assert (len(callback.strikes), caplog.text.count("after step 2 are not listed")) == (3, 1)
 
 
-def test_tensorboard_opens_on_four_charts_and_shows_the_warning_signs(trainer, golden, tmp_path):
+def test_tensorboard_opens_on_its_first_screen_and_shows_the_warning_signs(trainer, golden, tmp_path):
     fault = Fault("bitflip", layers="conv", operand="output", index=(0, 0, 0, 0), bit=29, window=STEP_3)
     own = golden if trainer.kind == "lightning" else tmp_path / "golden"
     if own != golden:
@@ -158,7 +158,8 @@ def test_tensorboard_opens_on_four_charts_and_shows_the_warning_signs(trainer, g
     fitted = trainer.fit(PEATCallback(fault, golden=own, log_dir=tmp_path / "logs"))
     events = EventAccumulator(str(tmp_path / "logs")).Reload()
     tags = sorted(events.Tags()["scalars"])
-    assert tags[:4] == ["0_peat/1_loss", "0_peat/2_fault_window", "0_peat/3_injected_error", "0_peat/4_drift"]
+    charts = ["1_loss", "2_error_score", "2_error_spearman", "2_error_spearman_beyond_time", "2_fault_window"]
+    assert tags[:8] == [f"0_peat/{chart}" for chart in (*charts, "3_injected_error", "4_drift", "5_problems")]
     (theirs,) = {"train_loss", "train/loss", "loss"} & {*tags}
     ours, theirs = ({event.step: event.value for event in events.Scalars(tag)} for tag in (tags[0], theirs))
     assert ours == pytest.approx(theirs)

@@ -14,11 +14,11 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from peat_lightning.campaigns.outcomes import CleanRuns
-from peat_lightning.campaigns.report import write_campaign_report
+from peat_lightning.campaigns.report import summary_of, write_campaign_report
 from peat_lightning.campaigns.running import Train, run_job
 from peat_lightning.campaigns.store import GOLDEN, Job, Record, claim
 from peat_lightning.faults.fault import Fault
-from peat_lightning.profiler.profile_files import write_csv
+from peat_lightning.profiler.csv_files import write_csv
 from peat_lightning.support.messages import PeatError, listing, log, require_integer, warn
 from peat_lightning.support.names import slug
 
@@ -74,6 +74,7 @@ def campaign(
     with FileLock(folder / "locks" / "campaign"):
         write_csv(table, folder / "campaign.csv")
         write_campaign_report(table, runs, band, watched, folder / "report.html")
+    log.info(f"{' '.join(list(summary_of(table, band))[:-1])} The report is {folder / 'report.html'}")
     return table
 
 

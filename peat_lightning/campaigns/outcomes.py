@@ -14,6 +14,17 @@ NOT_FIRED, CRASHED, MASKED, BENIGN = "not_fired", "crashed", "masked", "benign"
 NONFINITE = IMMEDIATE, SHORT_TERM = "immediate_nonfinite", "short_term_nonfinite"
 LATENT = SLOW, SHARP_SLOW, SHARP, LOW_TEST = "slow_degrade", "sharp_slow_degrade", "sharp_degrade", "low_test_accuracy"
 OUTCOMES = (MASKED, BENIGN, *NONFINITE, *LATENT, CRASHED, NOT_FIRED)
+MEANINGS = {
+    MASKED: "The final weights are the clean run's, bit for bit",
+    BENIGN: "The weights differ, and the loss and the metrics are as good as a clean run's",
+    IMMEDIATE: "A weight became NaN or infinite in the fault's own step",
+    SHORT_TERM: "A weight became NaN or infinite later",
+    SLOW: "The final loss is worse, and never jumped",
+    SHARP_SLOW: "The loss jumped after the fault, and then went on rising",
+    SHARP: "The loss jumped after the fault, and stayed worse",
+    LOW_TEST: "The training loss looks normal, and a final metric is worse",
+    CRASHED: "Training raised an exception",
+}
 #: The chance that one more clean seed is called harmed, over all of its tests.
 FALSE_ALARMS = 0.01
 #: The share of a run that its final loss is the mean of.

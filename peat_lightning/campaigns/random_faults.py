@@ -32,8 +32,11 @@ def random_faults(
     Args:
         model: The module that the trainer will get, for its layers' names.
         count: How many to draw. Each pair of a layer and a phase is as likely as any other.
-        steps, bits: Those to draw from. A number stands for all below it.
-        phases, layers, op: Those to draw from.
+        steps: The steps to draw from. A number stands for all below it.
+        bits: The bits to draw from, where 0 is the least significant. A number stands for all below it.
+        phases: Any of `fwd`, `input_grad` and `weight_grad`.
+        layers: Globs over module names. The default is every layer.
+        op: Op names, or `"all"`. The default is convolutions, linear layers and norms.
         seed: Decides the draws.
     """
     if not isinstance(model, nn.Module):

@@ -8,11 +8,22 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from peat_lightning.campaigns.outcomes import BENIGN, CRASHED, LATENT, MASKED, NONFINITE, NOT_FIRED, OUTCOMES, CleanRuns
+from peat_lightning.campaigns.outcomes import (
+    BENIGN,
+    CRASHED,
+    LATENT,
+    MASKED,
+    MEANINGS,
+    NONFINITE,
+    NOT_FIRED,
+    OUTCOMES,
+    CleanRuns,
+)
 from peat_lightning.campaigns.store import Record
 from peat_lightning.report import page
 from peat_lightning.report.drawing import Picture, grid, label, legend
 from peat_lightning.runtime.live.warning_signs import SOON, Signs
+from peat_lightning.support.messages import counted
 
 _HARMFUL = (*NONFINITE, *LATENT, CRASHED)
 _PALETTE = ("#bbbbbb", "#56b4e9", "#000000", "#882255", "#e69f00", "#cc79a7", "#d55e00", "#009e73", "#332288", "w")
@@ -25,10 +36,41 @@ def write_campaign_report(
     table: pd.DataFrame, runs: Sequence[Record], clean: CleanRuns, guarded: Sequence[Record], path: Path
 ) -> None:
     """`guarded` are the clean runs with a guard, if the campaign had one."""
-    parts = [*(_guard_parts(table, guarded) if guarded else ()), *_parts(table, runs, clean)]
+    parts = [
+        page.summary(summary_of(table, clean)),
+        *(_guard_parts(table, guarded) if guarded else ()),
+        *_parts(table, runs, clean),
+    ]
     page.write_page(parts, path)
     for picture in (part for part in parts if isinstance(part, Picture)):
         path.with_name(f"{picture.name}.png").write_bytes(picture.png)
+
+
+def summary_of(table: pd.DataFrame, clean: CleanRuns) -> Iterator[str]:
+    fired = table[table["outcome"] != NOT_FIRED]
+    harmed = fired[fired["outcome"].isin(_HARMFUL)]
+    yield (
+        f"The model was trained {counted(len(table), 'time')} with one fault injected on purpose, and each run was "
+        f"compared with {counted(len(clean.records), 'clean run')}."
+    )
+    if fired.empty:
+        yield "No fault ever fired, so nothing was learnt. Check each fault's layers, phase and window."
+        return
+    masked = int((fired["outcome"] == MASKED).sum())
+    yield (
+        f"Of the {len(fired)} faults that fired, {len(harmed)} did harm, {len(fired) - len(harmed) - masked} changed "
+        f"the weights with no harm that could be measured, and {masked} changed nothing."
+    )
+    if harmed.empty:
+        yield f"With so many runs, the true share of harmful faults may still be up to {wilson(0, len(fired))[1]:.0%}."
+        yield "To narrow that, run more faults, or strike the high bits of the exponent, which do the most harm."
+        return
+    if silent := int(harmed["outcome"].isin(LATENT).sum()):
+        yield f"In {silent} of the harmed runs nothing crashed or became NaN, so the harm would be easy to miss."
+    if "guarded_outcome" in table:
+        yield f"With a Guard, {int(fired['guarded_outcome'].isin(_HARMFUL).sum())} were harmed."
+    following = "" if "guarded_outcome" in table else ", or pass guard=True to see how many a Guard would save"
+    yield f"To look into one, find its layer, step and bit under 'Every run'{following}."
 
 
 def wilson(count: int, total: int) -> tuple[float, float]:
@@ -65,18 +107,23 @@ def predictions(fired: pd.DataFrame, limits: Signs) -> pd.DataFrame:
 def _parts(table: pd.DataFrame, runs: Sequence[Record], clean: CleanRuns) -> Iterator[page.Part]:
     fired = table[table["outcome"] != NOT_FIRED]
     yield page.text(
-        f"{len(table)} faulty runs, judged against {len(clean.records)} clean ones. The fault never fired in "
-        f"{len(table) - len(fired)}, which no rate counts. Each rate has Wilson's 95% interval."
+        f"The fault never fired in {counted(len(table) - len(fired), 'run')}, which no rate counts. "
+        "The brackets hold the range in which the true rate probably lies (Wilson's 95% interval)."
     )
     if len(fired):
         counts = fired["outcome"].value_counts().reindex(OUTCOMES[:-1], fill_value=0)
-        yield page.table(pd.DataFrame({"outcome": counts.index, "runs": [_rate(n, len(fired)) for n in counts]}))
+        shown = {"runs": [_rate(n, len(fired)) for n in counts], "meaning": counts.index.map(MEANINGS)}
+        yield page.table(pd.DataFrame({"outcome": counts.index, **shown}))
         yield _rates_picture(fired)
         yield from (page.folded(f"Rates by {by}", rates(fired, by)) for by in _GROUPS)
         if clean.has_losses:
             yield _loss_picture(table, runs, clean)
         yield page.heading("The warning signs")
-        yield page.text(f"The largest value in the optimizer's history and in a running variance, within {SOON} steps.")
+        yield page.text(
+            "Harm can wait unseen in the optimizer's state, or in a norm's running variance. This counts the runs in "
+            f"which either grew past its largest clean value within {SOON} steps of the fault. Latent runs are those "
+            "that were harmed with no NaN and no crash."
+        )
         yield page.table(predictions(fired, clean.sign_limits()))
     yield page.folded("Every run", table.astype(object))
 

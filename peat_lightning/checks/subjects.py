@@ -156,7 +156,7 @@ def _explained(call: Call) -> Iterator[None]:
         raise
     except Exception as error:
         problem = f"the reference raises on {call.describe()} ({one_line(error)[:300]})"
-        raise PeatError(f"{problem}; mend the reference or its arguments") from error
+        raise PeatError(f"{problem}; fix the reference or its arguments") from error
 
 
 def _bound(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
@@ -173,7 +173,7 @@ def _bound(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
             raise TypeError(f"it takes {listing(op.arguments, most=12)}")
         call = op.bind(*args, **kwargs)
     except TypeError as error:
-        raise PeatError(f"the arguments do not fit the reference, {op.name}: {error}; mend args or kwargs") from None
+        raise PeatError(f"the arguments do not fit the reference, {op.name}: {error}; fix args or kwargs") from None
     if not call.tensors:
         raise PeatError("the arguments hold no tensor; give example tensors in args or kwargs")
     return call

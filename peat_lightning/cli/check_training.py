@@ -33,7 +33,7 @@ class Script:
         try:
             words = shlex.split(command)
         except ValueError as error:
-            raise PeatError(f"{command!r} is no command ({error}); quote it as a shell would") from None
+            raise PeatError(f"{command!r} is not a valid command ({error}); quote it as a shell would") from None
         words = words[bool(words) and Path(words[0]).name.startswith("python") and not words[0].endswith(".py") :]
         if words[:1] == ["-m"] and words[1:]:
             return cls(words[1:], is_module=True)
@@ -41,7 +41,7 @@ class Script:
             raise PeatError(f"leave {words[0]!r} out of the command; --processes launches the script")
         if not words or not Path(words[0]).is_file():
             raise PeatError(
-                f"{(words or [''])[0]!r} is no file; give a script and its flags, such as 'train.py --batch 8'"
+                f"{(words or [''])[0]!r} is not a file; give a script and its flags, such as 'train.py --batch 8'"
             )
         return cls(words, is_module=False)
 

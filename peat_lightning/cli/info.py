@@ -1,14 +1,16 @@
 """`peat info`."""
 
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 
-from peat_lightning.cli.outputs import console, print_json, print_table
+from peat_lightning.cli.outputs import console, print_json, print_table, print_words
 from peat_lightning.recording.archive import Archive
 from peat_lightning.recording.format import TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor
-from peat_lightning.support.messages import PeatError, describe_coverage, format_bytes, listing
+from peat_lightning.support.messages import PeatError, counted, describe_coverage, format_bytes, listing
 from peat_lightning.support.names import printable
 from peat_lightning.support.progress import progress_bar
 
@@ -22,23 +24,44 @@ def show_info(path: Path, *, as_json: bool) -> None:
         contents = {"nbytes": recording.nbytes, "steps": recording.step_numbers, "layers": layers, "damaged": damaged}
         print_json({"path": path, **fields, **contents})
     else:
-        flaw = "" if manifest.faults else f", but {manifest.flaws[0]}" if manifest.flaws else ", so it is a golden run"
+        print_words(_summary(path, recording, len(layers), damaged))
         _print_lines(
-            f"{path}: format version {manifest.version}, {format_bytes(recording.nbytes)}",
+            "",
             f"steps: {listing(recording.step_numbers, most=20) or 'none finished yet'}",
-            f"faults: {'; '.join(manifest.faults) or 'none'}{flaw}",
-            "made with: " + ", ".join(f"{name} {value}" for name, value in manifest.environment.items()),
+            f"format version {manifest.version}, made with "
+            + ", ".join(f"{name} {value}" for name, value in manifest.environment.items()),
         )
         if manifest.covered is not None:
             _print_lines(describe_coverage(manifest.covered, manifest.uncovered))
-        print_table(f"{len(layers)} layers", layers)
+        print_table(counted(len(layers), "layer"), layers, ["samples: how many calls of the layer are recorded."])
         if manifest.left_out:
             print_table("Left out", pd.DataFrame(manifest.left_out.items(), columns=["layer", "reason"]))
         if damaged:
             print_table("Damaged", pd.DataFrame(damaged))
     if damaged:
         first = damaged[0]
-        raise PeatError(f"{first['problem']}; {len(damaged)} samples are hit, the first in layer {first['layer']!r}")
+        raise PeatError(
+            f"{first['problem']}; {len(damaged)} samples are affected, the first in layer {first['layer']!r}"
+        )
+
+
+def _summary(path: Path, recording: Archive, layers: int, damaged: list[dict]) -> Iterator[str]:
+    scope = f"{counted(layers, 'layer')} at {counted(len(recording.step_numbers), 'training step')}"
+    yield f"{str(path)!r} holds the tensors of {scope}, in {format_bytes(recording.nbytes)}."
+    if flaws := recording.manifest.flaws:
+        yield f"It is not a clean baseline, since {' and '.join(flaws)}."
+    else:
+        yield "No fault was injected, so it can serve as the clean baseline, or golden run, for other runs."
+    if damaged:
+        yield f"{counted(len(damaged), 'sample')} cannot be read, and the table at the end lists them."
+        yield "Copy the recording again, or use --layers and --steps to work on the rest."
+        return
+    yield "Every tensor matches its checksum."
+    quoted = shlex.quote(str(path))
+    if flaws:
+        yield f"To see how far it drifted, run `peat compare CLEAN {quoted}`."
+    else:
+        yield f"To see what rounding and faults would do to these layers, run `peat playback {quoted}`."
 
 
 def _print_lines(*lines: str) -> None:

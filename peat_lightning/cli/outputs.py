@@ -4,7 +4,8 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,27 +25,41 @@ from peat_lightning.support.work import is_distributed
 if TYPE_CHECKING:
     import pandas as pd
 
-_UNWRAPPED = 1000
+_PIPED_WIDTH = 120
 
 
 def console() -> Console:
     """Markup is off, so that a layer's name is only ever text."""
     plain = Console(markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
-        plain.width = _UNWRAPPED
+        plain.width = _PIPED_WIDTH
     return plain
 
 
-def print_table(title: str, table: "pd.DataFrame") -> None:
-    from peat_lightning.report.tables import cell
+def print_words(sentences: Iterable[str]) -> None:
+    """As one paragraph. A long path or command stays in one piece, so that it can be copied."""
+    print(_wrapped(" ".join(sentences)))
 
-    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name, dtype in table.dtypes.items():
-        shown.add_column(str(name), justify="right" if dtype.kind in "if" else "left", overflow="fold")
+
+def print_table(title: str, table: "pd.DataFrame", legend: Iterable[str] = ()) -> None:
+    from peat_lightning.report.tables import cell, holds_numbers
+
+    shown, screen = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), console()
+    for name, column in table.items():
+        shown.add_column(str(name), justify="right" if holds_numbers(column) else "left", overflow="fold")
     for values in table.itertuples(index=False):
         shown.add_row(*map(cell, values))
-    console().print(f"\n{title}", style="bold")
-    console().print(shown)
+    screen.print(f"\n{title}", style="bold")
+    with screen.capture() as drawn:
+        screen.print(shown)
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+    for line in legend:
+        print(_wrapped(line, indent="  "))
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    whole: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(printable(text), console().width, initial_indent=indent, subsequent_indent=2 * indent, **whole)
 
 
 def print_json(document: dict[str, Any]) -> None:

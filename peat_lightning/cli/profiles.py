@@ -1,15 +1,17 @@
 """`peat playback`, `peat compare` and `peat report`."""
 
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from peat_lightning.cli.outputs import Outputs, print_json, print_table, shared_work
-from peat_lightning.profiler.compare import compare
+from peat_lightning.cli.outputs import Outputs, print_json, print_table, print_words, shared_work
+from peat_lightning.profiler.compare import compare, weights_differ
 from peat_lightning.profiler.playback import playback
 from peat_lightning.profiler.profile_files import load_profile
-from peat_lightning.report import tables
+from peat_lightning.report import summaries, tables
 from peat_lightning.support.messages import PeatError, require_choice
 from peat_lightning.support.work import is_leader
 
@@ -23,16 +25,20 @@ def run_playback(recording: Path, outputs: Outputs, by: str, all_sites: bool, **
         return
     outputs.save(profile, profile)
     ranges, signatures = tables.ranges_table(profile, by), tables.signatures_table(profile)
+    command = f"peat check {shlex.quote(str(recording))} FILE.py:KERNEL --op {profile['op'].iloc[0]}"
+    summary = [*summaries.of_profile(profile), f"To judge a kernel of your own on these tensors, run `{command}`."]
     if outputs.as_json:
-        print_json({**outputs.files, "rows": len(profile), "ranges": ranges, "signatures": signatures})
+        results = {"rows": len(profile), "ranges": ranges, "signatures": signatures}
+        print_json({**outputs.files, "summary": " ".join(summary), **results})
         return
-    title = "Error over FP64 error: log10 of its mean (x) and variance (r)"
+    print_words(summary)
     if not all_sites:
         ranges, signatures = (tables.usual_site(table).drop(columns="phase") for table in (ranges, signatures))
-        title += ", in the forward pass"
-    print_table(title, ranges)
+    print_table(
+        "The size of each simulated error" + ", in the forward pass" * (not all_sites), ranges, summaries.RANGES_LEGEND
+    )
     if len(signatures):
-        print_table("Signatures", signatures)
+        print_table("What each simulated error looks like to the detector", signatures, summaries.SIGNATURES_LEGEND)
     outputs.print_files()
 
 
@@ -43,11 +49,24 @@ def run_compare(golden: Path, faulty: Path, outputs: Outputs, **options: Any) ->
     if not is_leader():
         return
     outputs.save(profile, profile)
+    summary, drift = list(_of_comparison(golden, faulty, profile)), tables.drift_table(profile)
     if outputs.as_json:
-        print_json({**outputs.files, "rows": len(profile), "drift": tables.drift_table(profile)})
+        print_json({**outputs.files, "summary": " ".join(summary), "rows": len(profile), "drift": drift})
     else:
-        print_table("Drift from the golden run: top-10% error in the worst layer", tables.drift_table(profile))
+        print_words(summary)
+        print_table("Drift from the clean run", drift, summaries.DRIFT_LEGEND)
         outputs.print_files()
+
+
+def _of_comparison(golden: Path, faulty: Path, profile: pd.DataFrame) -> Iterator[str]:
+    yield f"This compares {str(faulty)!r} with the clean run {str(golden)!r}, in {summaries.scope_of(profile)}."
+    steps = profile.loc[profile["top10"] != 0, "step"]
+    began_before = weights_differ(golden, faulty, int(steps.min())) if len(steps) else None
+    yield from summaries.of_drift(profile, began_before=began_before)
+    if began_before is False:
+        yield "Drift alone is not harm, so compare the two runs' loss and accuracy too."
+    else:
+        yield "To see more closely, record both runs with a smaller every=, and compare their loss and accuracy."
 
 
 def run_report(sources: list[Path], outputs: Outputs) -> None:

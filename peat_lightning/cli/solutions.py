@@ -27,7 +27,7 @@ def solutions_in(paths: Sequence[str], reference: str | None) -> list[Solution]:
     found = [own for folder in folders for own in (_beside(folder, Path(reference)) if reference else _within(folder))]
     for path in paths if found else ():
         if not any(solution.is_relative_to(path) for _, solution, _ in found):
-            warn(f"{path!r} is no folder with a solution, and was left out")
+            warn(f"{path!r} is not a folder with a solution, and was left out")
     return found
 
 

@@ -48,7 +48,7 @@ def _follow(child: Any, pipe: Connection, timeout: float) -> Any:
         if not ready and running:
             pipe.close()
             if isinstance(running, str):
-                raise PeatError(f"{running} did not finish within --timeout {timeout:g} s; mend it, or give more time")
+                raise PeatError(f"{running} did not finish within --timeout {timeout:g} s; fix it, or give more time")
             return replace(running, message=f"{running.message}, it did not come back within --timeout {timeout:g} s")
         if not ready and child.is_alive():
             continue

@@ -78,7 +78,7 @@ def made_by(maker: Any, source: str, *arguments: Any, kernel: object) -> Any:
         with launching(Launches(), pretend=True) if pretend else nullcontext():
             return _watched(repr(source), maker, *arguments) if callable(maker) else maker
     except Exception as error:
-        raise PeatError(f"{source!r} raised ({one_line(error)}); mend it") from error
+        raise PeatError(f"{source!r} raised ({one_line(error)}); fix it") from error
 
 
 def _watched(what: str, action: Callable[..., Any], *arguments: Any) -> Any:

@@ -140,7 +140,7 @@ class Language:
 
     def truth(self, condition: Any) -> bool:
         if isinstance(condition, tl.tensor) and condition.handle.data.size != 1:
-            raise Rejected("a block of several values is no condition")
+            raise Rejected("a condition must be one value, and this is a block of several")
         return bool(condition)
 
     def negated(self, value: Any) -> Any:

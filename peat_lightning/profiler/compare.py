@@ -102,7 +102,7 @@ def pair_samples(golden: StepEntry, faulty: StepEntry) -> list[tuple[SampleEntry
     # A trainer shows the whole batch, and a plain loop only what the model is given.
     digests = [both for both in ((golden.batch, faulty.batch), (golden.inputs, faulty.inputs)) if all(both)]
     if any(first != second for first, second in digests):
-        raise PeatError(f"the runs do not line up: they saw other batches at step {golden.step}; {_SAME_DATA}")
+        raise PeatError(f"the runs do not line up: they saw different batches at step {golden.step}; {_SAME_DATA}")
     comparable = []
     for ours, theirs in pairs:
         shared = (key for key in ours.tensors if key in theirs.tensors)
@@ -125,10 +125,22 @@ def warn_of_other_start(golden: StepEntry, faulty: StepEntry) -> None:
         first, second = ours.tensors.get("weight"), theirs.tensors.get("weight")
         if first and second and first.dtype == second.dtype and first.checksum != second.checksum:
             warn(
-                f"{ours.layer!r} starts from other weights in the two runs, so the drift is not the fault's alone; "
+                f"{ours.layer!r} starts from different weights in the two runs, so the drift is not the fault's alone; "
                 "give both the same seed before the model is built"
             )
             return
+
+
+def weights_differ(golden: RecordingLike, faulty: RecordingLike, step: int) -> bool | None:
+    """Whether the runs had parted before this step. None if it holds no weight that could show that."""
+    ours, theirs = ({own.rank: own for own in open_archive(run).steps if own.step == step} for run in (golden, faulty))
+    pairs = (
+        pair
+        for rank in ours.keys() & theirs.keys()
+        for pair in zip(ours[rank].samples, theirs[rank].samples, strict=False)
+    )
+    weights = ((a.tensors.get("weight"), b.tensors.get("weight")) for a, b in pairs if a.key == b.key)
+    return max((a.checksum != b.checksum for a, b in weights if a and b and a.dtype == b.dtype), default=None)
 
 
 def check_layer(golden: SampleEntry, op: str, weight_shape: tuple[int, ...] | None) -> None:

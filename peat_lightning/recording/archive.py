@@ -40,7 +40,7 @@ class Archive:
 
     def warn_unless_golden(self) -> None:
         if flaws := self.manifest.flaws:
-            warn(f"{str(self.path)!r} is not a golden run: {', and '.join(flaws)}")
+            warn(f"{str(self.path)!r} is not a clean baseline, since {', and '.join(flaws)}")
 
     def _select_steps(self, steps: Steps) -> list[StepEntry]:
         if steps is None:

@@ -131,7 +131,7 @@ class SampleEntry(Struct, omit_defaults=True):
             try:
                 settings[name] = encode(value)
             except Unstorable as error:
-                raise Unstorable(f"its argument {name!r} is no plain value: {error}") from None
+                raise Unstorable(f"its argument {name!r} is not a plain value: {error}") from None
         try:
             msgspec.json.decode(content := msgspec.json.encode(replace(self, settings=settings)), type=SampleEntry)
         except (msgspec.MsgspecError, UnicodeError) as error:

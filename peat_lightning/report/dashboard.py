@@ -15,7 +15,6 @@ from peat_lightning.support.messages import log
 from peat_lightning.support.names import slug
 from peat_lightning.support.selection import spread
 
-FIRST_SCREEN = ("loss", "fault_window", "injected_error", "drift")
 MAX_STRUCK_CURVES = 16
 MAX_OTHER_CURVES = 6
 
@@ -38,24 +37,15 @@ class Dashboard:
         for row in rows:
             if row["layer"] in self.curves and (row["fault"] or row["phase"] == "fwd"):
                 grown.add(series := f"{slug(row['layer'])}/{_series(row)}")
-                self._history[series].append([row[column] for column in ("top10", *METRICS)])
+                self._history[series].append([row[column] for column in ("top10", "step", *METRICS)])
         return grown
 
-    def scalars(self, rows: Sequence[Row]) -> dict[str, float]:
-        scalars = {**self._summaries(rows), **self._curves(rows), **self._correlations(self.remember(rows))}
-        return {f"{self.prefix}_{tag}": float(value) for tag, value in scalars.items()}
-
-    def first_screen(self, chart: str) -> str:
-        """TensorBoard opens the groups that sort first, and a digit sorts before any trainer's tags."""
-        return f"0_{self.prefix}/{FIRST_SCREEN.index(chart) + 1}_{chart}"
-
-    def overview(self, rows: Sequence[Row]) -> dict[str, float]:
-        """The worst layer's largest injected error, and the worst layer's drift in the forward pass."""
-        series = {
-            "injected_error": [row["max"] for row in rows if row["fault"]],
-            "drift": [row["top10"] for row in rows if row["error"] == DRIFT and row["phase"] == "fwd"],
-        }
-        return {self.first_screen(chart): float(np.max(values)) for chart, values in series.items() if values}
+    def scalars(self, rows: Sequence[Row]) -> tuple[dict[str, float], pd.DataFrame]:
+        """Also, for the first screen, each layer's correlation of its FP16 error with its input's variance."""
+        correlations = self._correlations(self.remember(rows))
+        scalars = {**self._summaries(rows), **self._curves(rows), **correlations["rho"].to_dict()}
+        shown = [bool(re.search("/fp16/[^/]+/activation_var$", tag)) for tag in correlations.index]
+        return {f"{self.prefix}_{tag}": float(value) for tag, value in scalars.items()}, correlations.loc[shown]
 
     def layout(self, ops: Iterable[str], has_faults: bool, has_swaps: bool, has_golden: bool) -> dict[str, dict]:
         """For the Custom Scalars tab, which opens its categories in this order."""
@@ -104,15 +94,15 @@ class Dashboard:
                     groups[f"{section}/{slug(row['layer'])}/{_series(row)}/{name}"].append(row[name])
         return {tag: np.max(calls) for tag, calls in groups.items()}  # a layer called twice shows its worse call
 
-    def _correlations(self, grown: Iterable[str]) -> dict[str, float]:
+    def _correlations(self, grown: Iterable[str]) -> pd.DataFrame:
         pairs = [
-            (top10, metric, f"spearman/{series}/{name}")
+            (top10, metric, step, f"spearman/{series}/{name}")
             for series in sorted(grown)
-            for top10, *metrics in self._history[series]
+            for top10, step, *metrics in self._history[series]
             for name, metric in zip(METRICS, metrics, strict=True)
         ]
-        table = pd.DataFrame(pairs, columns=["top10", "metric", "tag"])
-        return spearman(table[["top10", "metric"]], table["tag"])["rho"].dropna().to_dict()
+        table = pd.DataFrame(pairs, columns=["top10", "metric", "step", "tag"])
+        return spearman(table[["top10", "metric", "step"]], table["tag"]).dropna(subset="rho")
 
 
 def _series(row: Row) -> str:

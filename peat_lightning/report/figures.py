@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from peat_lightning.analyzer.correlation import correlations
+from peat_lightning.analyzer.correlation import SIGNIFICANT, correlations
 from peat_lightning.analyzer.ranges import layer_statistics
 from peat_lightning.profiler.profile import METRICS
 from peat_lightning.profiler.replay import DRIFT
@@ -193,6 +193,12 @@ def _operand_ranges(profile: pd.DataFrame) -> Picture:
     return Picture("figure14_operand_ranges", "Operand ranges (figure 14)", caption, figure)
 
 
+def _time_caveat(table: pd.DataFrame) -> str:
+    only_time, significant = int(table["only_time"].sum()), int((table["pvalue"] < SIGNIFICANT).sum())
+    caveat = f" Of the {significant} significant correlations, {only_time} may come from time alone: "
+    return caveat + "both curves just rise or fall as training goes on." if only_time else ""
+
+
 def _spearman_histograms(profile: pd.DataFrame) -> Picture | None:
     rows = _forward(profile)
     present = [error for error in (*list(PRECISIONS)[1:], "fp64") if (rows["error"] == error).any()]
@@ -210,6 +216,7 @@ def _spearman_histograms(profile: pd.DataFrame) -> Picture | None:
     for axis, metric in zip(axes[-1], METRICS, strict=True):
         axis.set_xlabel(f"Spearman with {metric}")
     caption = f"How the {present[0]} forward error follows the operands' statistics over training, layer by layer."
+    caption += _time_caveat(table)
     return Picture("figure15_spearman", "Spearman scores (figure 15)", caption, figure)
 
 
@@ -231,5 +238,5 @@ def _spearman_of_faults(profile: pd.DataFrame) -> Picture | None:
         axis.set(xlabel=label(op), ylim=(-1, 1))
     axes[0, 0].set_ylabel("Spearman, median layer")
     legend(figure)
-    caption = "The same correlation for programming errors and for drift."
+    caption = "The same correlation for faults that change a few elements, and for drift." + _time_caveat(table)
     return Picture("figure16_spearman_of_faults", "Spearman scores of faults (figure 16)", caption, figure)

@@ -13,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from peat_lightning.profiler.profile import COLUMNS, require_columns, with_loss
 from peat_lightning.profiler.replay import DRIFT
-from peat_lightning.report import page, tables
+from peat_lightning.report import page, summaries, tables
 from peat_lightning.report.drawing import Picture
 from peat_lightning.report.figures import loss_figure, profile_figures, side_by_side
 from peat_lightning.report.page import Part
@@ -75,8 +75,8 @@ def _verdict_parts(verdict: Verdict) -> Iterator[Part]:
 def _profile_parts(profile: pd.DataFrame) -> Iterator[Part]:
     losses, profile = profile.attrs.get("loss"), with_loss(profile.copy(deep=False), [])
     devices = ", ".join(map(str, profile["device"].unique()))
-    layers, steps = profile["layer"].nunique(), profile["step"].nunique()
-    yield page.text(f"{layers} layers at {steps} steps, computed on {devices or '-'}.")
+    below = "The tables below give the sizes, and the figures show how they change over training."
+    yield page.summary([*summaries.of_profile(profile), below]) + page.text(f"Computed on {devices or '-'}.")
     if profile.empty:
         return
     if losses and (picture := loss_figure(losses, profile)).shows_a_course:
@@ -84,16 +84,17 @@ def _profile_parts(profile: pd.DataFrame) -> Iterator[Part]:
     if len(injected := tables.injected_table(profile)):
         yield page.heading("Injected errors") + page.table(injected)
     if (profile["error"] == DRIFT).any():
-        yield "<h3>Drift from the golden run</h3>" + page.text("The top-10% error of each output, in its worst layer.")
-        yield page.table(tables.drift_table(profile))
+        yield page.heading("Drift from the clean run")
+        yield page.table(tables.drift_table(profile)) + page.legend(summaries.DRIFT_LEGEND)
     ranges, signatures = tables.ranges_table(profile), tables.signatures_table(profile)
-    yield "<h3>Error ranges (Tables II and III)</h3>"
-    yield page.text("For each layer, x is log10 of the mean of error / FP64 error, and r is log10 of its variance.")
-    yield page.table(tables.usual_site(ranges)) + page.folded("Every site", ranges)
+    yield "<h3>Error ranges (the paper's Tables II and III)</h3>"
+    yield page.table(tables.usual_site(ranges)) + page.legend(summaries.RANGES_LEGEND)
+    yield page.folded("Every site", ranges)
     yield page.folded("By position in repeated blocks", tables.usual_site(tables.ranges_table(profile, "block")))
     yield page.folded("By layer", tables.usual_site(tables.ranges_table(profile, "layer")))
     if len(signatures):
-        yield "<h3>Signatures</h3>" + page.table(tables.usual_site(signatures)) + page.folded("Every site", signatures)
+        yield "<h3>Signatures</h3>" + page.table(tables.usual_site(signatures))
+        yield page.legend(summaries.SIGNATURES_LEGEND) + page.folded("Every site", signatures)
     yield from profile_figures(profile)
 
 

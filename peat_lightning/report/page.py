@@ -17,6 +17,7 @@ _HEAD = """<!doctype html>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: white; max-width: 1300px; margin: 2em auto; padding: 0 1em }
 h2 { border-bottom: 2px solid #d0d7de; margin-top: 2em } h3 { margin: 1.8em 0 .2em } p { color: #57606a; margin: .2em 0 .8em }
+.summary { color: inherit; font-size: 17px; max-width: 52em } table + p { margin-top: .8em }
 img { max-width: 100% } summary { cursor: pointer; margin: .6em 0 } pre { background: #f6f8fa; padding: 1em; white-space: pre-wrap }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .8em; border-bottom: 1px solid #d0d7de; text-align: left } .number { text-align: right }
@@ -41,8 +42,16 @@ def text(words: str) -> str:
     return f"<p>{escape(words)}</p>"
 
 
+def summary(sentences: Iterable[str]) -> str:
+    return f"<p class=summary>{escape(' '.join(sentences))}</p>"
+
+
+def legend(lines: Iterable[str]) -> str:
+    return "".join(map(text, lines))
+
+
 def table(frame: pd.DataFrame) -> str:
-    classes = [" class=number" if dtype.kind in "if" else "" for dtype in frame.dtypes]
+    classes = [" class=number" if tables.holds_numbers(column) else "" for _, column in frame.items()]
 
     def row(tag: str, values: Iterable[object]) -> str:
         cells = zip(classes, values, strict=True)

@@ -9,6 +9,14 @@ from peat_lightning.detector import classify
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.support.names import printable
 
+#: In a table, a float that is NaN is a missing value. This is a result that was NaN.
+NAN = "NaN"
+
+
+def holds_numbers(column: pd.Series) -> bool:
+    is_number = column.map(lambda value: isinstance(value, float) or (isinstance(value, str) and value == NAN))
+    return column.dtype.kind in "if" or bool(is_number.all())
+
 
 def cell(value: object) -> str:
     if isinstance(value, float):
@@ -32,9 +40,12 @@ def signatures_table(profile: pd.DataFrame) -> pd.DataFrame:
 def drift_table(profile: pd.DataFrame) -> pd.DataFrame:
     """For each step, the top-10% drift of each output in its worst layer."""
     rows = profile[profile["error"] == DRIFT]
-    rows = rows.assign(top10=rows["top10"].fillna(math.inf))  # a NaN must not lose to a number
-    worst = rows.pivot_table("top10", ["step", "epoch", "fault_active"], "output", "max", sort=False).reset_index()
-    forward = rows[rows["phase"] == "fwd"]
+    ranked = rows.assign(top10=rows["top10"].fillna(math.inf))  # a NaN must not lose to a number
+    keys = ["step", "epoch", "fault_active"]
+    worst = ranked.pivot_table("top10", keys, "output", "max", sort=False)
+    has_nan = rows.assign(top10=rows["top10"].isna()).pivot_table("top10", keys, "output", "max", sort=False) == 1
+    worst = worst.astype({name: object for name in worst if has_nan[name].any()}).mask(has_nan, NAN).reset_index()
+    forward = ranked[ranked["phase"] == "fwd"]
     layers = forward.loc[forward.groupby("step")["top10"].idxmax()].query("top10 > 0")[["step", "layer"]]
     return worst.merge(layers.rename(columns={"layer": "worst layer"}), how="left", on="step")
 
@@ -43,7 +54,7 @@ def injected_table(profile: pd.DataFrame) -> pd.DataFrame:
     """For each runtime fault and result, the observed steps that it struck, and its largest error."""
     rows = profile[profile["fault"].notna() & profile["fault_active"]]
     summaries = {"first step": ("step", "min"), "last step": ("step", "max"), "layers": ("layer", "nunique")}
-    largest = {"largest error": ("max", lambda errors: errors.max(skipna=False))}
+    largest = {"largest error": ("max", lambda errors: NAN if errors.isna().any() else errors.max())}
     return rows.groupby(["fault", "output"], sort=False).agg(**summaries, **largest).reset_index()
 
 

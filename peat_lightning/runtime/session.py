@@ -5,7 +5,7 @@ optimizer's step. `trainers/sessions.py` starts and stops a session.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +31,8 @@ class Session(ABC):
     #: reading them may reduce them across processes.
     log_folder: Path | None = None
     mirrors = False
+    #: Whether it wants the loss of the step that has just ended, even if the trainer does not log it.
+    wants_loss = False
 
     def __init__(self, run: Run, origin: Origin) -> None:
         self.run, self.origin = run, origin
@@ -76,6 +78,9 @@ class Session(ABC):
 
     def show_loss(self, loss: float, axis: int) -> None:  # noqa: B027
         """The training loss, whenever the trainer logs."""
+
+    def show_accuracy(self, metrics: Mapping[str, Any], axis: int) -> None:  # noqa: B027
+        """Those of the trainer's metrics that an accuracy would be among: a validation's, if the run has one."""
 
     def mirror(self, metrics: dict[str, float], axis: int) -> None:  # noqa: B027
         """The trainer's own metrics."""

@@ -14,7 +14,7 @@ BYTE_PREFIXES = "KMGTPEZY"
 class PeatError(ValueError):
     """Bad input. The message is one line, and names the value and the remedy.
 
-    check_kernel(kernel, op="liner", args=args)  # PeatError: op='liner' is not known; choose from 'linear', ...
+    For instance, `op="liner"` gives: op='liner' is not known; choose from 'linear', 'conv1d' and so on.
     """
 
 
@@ -68,6 +68,10 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     quoted = [repr(item) for item in items]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def describe_coverage(share: float, uncovered: Mapping[str, int]) -> str:

@@ -52,6 +52,8 @@ class HuggingFaceEvents(SessionOwner):
         if (session := self._session) and isinstance(session.run, HuggingFaceRun):
             logs = session.run.true_logs(logs or {})
             session.mirror(_tensorboard_names(logs), state.global_step)
+            if args.eval_strategy == "no" or "loss" not in logs:
+                session.show_accuracy(_tensorboard_names(logs), state.global_step)
             if "loss" in logs:
                 session.show_loss(float(logs["loss"]), state.global_step)
 

@@ -39,11 +39,15 @@ class LightningEvents(SessionOwner, Callback):
             session.release()
             if session.run.has_stepped(session.position):
                 session.end_step()
-            if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
+            if trainer.fit_loop._should_accumulate():
+                return
+            if is_logged := trainer._logger_connector.should_update_logs:
                 self._mirror_lightning()
-                if isinstance(loss := outputs.get("loss") if isinstance(outputs, Mapping) else outputs, Tensor):
-                    mean = float(loss.detach().mean()) * trainer.accumulate_grad_batches
-                    session.show_loss(mean, session.position.axis)
+            if is_logged and not trainer.enable_validation:
+                self._show_accuracy(trainer)
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+            if (is_logged or session.wants_loss) and isinstance(loss, Tensor):
+                session.show_loss(float(loss.detach().mean()) * trainer.accumulate_grad_batches, session.position.axis)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._mirror_lightning()  # the last epoch's metrics are complete only now
@@ -56,6 +60,7 @@ class LightningEvents(SessionOwner, Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._mirror_lightning()
+        self._show_accuracy(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         stop(self, finished=False)
@@ -82,6 +87,13 @@ class LightningEvents(SessionOwner, Callback):
     def _release(self) -> None:
         if self._session:
             self._session.release()
+
+    def _show_accuracy(self, trainer: Any) -> None:
+        """From what Lightning has computed already. The public names would compute more, and wait for other ranks."""
+        if (session := self._session) and session.position:
+            metrics = trainer._logger_connector._callback_metrics.items()
+            numbers = {name: value for name, value in metrics if isinstance(value, Tensor) and value.numel() == 1}
+            session.show_accuracy(numbers, session.position.axis)
 
     def _mirror_lightning(self) -> None:
         if (session := self._session) and isinstance(session.run, LightningRun) and session.mirrors:

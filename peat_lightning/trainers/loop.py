@@ -175,6 +175,7 @@ class _Loop:
             self._run.log_scalar(name, value, axis, elsewhere=any(session.mirrors for session in self._sessions))
             for session in self._sessions:
                 session.mirror({name: value}, axis)
+                session.show_accuracy({name: value}, axis)
                 if name in ("loss", "train_loss"):
                     session.show_loss(value, axis)
 

@@ -23,6 +23,7 @@ from peat_lightning.verdict.variations.launches import REVERSED, TUNING
 from peat_lightning.verdict.verdict import Verdict
 
 INTERPRETED = ", in Triton's interpreter"
+_STRIDES = "to fix it: use the strides, or call .contiguous() on each input, and on the incoming gradient (dO)"
 _TF32 = "tl.dot's rounding to TF32 (the interpreter multiplies in FP32)"
 
 
@@ -80,7 +81,10 @@ def blind_findings(rulings: Sequence[Ruling]) -> Iterator[Finding]:
     total = Counter((r.label.layer, name) for r in rulings for name, blind in r.blind.items() if blind.is_total)
     first = {(ruling.label.layer, name): ruling for ruling in reversed(rulings) for name in reversed(ruling.blind)}
     for (layer, name), ruling in reversed(first.items()):
-        message = f"{name} is not judged {ruling.blind[name].place}, where rounding leaves the reference no digit, "
+        message = (
+            f"{name} is not judged {ruling.blind[name].place}, where rounding alone could change every digit of "
+            "the reference, "
+        )
         message += "as in a row that a huge mask hides whole"
         severity = "inconclusive" if total[layer, name] >= calls[layer] else NOTE
         yield ruling.label.finding("blind", severity, message, ruling.phases[name], name)
@@ -95,12 +99,14 @@ def untested_results(rulings: Sequence[Ruling], *, backward: bool) -> Iterator[F
     zeros = sorted(phases.keys() - {name for _, name in informative})
     is_recorded = any(ruling.label.step is not None for ruling in given)
     for name in zeros:
-        where = "in every call, which shows nothing; record later steps" if is_recorded else "here, which shows little"
+        where = (
+            "in every call, so a bug would not show; record later steps" if is_recorded else "here, which shows little"
+        )
         severity = "inconclusive" if is_recorded or len(zeros) == len(phases) else NOTE
         yield Label().finding("untested", severity, f"{name} is all zeros {where}", phases[name], name)
     for layer, name in dict.fromkeys((ruling.label.layer, name) for ruling in given for name in ruling.measurements):
         if name not in zeros and (layer, name) not in informative:
-            message = f"{name} is all zeros in every call of this layer, which shows nothing"
+            message = f"{name} is all zeros in every call of this layer, so a bug would not show"
             yield Label(layer=layer).finding("untested", NOTE, message, phases[name], name)
     is_explained = any(finding.severity != NOTE for ruling in rulings for finding in ruling.findings)
     is_forward = set(phases.values()) == {"fwd"} and not any(ruling.only_updates for ruling in given)
@@ -150,7 +156,7 @@ def _coverage(rulings: Sequence[Ruling], allowance: Allowance, device: torch.dev
 def _hints(verdict: Verdict, rulings: Sequence[Ruling]) -> Iterator[str]:
     faults, coverage = [finding for finding in verdict.findings if finding.severity != NOTE], verdict.coverage
     if flags := {flag: None for r in rulings for flag, precision in r.flags.items() if precision in verdict.waivers}:
-        yield f"PyTorch's own kernels may compute so while this is on: {', '.join(flags)}"
+        yield f"PyTorch's own kernels may use that precision while this flag is on: {', '.join(flags)}"
     if "tf32" in verdict.waivers and coverage.device == "cuda":
         yield 'Triton\'s tl.dot uses TF32 unless it is given input_precision="ieee"'
     varied = [finding for finding in faults if family_of(finding.variation_id) != GIVEN]
@@ -158,12 +164,19 @@ def _hints(verdict: Verdict, rulings: Sequence[Ruling]) -> Iterator[str]:
         yield "a kernel that adds to its output or changes an input needs reset_to_zero= or restore_value= in autotune"
     if any(REVERSED in finding.variation_id for finding in varied):
         yield "a GPU runs programs in any order, so none may read or overwrite what another writes"
+    if any(
+        f.variation_id.startswith("layout") and f.kind in ("mismatch", "nonfinite", "out_of_bounds") for f in varied
+    ):
+        given = any(family_of(finding.variation_id) == GIVEN and finding.kind in NUMERICAL for finding in faults)
+        yield from [_STRIDES] * (not given)
     if varied and len(varied) == len(faults):
-        yield f"to try only the worst case: vary={varied[0].variation_id!r}"
+        yield f"to rerun only the worst case, pass vary={varied[0].variation_id!r}"
         if "launch" not in (families := {family_of(finding.variation_id) for finding in varied}):
             rest = [family for family in DEFAULT_FAMILIES if family not in families]
-            refuse = "have its forward pass assert that, or " * any(finding.phase == "fwd" for finding in faults)
-            yield f"if the kernel never promised such calls, {refuse}keep to vary={rest or False!r}"
+            refuse = "reject them with an assert in its forward pass, or " * any(
+                finding.phase == "fwd" for finding in faults
+            )
+            yield f"if the kernel need not support such calls, {refuse}pass vary={rest or False!r}"
     recorded = [f for f in faults if f.kind in NUMERICAL and f.variation_id == GIVEN and f.step is not None]
     if recorded := [finding for finding in recorded if finding.kind != "nonfinite"]:
         yield from _signature(verdict, recorded)

@@ -30,10 +30,10 @@ def parts_of(variation_id: str) -> list[str]:
 class Finding:
     """One thing that is wrong, or that could not be judged, in one case.
 
-    verdict.findings[0].kind, verdict.findings[0].variation_id  # 'mismatch', 'layout.transposed[gate]'
+    `verdict.findings[0].kind` may be `"mismatch"`, and its `variation_id` `"layout.transposed[gate]"`.
     """
 
-    #: `mismatch`, `crash`, `nan_lost` and so on. `docs/checking-kernels.md` lists them.
+    #: `mismatch`, `crash`, `nan_lost` and so on. The page "My check failed" lists them.
     kind: str
     #: `fail`, `imprecise`, `inconclusive`, or `note`, which leaves the status alone.
     severity: str
@@ -84,7 +84,7 @@ UNNAMED = Label()
 class Coverage:
     """What a check looked at, and what it could not.
 
-    verdict.coverage.variations, verdict.coverage.refused_variations, verdict.coverage.untried_variations
+    Start with `variations`, `refused_variations` and `untried_variations`. `print` sums it up in one line.
     """
 
     #: The calls that were chosen, and how many were judged, stopped by the kernel, or beyond judging.
@@ -140,6 +140,6 @@ class Coverage:
             *([f"{' and '.join(self.dtypes)} on {self.device}"] if self.dtypes else []),
             *([counts] if self.modules is None else []),
             *([f"allowed: {', '.join(self.allowed)}"] if self.allowed else []),
-            *(["the budget is an estimate, replayed from the reference"] if self.estimated else []),
+            *(["the budget was estimated by rerunning the reference with rounding noise"] if self.estimated else []),
         ]
         return "; ".join(parts)

@@ -10,8 +10,8 @@ from peat_lightning.verdict.findings import GIVEN, NOTE, OUT_OF_TIME, Coverage, 
 
 _MOST_NAMED, _MOST_RESULTS = 6, 3
 _STRICTNESS = {
-    True: ", and it is a strict pass, as good as FP32 rounded once",
-    False: ", and it is no strict pass, since it loses more than FP32 rounded once",
+    True: "; it passes strict=True too, so it is as good as FP32 rounded once",
+    False: "; it would not pass strict=True, since it rounds to half precision more than once",
     None: "",
 }
 
@@ -34,7 +34,7 @@ def text_of(verdict: Any) -> str:
     lines += [f"it would pass with allow={list(waivers) if len(waivers) > 1 else waivers[0]!r}"] if waivers else []
     lines += [*verdict.hints, *_untried(coverage.untried_variations)]
     if coverage.never_run and status != "fail":
-        lines.append(f"never ran, so add an example that gets there: {_some(coverage.never_run, '; ')}")
+        lines.append(f"these lines never ran, so add an example that reaches them: {_some(coverage.never_run, '; ')}")
     lines += [f"covered: {coverage}"] * bool(coverage.scope)
     return "\n".join(map(printable, [first, *(f"  {line}" for line in lines)]))
 
@@ -50,7 +50,7 @@ def _gaps(findings: Sequence[Finding], coverage: Coverage) -> Iterator[str]:
     yield from ["some lines (never ran)"] * bool(coverage.never_run)
     yield from (f"{phase} (untested)" for phase in coverage.untested)
     yield from (f"{name} (always None)" for name in coverage.never_given)
-    reasons = {"blind": "blind in part", "untested": "all zeros" + " in some layers" * bool(coverage.layers)}
+    reasons = {"blind": "partly lost in rounding", "untested": "all zeros" + " in some layers" * bool(coverage.layers)}
     own_results = (f for f in findings if f.kind in reasons and f.output and coverage.modules is None)
     yield from dict.fromkeys(f"{finding.output} ({reasons[finding.kind]})" for finding in own_results)
     yield from coverage.left_out

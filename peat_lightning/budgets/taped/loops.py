@@ -15,8 +15,9 @@ from peat_lightning.support.torch_names import OpOverload
 
 aten = torch.ops.aten
 _VIEWS = {aten.select_backward.default: aten.select.int, aten.slice_backward.default: aten.slice.Tensor}
-#: A slice is small if there is room for so many.
-_LEAST_SLICES = 8
+#: A shorter loop costs little as it is. Its sums then get noise in every element, which makes its budget half as wide
+#: again, and the correct scans in `benchmarks/fused_ops.py` were measured with that.
+_LEAST_SLICES = 128
 
 
 class Patch(NamedTuple):

@@ -70,8 +70,9 @@ def check_kernel(
         recording: A `Recording` or its path.
         op: The op that the kernel computes. The kernel is then a drop-in for its function in `torch.nn.functional`.
         reference: Any deterministic PyTorch function or module that takes the same arguments as the kernel.
-        args, kwargs: Example arguments. Tensors may lie in tuples, lists and dicts. They are never changed.
+        args: Example arguments. Tensors may lie in tuples, lists and dicts. They are never changed.
             `args` may also be a list of tuples, one for each of several examples.
+        kwargs: Example keyword arguments.
         strict: The kernel must stay in FP32 inside, and round once.
         vary: False, or some of the families `layout`, `size`, `value`, `option`, `sequence` and `shape`.
             A finding's `variation_id` replays that one case.
@@ -125,7 +126,7 @@ def check_subjects(given: Any, op: Op, name: str, subjects: Sequence[Subject], o
     verdict = decide(name, cases.given, options.device, options.backward, work, cases.follow)
     if not work.distributed:  # each process knows only its own share
         if verdict and cases.unknown_ids:
-            message = f"{cases.unknown_ids[0]!r} is no case of this call; copy a finding's variation_id whole"
+            message = f"{cases.unknown_ids[0]!r} is not a case of this call; copy a finding's variation_id whole"
             verdict = replace(
                 verdict, findings=[Label().finding("unjudged", "inconclusive", message), *verdict.findings]
             )
@@ -148,7 +149,9 @@ def _check_sources(recording: object, op: object, reference: object, has_argumen
         problem = "both a recording and args" if has_arguments else "no calls to judge"
         raise PeatError(f"there are {problem}; give example arguments in args= and kwargs=, or a recording")
     if op is None and reference is None:
-        raise PeatError("nothing says what is right; pass reference= with a PyTorch function, or op= with an op's name")
+        raise PeatError(
+            "there is nothing to compare with; pass reference= with a PyTorch function, or op= with an op's name"
+        )
     if recording is None and has_scope:
         raise PeatError("layers= and steps= choose among a recording's calls; drop them, since args= gives the call")
 

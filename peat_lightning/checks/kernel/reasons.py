@@ -7,7 +7,7 @@ _WHEN = {
     GIVEN: "on the given call",
     "launch": "under another autotune configuration",
     "launch.tuning": "while it is tuned",
-    "launch.reversed": "in another order of its programs",
+    "launch.reversed": "when its programs run in another order",
     "size": "at another size",
     "shape": "at another size",
     "option": "with another option",
@@ -18,11 +18,16 @@ _WHEN = {
 _BREACHES = {
     "mutation": "writes over its inputs",
     "nan_lost": "loses a NaN",
-    "stale_state": "leaves a buffer stale",
+    "stale_state": "never updates a buffer",
     "shared_buffer": "returns one buffer twice",
 }
-_HOW = {"crash": "crashes", "out_of_bounds": "leaves its tensors", "imprecise": "imprecise", "bias": "imprecise"}
-_HOW |= {"shape": "returns another shape", "dtype": "returns another dtype"}
+_HOW = {
+    "crash": "crashes",
+    "out_of_bounds": "reads or writes out of bounds",
+    "imprecise": "imprecise",
+    "bias": "imprecise",
+}
+_HOW |= {"shape": "returns the wrong shape", "dtype": "returns the wrong dtype"}
 
 
 def reason_for(verdict: Verdict) -> str:

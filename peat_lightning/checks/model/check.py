@@ -55,8 +55,10 @@ def check_model(
     Args:
         model: The reference, in the mode that you train it in. Its dropout is turned off.
         change: Takes a copy of the model. Returns the changed one, or None after changing it in place.
-        args, kwargs: The batch. If the model returns a `loss`, the gradients are that loss's.
-        strict, allow: As for `check_kernel`.
+        args: The batch, as the model's positional arguments.
+        kwargs: The batch, as its keywords. If the model returns a `loss`, the gradients are that loss's.
+        strict: As for `check_kernel`.
+        allow: As for `check_kernel`.
         device: The default is the model's.
         progress: Called with the steps done and their total. The default is a bar, on a terminal.
     """
@@ -93,7 +95,7 @@ def _changed(reference: Side, change: Change, batch: Batch) -> Side:
         with patches.noted():
             returned = change(model)
     except Exception as error:
-        raise PeatError(f"change raised ({one_line(error)[:300]}); mend it") from error
+        raise PeatError(f"change raised ({one_line(error)[:300]}); fix it") from error
     if not isinstance(returned, nn.Module | None):
         raise PeatError(f"change returned a {type(returned).__name__}; return the changed module, or None")
     if fingerprint(reference, batch) != before:
@@ -156,7 +158,10 @@ def _judge(ledger: Ledger, root: Visit, batch: Batch, allowance: Allowance, prog
             ledger.add(whole, *ruling_on(whole, len(ledger.modules), allowance))
     if ledger.is_identical and not ledger.classes:
         if fingerprint(reference.side, batch)[1] == fingerprint(changed, batch)[1] and run_the_same_ops(whole):
-            message = "the change left the computation as it was; see that it takes effect on the copy that it is given"
+            message = (
+                "the changed model runs the same ops as the original; make sure that change alters the copy that "
+                "it is given"
+            )
             ledger.findings.append(Label().finding("unchanged", "inconclusive", message))
     elif not ledger.whole_passes and (compiled := compiler_of(changed.model)):
         with _in_blocks(*compiled):

@@ -65,7 +65,7 @@ def watch_reference(side: Side, batch: Batch) -> Watcher:
     except PeatError:
         raise
     except Exception as error:
-        raise PeatError(f"the model raises on the batch ({one_line(error)[:300]}); mend args or kwargs") from error
+        raise PeatError(f"the model raises on the batch ({one_line(error)[:300]}); fix args or kwargs") from error
     watcher.not_finite = _where_not_finite(watcher, [loss] if loss is not None else [], spoilt)
     return watcher
 
@@ -110,7 +110,10 @@ def _where_not_finite(watcher: Watcher, losses: list[Tensor], parameters: set[Te
         phase, where = "input_grad", "backward pass"
     else:
         return None
-    message = f"the reference stops being finite in this module's {where}; mend the model or batch, or widen the dtype"
+    message = (
+        f"the reference first gives NaN or infinity in this module's {where}; fix the model or batch, or widen "
+        "the dtype"
+    )
     return Label(layer=visit.name).finding("unjudged", "inconclusive", message, phase)
 
 

@@ -115,4 +115,4 @@ def changed_ties(reference: nn.Module, changed: nn.Module) -> Iterator[str]:
         first: dict[Tensor, str] = {}
         for name in (name for name in ours if name in theirs):
             if theirs[other := first.setdefault(ours[name], name)] is not theirs[name]:
-                yield f"the change {words} the weights {other!r} and {name!r}, so they would train otherwise"
+                yield f"the change {words} the weights {other!r} and {name!r}, so they would train differently"

@@ -17,7 +17,7 @@ from peat_lightning.verdict.findings import NOTE, Finding, Label
 from peat_lightning.verdict.judge.ruling import Ruling
 from peat_lightning.verdict.verdict import Verdict
 
-_GAPS = {"blind": "blind in part", "unjudged": "no answer", "refusal": "refused"}
+_GAPS = {"blind": "partly lost in rounding", "unjudged": "no answer", "refusal": "refused"}
 
 
 class Ledger:
@@ -119,7 +119,7 @@ def _of_whole(whole: Ruling, ledger: Ledger) -> list[Finding]:
     findings = [finding for finding in whole.findings if finding.kind not in ("blind", "mutation")]
     if blind := [finding for finding in whole.findings if finding.kind == "blind"]:
         results = listing([finding.output for finding in blind], most=2)
-        message = f"rounding, or a decision that it could flip, leaves no digit of {results}"
+        message = f"rounding alone could change every digit of {results}"
         if is_too_deep(len(blind), len(whole.measurements)):
             message = f"the model is too deep to be judged whole in {whole.dtypes[0]}: {message}"
             findings = [finding for finding in findings if finding.severity != "imprecise"]  # its noise has heavy tails
@@ -134,7 +134,7 @@ def _left_out(ledger: Ledger) -> Iterator[tuple[str, str]]:
         return
     parameters = [name for name, tensor in ledger.reference.side.tensors.items() if isinstance(tensor, nn.Parameter)]
     if lost := [name for name in parameters if name not in ledger.changed.tensors]:
-        note = f"renamed, fused or given other values, and so not compared: {listing(lost, most=4)}"
+        note = f"these parameters were renamed, fused or changed, so they were not compared: {listing(lost, most=4)}"
         yield f"{len(lost)} parameters", note
     returned = ledger.reference.root.returned
     if missing := [name for name in returned.tensors if name not in common(returned, ledger.root.returned)]:
@@ -155,9 +155,13 @@ def _scope(ledger: Ledger) -> Iterator[str]:
         yield "the whole was not judged"
     else:
         yield "the whole was judged" + " in part" * bool(whole.blind)
-    yield from ["a compiled model shows no modules"] * (is_compiled(ledger.changed.model) and not ledger.classes)
+    yield from ["a compiled model is judged only as a whole"] * (
+        is_compiled(ledger.changed.model) and not ledger.classes
+    )
     without_dropout = side.without_dropout | ledger.changed.without_dropout
     is_training = side.model.training or "" in without_dropout
     yield "in training mode" if is_training else "in eval mode, where a change may take other paths"
     yield from [f"dropout was turned off in {len(without_dropout)} modules"] * bool(without_dropout)
-    yield from [f"{len(ledger.moved)} constant parameters were moved, as training would"] * bool(ledger.moved)
+    yield from [
+        f"{len(ledger.moved)} parameters of all ones or zeros were given random values, since those hide bugs"
+    ] * bool(ledger.moved)

@@ -136,7 +136,7 @@ class Difference:
             message += "compares samples, really does depend on how the batch is split"
             yield Cause("depends_on_split", message, "gather the outputs of the whole batch before the loss")
         if head.parting is Parting.FORWARD and self._is_split:
-            message = f"{start}: the forward pass gives other outputs, so samples probably influence each other"
+            message = f"{start}: the forward pass gives different outputs, so samples probably influence each other"
             yield Cause("samples_interact", message, "look for statistics over the batch, and for unmasked padding")
         rounding = step_of(self._reference.precision) / 2
         is_slight = all(
@@ -185,7 +185,7 @@ class Difference:
         ]
         start = f"{self._subject(self._worst.stage)} is {printed} times the reference's"
         if not fits:
-            return Cause("factor", start, "see what each side divides its loss by")
+            return Cause("factor", start, "check what each side divides its loss by")
         others = "".join(
             f", and also {words}" for _, words, _ in fits[1:2] if fits[0][0] == fits[1][0] and "size" not in words
         )
@@ -213,7 +213,7 @@ class Difference:
             if any(each.name in self._trace.optimized for each in idle):
                 yield Cause("no_update", f"{names}: never updated, since its optimizer took no step")
             remedy = "build the optimizer after the model is complete, moved and sharded, from all its parameters"
-            yield Cause("no_update", f"{names}: never updated, since it is none of the optimizer's parameters", remedy)
+            yield Cause("no_update", f"{names}: never updated, since the optimizer does not hold it", remedy)
         differing, start = (
             differing_settings(self._ours, self._theirs, worst.name),
             f"the gradients are right, and {subject} is not",
@@ -228,7 +228,7 @@ class Difference:
         if "lr" in said:
             yield Cause("learning_rate", f"{start}: the learning rate is {said['lr']}")
         if "weight_decay" in said:
-            remedy = "mind the defaults: AdamW decays by 0.01, and Hugging Face's Trainer spares biases and norms"
+            remedy = "check the defaults: AdamW decays by 0.01, and Hugging Face's Trainer spares biases and norms"
             yield Cause("weight_decay", f"{start}: the weight decay is {said['weight_decay']}", remedy)
         if differing.pop("has_state", None) == (False, True):
             remedy = "save and load the optimizer's state_dict, and do not build a new optimizer in mid-run"
@@ -267,12 +267,12 @@ def _shown(value: object) -> str:
 
 
 _WHERE = {
-    Parting.FORWARD: ": the forward pass already gives other outputs",
+    Parting.FORWARD: ": the forward pass already gives different outputs",
     Parting.LOSS: ": the model's outputs are the same, and the loss or its labels are not",
     Parting.BACKWARD: ": the model's outputs and the loss agree, so the backward pass differs",
     Parting.UNKNOWN: "",
 }
 _LOOK = dict.fromkeys(Parting, "") | {
-    Parting.FORWARD: "see that both are in train mode and mask alike; check_model finds the first module that differs",
+    Parting.FORWARD: "put both in train mode, with the same masks; check_model finds the first module that differs",
     Parting.BACKWARD: "look for a hook, a term of the loss that one side lacks, or a recomputation that differs",
 }

@@ -44,7 +44,7 @@ def obstacle_in(trace: Trace, side: str) -> Finding | None:
     if trace.overflowed:
         return doubt(f"the {side}'s gradients overflow even at a loss scale of {trace.overflowed:g}; look for a NaN")
     if broken:
-        return doubt(f"the reference's gradient of {broken[0][1]!r} is not finite; mend that first", broken[0][0])
+        return doubt(f"the reference's gradient of {broken[0][1]!r} is not finite; fix that first", broken[0][0])
     return None if trace.steps else doubt(f"the {side} {_NO_STEP}")
 
 
@@ -92,7 +92,7 @@ class Conclusion:
         digests = [trace.first_digests for trace in self._ranks]
         if unequal := [name for name in digests[0] if len({own.get(name, digests[0][name]) for own in digests}) > 1]:
             message = f"the ranks disagree from the start on {listing(unequal, most=3)}"
-            self._hints.append("to mend it: seed every rank alike before the model is built, or broadcast the weights")
+            self._hints.append("to fix it: seed every rank alike before the model is built, or broadcast the weights")
             yield Label(layer=unequal[0], step=0).finding("ranks_disagree", "fail", message)
             return
         spread = self._runs.spread(self._precision)
@@ -110,7 +110,9 @@ class Conclusion:
         for step in sorted({own.step for own in self._judged}):
             head = Evidence(self._plan, self._reference, self._ranks[:1], step).head()
             if head.is_a_mean_of_means and not self._evidence(step).saw_other_samples():
-                cause = mean_of_means("the labels have other weights than in the reference", head, len(self._ranks))
+                cause = mean_of_means(
+                    "the labels are weighted differently than in the reference", head, len(self._ranks)
+                )
                 first = next(own for own in self._judged if own.step == step)
                 yield from self._named([first._replace(is_plainly_wrong=True)], cause, "fail", ())
                 return
@@ -160,7 +162,7 @@ class Conclusion:
     def _named(
         self, judged: Sequence[Judged], cause: Cause, severity: str, waivers: tuple[str, ...]
     ) -> Iterator[Finding]:
-        self._hints += [f"to mend it: {cause.remedy}"] * bool(cause.remedy)
+        self._hints += [f"to fix it: {cause.remedy}"] * bool(cause.remedy)
         for own in [own for own in judged if own.is_over][:_MOST_NAMED]:
             phase = "weight_grad" if own.stage in (GRADIENT, READ) else None
             finding = Label(layer=own.name, step=own.step).finding(
@@ -181,8 +183,10 @@ class Conclusion:
             f" (the candidate {rows[0]} rows, and the reference {rows[1]})" if rows[0] != rows[1] and all(rows) else ""
         )
         if evidence.ranks_saw_the_same():
-            return f"the two sides saw other samples{counts}: every rank saw the same ones; use a DistributedSampler"
-        return f"the two sides saw other samples{counts}; give each step the same global batch, in a fixed order"
+            return (
+                f"the two sides saw different samples{counts}: every rank saw the same ones; use a DistributedSampler"
+            )
+        return f"the two sides saw different samples{counts}; give each step the same global batch, in a fixed order"
 
     def _is_random(self, first: list[Judged], spread: Spread) -> str | None:
         if first[0].stage == UPDATE or not self._reference.draws_numbers:
@@ -218,7 +222,7 @@ class Conclusion:
         elif taken < wanted:
             yield doubt(f"the candidate ends after {taken} of the reference's {wanted} steps; give both as much data")
         elif not any(own.found.size for own in self._judged if own.stage in (GRADIENT, READ)):
-            yield doubt("every gradient is zero, which shows nothing")
+            yield doubt("every gradient is zero, so there is nothing to compare")
         elif is_blind(self._judged):
             share = blind_share(self._judged, GRADIENT)
             yield doubt(f"rounding alone could move the gradient by {share:.0%}, so a bug would hide; check it in FP32")
@@ -239,7 +243,7 @@ class Conclusion:
         scope = f"{steps} steps of {parameters} parameters and {len(names) - parameters} buffers{ranks}"
         share = min(blind_share(judged, GRADIENT), blind_share(judged, READ))
         percent = np.format_float_positional(100 * share, 2, fractional=False, trim="-")
-        seen = f"a gradient that is {percent}% off would show"
+        seen = f"a gradient that is {percent}% off would have been caught"
         return Coverage(
             calls=steps,
             judged=steps,

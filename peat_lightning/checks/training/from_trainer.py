@@ -84,7 +84,7 @@ class FromTrainer:
         findings = verdict.findings
         if self._leak:
             findings = [Label(step=0).finding("samples_interact", "fail", self._leak), *findings]
-            hints.append(f"to mend the packing: {PACKING_REMEDY}")
+            hints.append(f"to fix the packing: {PACKING_REMEDY}")
         own = [type(callback) for callback in self._trainer.callback_handler.callbacks]
         unused = [
             kind.__name__ for kind in own if kind.__module__.partition(".")[0] not in ("transformers", "peat_lightning")

@@ -22,7 +22,8 @@ class Named(NamedTuple):
 
 
 def _in(layer: str | None) -> str:
-    return "outside the model" if layer is None else f"in {layer or 'the top module'}"
+    name = f"layer {layer}" if layer and layer[0].isdigit() else layer or "the top module"
+    return "outside the model" if layer is None else f"in {name}"
 
 
 def _owner(name: str) -> str:
@@ -31,7 +32,7 @@ def _owner(name: str) -> str:
 
 def transient(first: Fingerprint, again: Fingerprint) -> Named:
     def named(layer: str | None, where: str, phase: str, certainty: int) -> Named:
-        message = f"a transient fault {where}: the same step gave other numbers when it ran again"
+        message = f"a transient fault {where}: the same step gave different numbers when it ran again"
         return Named("transient", layer, message, certainty, None, phase)
 
     pairs = zip_longest(first.outputs, again.outputs)

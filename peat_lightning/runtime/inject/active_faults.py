@@ -21,7 +21,7 @@ from peat_lightning.runtime.intercept.layers import ModelLayers, Target
 from peat_lightning.runtime.intercept.recognition import Layer
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.schedule import Timing
-from peat_lightning.support.messages import PeatError, listing, log, warn
+from peat_lightning.support.messages import PeatError, counted, listing, log, warn
 from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.support.torch_names import in_backward_pass
 
@@ -46,7 +46,8 @@ class Intervention(ABC):
         self.targets = model.choose(spec.layers, spec.op)
         self.fired: set[Target] = set()
         if run.rank == 0:
-            log.info(f"{spec} applies to {len(self.targets)} layers: {listing(t.name for t in self.targets)}")
+            names = [target.name for target in self.targets]
+            log.info(f"{spec} applies to {counted(len(names), 'layer')}: {listing(names)}")
 
     @property
     def is_here(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from peat_lightning.faults.corruption import flipped_bit, unravel
 from peat_lightning.faults.strike import Strike
-from peat_lightning.profiler.profile_files import read_table
+from peat_lightning.profiler.csv_files import read_table
 from peat_lightning.support.messages import log
 
 COLUMNS: Mapping[str, Any] = {

@@ -139,10 +139,10 @@ def verify_reference(layer: str, native: Callable[[Call], Any], call: Call) -> A
         with torch.no_grad(), quietly():
             expected = run(call)
     except Exception as error:
-        raise PeatError(f"{subject}, which raises on its call ({one_line(error)}); mend the reference") from error
+        raise PeatError(f"{subject}, which raises on its call ({one_line(error)}); fix the reference") from error
     returned = native(call)
     if problem := disagreement(named_tensors(returned, call.op.output), expected, call):
-        raise PeatError(f"{subject}: {problem}; mend the reference")
+        raise PeatError(f"{subject}: {problem}; fix the reference")
     return returned
 
 

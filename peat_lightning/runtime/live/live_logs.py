@@ -9,9 +9,11 @@ from pathlib import Path
 import pandas as pd
 
 from peat_lightning.profiler.context import Row
+from peat_lightning.profiler.csv_files import read_table
 from peat_lightning.profiler.profile import to_frame
-from peat_lightning.profiler.profile_files import LOSS_COLUMNS, beside, read_table
+from peat_lightning.profiler.profile_files import LOSS_COLUMNS, beside
 from peat_lightning.report.dashboard import Dashboard
+from peat_lightning.report.first_screen import FirstScreen
 from peat_lightning.runtime.inject.active_faults import ActiveFault, Intervention
 from peat_lightning.runtime.inject.active_swaps import STATUS_CODES, ActiveSwap
 from peat_lightning.runtime.inject.strike_log import StrikeLog, load_strikes, strikes_frame
@@ -20,9 +22,11 @@ from peat_lightning.runtime.intercept.recognition import Layer
 from peat_lightning.runtime.live.logs import Logs
 from peat_lightning.runtime.live.warning_signs import warning_signs
 from peat_lightning.runtime.run import Run
+from peat_lightning.support.messages import log
 from peat_lightning.verdict.verdict import Verdict
 
 _FAILED = "PEAT's logs could not be written; the callback's .profile still has every score"
+_STATES = {"optimizer_history": "the optimizer's state", "running_variance": "a norm's running variance"}
 
 
 @dataclass
@@ -42,6 +46,7 @@ class LiveLogs:
         self.files, self._faults, self._observed, self._history = files, faults, observed, history
         self._guard, self._guarded = guard, partial(guard, _FAILED)
         self._dashboard, self._prefix = Dashboard(files.prefix), files.prefix
+        self._screen, self._card = FirstScreen(files.prefix), ""
         self._is_open = False
         self._shown: tuple[bool, int] | None = None
 
@@ -64,6 +69,7 @@ class LiveLogs:
             for chunk in chunks:
                 self._choose_curves(rows := chunk.to_dict("records"))
                 self._dashboard.remember(rows)
+                self._screen.remember(rows)
             self.files.save_rows(chunks or [to_frame([])])
 
     def _read_tables_beside(self, profile: Path | None, step: int) -> None:
@@ -88,10 +94,19 @@ class LiveLogs:
                 tag, used = f"{self._prefix}_verdict/{label}", verdict.coverage.budget_used
                 self.files.scalars({f"{tag}/status": STATUS_CODES[verdict.status], f"{tag}/budget_used": used}, axis)
                 self.files.text(tag, str(verdict), axis)
+                self._screen.note(label, f"the verdict on {label} is {verdict.status}", not verdict)
             self._choose_curves(rows)
-            self.files.mirror(self._dashboard.overview(rows), axis)
-            self.files.scalars(self._dashboard.scalars(rows), axis)
+            scalars, correlations = self._dashboard.scalars(rows)
+            self.files.mirror(self._screen.scores(rows, correlations), axis)
+            self.files.scalars(scalars, axis)
         self._log_window(active, axis)
+
+    def show_card(self, step: int, axis: int) -> None:
+        """Only when it has changed."""
+        with self._guarded():
+            if self._is_open and (card := self._screen.card(axis - step)) != self._card:
+                self._card = card
+                self.files.markdown(self._screen.card_tag, card, axis)
 
     def follow_window(self, active: bool, axis: int) -> None:
         """Both sides of each edge are logged, so that the curve is a square wave."""
@@ -112,16 +127,32 @@ class LiveLogs:
     def loss(self, step: int, loss: float, axis: int) -> None:
         if self._is_open:
             self._history.losses.append((step, loss))
-            self._to_first_screen("loss", loss, axis)
+            self._draw(self._screen.loss(loss, step), axis)
 
-    def warning_signs(self, run: Run, axis: int) -> None:
+    def accuracy(self, metrics: Mapping[str, float], axis: int) -> None:
+        if self._is_open:
+            self._draw(self._screen.accuracy(metrics), axis)
+
+    def hidden_loss(self, step: int, loss: float, axis: int) -> None:
+        self._screen.note("loss", f"the loss is {loss} at step {step}", True)
+        self.scalars({f"{self._prefix}/nonfinite_loss": loss}, axis)
+
+    def warning_signs(self, run: Run, step: int, axis: int) -> None:
         with self._guard("the optimizer's history could not be read"):
-            signs = warning_signs(run.model, run.optimizers())._asdict()
-            self.scalars({f"{self._prefix}_signs/{name}": v for name, v in signs.items() if not math.isnan(v)}, axis)
+            signs = {name: v for name, v in warning_signs(run.model, run.optimizers())._asdict().items() if v >= 0}
+            for name, value in signs.items():
+                self._screen.note(name, f"{_STATES[name]} is NaN or infinite at step {step}", math.isinf(value))
+            if self._faults:
+                self.scalars({f"{self._prefix}_signs/{name}": value for name, value in signs.items()}, axis)
 
-    def _to_first_screen(self, chart: str, value: float, axis: int) -> None:
+    def _draw(self, points: dict[str, float], axis: int) -> None:
         with self._guarded():
-            self.files.mirror({self._dashboard.first_screen(chart): value}, axis)
+            self.files.mirror(points, axis)
+
+    def sum_up(self, step: int, axis: int) -> None:
+        self._draw(self._screen.health(), axis)
+        self.show_card(step, axis)
+        log.info(self._screen.status())
 
     def close(self, active: bool, axis: int | None) -> None:
         if axis is not None:
@@ -141,5 +172,5 @@ class LiveLogs:
     def _log_window(self, active: bool, axis: int) -> None:
         if self._faults and self._shown != (active, axis):
             self._shown = (active, axis)
-            self._to_first_screen("fault_window", float(active), axis)
+            self._draw(self._screen.point("2_fault_window", active), axis)
             self.scalars({f"{self._prefix}/fault_active": float(active)}, axis)

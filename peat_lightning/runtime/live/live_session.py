@@ -1,6 +1,6 @@
 """A `PEATCallback` at work in one run: it has the faults injected, and the observed steps scored and logged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from peat_lightning.runtime.live.warning_signs import SOON
 from peat_lightning.runtime.record.observing import ObservingSession, Scope
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.session import Origin
-from peat_lightning.support.messages import listing, log
+from peat_lightning.support.messages import counted, listing, log
 from peat_lightning.verdict.verdict import Verdict
 
 
@@ -73,8 +73,9 @@ class LiveSession(ObservingSession):
         self._golden: GoldenRun | None = None
         self._has_begun = self._scheduled = False
         if self.observing:
-            log.info(f"observing {len(self.observed)} layers: {listing(target.name for target in self.observed)}")
-            self.announce_coverage(model)
+            if chosen:  # otherwise they are the faults' own, which have been named
+                log.info(f"observing {counted(len(self.observed), 'layer')}: {listing(t.name for t in self.observed)}")
+                self.announce_coverage(model)
             if settings.golden is not None:
                 self._golden = GoldenRun(open_archive(settings.golden), self.observed, run.rank)
                 self.keeps_results = self._golden.has_results
@@ -102,16 +103,20 @@ class LiveSession(ObservingSession):
 
     def end_step(self) -> None:
         """The warning signs are read at observed steps, and in the few after a fault's first strike."""
-        position = self.position
+        position, self.wants_loss = self.position, self._capture is not None
         if position and any(fault.timing.is_first for fault in self._faults):
             self._signs_until = position.step + SOON
-        if position and self.logs and self._faults and (self._capture or position.step < self._signs_until):
-            self.logs.warning_signs(self.run, position.axis)
+        if position and self.logs and (self._capture or position.step < self._signs_until):
+            self.logs.warning_signs(self.run, self.origin.step + position.step, position.axis)
         super().end_step()
 
     def show_loss(self, loss: float, axis: int) -> None:
         if self.logs and self.position:
             self.logs.loss(self.origin.step + self.position.step, loss, axis)
+
+    def show_accuracy(self, metrics: Mapping[str, float], axis: int) -> None:
+        if self.logs:
+            self.logs.accuracy(metrics, axis)
 
     def expects(self, position: Position) -> bool:
         return super().expects(position) or any(fault.timing.will_be_due(position) for fault in self._faults)
@@ -149,6 +154,7 @@ class LiveSession(ObservingSession):
         self._history.chunks.append(to_frame(rows))
         if self.logs and self.position:
             self.logs.observed_step(rows, verdicts, self.fault_active, self.position.axis)
+            self.logs.show_card(step.step, self.position.axis)
 
     def _scores(self, step: StepEntry, calls: Sequence[StoredCall]) -> list[Row]:
         counterparts = self._golden.counterparts(step, scheduled=self._scheduled) if self._golden else {}
@@ -178,15 +184,19 @@ class LiveSession(ObservingSession):
 
     def see_hidden_loss(self, loss: float) -> None:
         if self.logs and self.position:
-            self.logs.scalars({f"{self._settings.prefix}/nonfinite_loss": loss}, self.position.axis)
+            self.logs.hidden_loss(self.origin.step + self.position.step, loss, self.position.axis)
 
     def close(self, *, finished: bool) -> None:
+        if self.logs and self.position and finished:
+            step = self.origin.step + self.position.step
+            self.logs.warning_signs(self.run, step, self.position.axis)
+            self.logs.sum_up(step, self.position.axis)
         if self.logs:
             self.logs.close(self.fault_active, self.position.axis if self.position else None)
         if finished:
             for fault in self._faults:
                 fault.warn_if_idle()
             if self.logs and (count := len(self._history.strikes.read())):
-                log.info(f"struck elements: {count:,}, which the callback's .strikes lists")
+                log.info(f"the faults changed {counted(count, 'element')}; the callback's .strikes has the list")
             if self._golden:
                 self._golden.warn_of_missed_steps()

@@ -8,8 +8,9 @@ from typing import Any
 import pandas as pd
 from torch.utils.tensorboard import SummaryWriter
 
+from peat_lightning.profiler.csv_files import write_csv
 from peat_lightning.profiler.profile import to_frame, with_loss
-from peat_lightning.profiler.profile_files import beside, load_profile, write_csv
+from peat_lightning.profiler.profile_files import beside, load_profile
 from peat_lightning.runtime.run import Run
 from peat_lightning.support.messages import PeatError, log
 
@@ -70,7 +71,10 @@ class Logs:
             self._writer.add_scalar(tag, value, axis)
 
     def text(self, tag: str, text: str, axis: int) -> None:
-        self._writer.add_text(tag, textwrap.indent(text, "    "), axis)  # as a code block, so that it is not Markdown
+        self.markdown(tag, textwrap.indent(text, "    "), axis)  # as a code block, so that it stays as it is
+
+    def markdown(self, tag: str, text: str, axis: int) -> None:
+        self._writer.add_text(tag, text, axis)
 
     def save_rows(self, chunks: list[pd.DataFrame]) -> None:
         """Appends the last chunk. After a failure, or at the start, the file is replaced whole."""

@@ -21,7 +21,7 @@ from peat_lightning.runtime.record.observing import ObservingSession, Scope
 from peat_lightning.runtime.record.storability import why_unstorable
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.session import Origin
-from peat_lightning.support.messages import PeatError, format_bytes, listing, log, warn
+from peat_lightning.support.messages import PeatError, counted, format_bytes, listing, log, warn
 
 _OVER_BUDGET = "over max_bytes"
 
@@ -122,7 +122,7 @@ class RecordingSession(ObservingSession):
         self._manifest.environment = _environment(self.run.model)
         self.sink.write_manifest(self._manifest)
         names = [layer.name for layer in self.observed]
-        log.info(f"recording {len(names)} layers ({listing(names, most=4)}) to {self._folder}")
+        log.info(f"recording {counted(len(names), 'layer')} ({listing(names, most=4)}) to {self._folder}")
 
     def _continue_from(self, step: int) -> None:
         self._manifest.writer = read_manifest(self._folder).writer
@@ -204,7 +204,9 @@ class RecordingSession(ObservingSession):
             )
         steps = self._steps_kept - 1 + steps_left
         if self.observing:
-            log.info(f"the recording will take up to about {format_bytes(nbytes)} of {limit}, in {steps} steps")
+            log.info(
+                f"the recording will take up to about {format_bytes(nbytes)} of {limit}, in {counted(steps, 'step')}"
+            )
 
     def discard(self) -> None:
         self.sink.discard_unfinished()

@@ -117,12 +117,12 @@ class _WrongResult:
     def known_loss(self, earlier: Earlier) -> Diagnosis | None:
         excess, is_shifted = self.excess, self.rerun.case.label.variation_id.startswith(SHIFTED_MEAN)
         if is_shifted and (excess.bits >= 1 or isinstance(self.rerun.call.op, BuiltinOp)):
-            cause = "a mean far above the spread probably cancels, as in E[x^2] - E[x]^2"
+            cause = "digits are probably lost when the mean is far larger than the spread, as in E[x^2] - E[x]^2"
             return self.imprecise(cause)._replace(cancels=True)
         # A clean factor in all elements is a wrong formula, unless it is as small as truncated operands make it.
         is_narrow_sum = not excess.scale_explains or excess.scale > 0.98 or self.is_weight_gradient
         if excess.stagnates and not excess.place.confined and is_narrow_sum:
-            return self.imprecise("long sums of one sign fall short, as in a narrow accumulator")
+            return self.imprecise("long sums come out too small, as when they are accumulated in low precision")
         bits = earlier.forward_bits
         if bits is not None and excess.bits > bits - _INHERITED_BITS and excess.outlier < _OUTLIER:
             return self.imprecise("it is no more than the forward pass's imprecision would cause")
@@ -147,12 +147,12 @@ class _WrongResult:
         is_local = excess.outlier > (_CONFINED_OUTLIER if excess.place.confined else _OUTLIER)
         is_local &= not excess.place.everywhere
         if is_local and excess.only_small_ones and not excess.place.confined and probe is not None:
-            return self.imprecise("terms that cancel are probably rounded apart, where the reference keeps them")
+            return self.imprecise("it probably rounds terms before they cancel, and the reference does not")
         if is_local and not earlier.cancels:
             return Diagnosis("mismatch", "the other elements are far better, so this is probably not rounding")
         if measured.used > SLIGHT and (excess.bits < 1 if probe is None else _is_garbage(probe, excess, self.total)):
             return Diagnosis("mismatch", "hardly a digit of the result is right")
-        cause = f"the error looks like noise, as from a narrower format or accumulator{lean}"
+        cause = f"the error looks like noise, as when a step or a sum is done in lower precision{lean}"
         return self.imprecise(cause)._replace(is_noise=True)
 
 

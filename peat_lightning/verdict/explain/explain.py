@@ -103,7 +103,7 @@ class _Explainer:
         if given and given is not fault and _is_the_same_loss(measurement, given.measurement):
             diagnosis = Diagnosis(given.finding.kind, "as in the given call")
         elif label.variation_id == TUNING:
-            diagnosis = Diagnosis("mismatch", "what the trial runs wrote stays in the result")
+            diagnosis = Diagnosis("mismatch", "the autotuner's timing runs left their output in the result")
         else:
             bits = self._forward_bits.get(label.variation_id, self._forward_bits.get(GIVEN))
             known = Earlier(bits if fault.finding.phase != "fwd" else None, any(own.cancels for own in earlier))

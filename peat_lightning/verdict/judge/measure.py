@@ -31,7 +31,7 @@ class Measurement:
     @property
     def extent(self) -> str:
         times = f"{float(f'{self.used:.2g}'):,.0f}" if 10 <= self.used < 1e9 else f"{self.used:.3g}"
-        size = "not finite" if self.nonfinite else f"{times}x the rounding budget" if self.used > 1 else "biased"
+        size = "wrong" if self.nonfinite else f"{times}x the rounding budget" if self.used > 1 else "biased"
         return f"{size} {self.excess.place.text}" if self.excess else size
 
 

@@ -133,7 +133,7 @@ def excuse(ruling: Ruling, name: str, control: Measurement) -> None:
     """We chose these values. If the reference itself overflows or cancels on them, they are beyond its promise."""
     if control.is_fault and ruling.measurements[name].used <= 2 * max(control.used, 1):
         _acquit(ruling, name)
-        ruling.obstacle = "the reference itself overflows or cancels there"
+        ruling.obstacle = "the reference itself overflows or loses its digits there"
 
 
 def _acquit(ruling: Ruling, name: str) -> None:

@@ -120,7 +120,7 @@ def _grown(call: Call, length: int, wanted: int, most: int) -> Call | None:
         sizes.append(step)
         grown.append(longer)
     if len(grown) == 1 and with_length(small, length, 2 * length + 1):
-        raise CannotJudge("it would be too much work")
+        raise CannotJudge("the call would be too large")
     return varied(grown[-1] if len(grown) > 1 else None)
 
 

@@ -78,7 +78,7 @@ class Models:
         self.parameters |= {names[name]: tensor for name, tensor in own.items()}
         self._trace.loose |= {*names.values()}
         if self._begin(list(names.values())):
-            self._trace.obstacle = "tensors that lie in no module begin with other values on each side; seed them"
+            self._trace.obstacle = "tensors that lie in no module begin with different values on each side; seed them"
 
     def _forget(self, root: _Root) -> None:
         self._roots.remove(root)

@@ -1,0 +1,145 @@
+"""The few charts that TensorBoard opens on, and the card that says how to read them."""
+
+import math
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from peat_lightning.profiler.context import Row
+from peat_lightning.profiler.replay import DRIFT
+
+#: Each chart's tag, in the order in which TensorBoard sorts them, with what it shows.
+CHARTS = {
+    "1_loss": "The training loss.",
+    "1_model_accuracy": "Your own metric {accuracy}.",
+    "2_error_score": "How far a layer's output would move if it were computed in FP16: the mean of the largest tenth "
+    "of the absolute errors, in the median layer. It is simulated, and does not touch your run. It grows with the "
+    "activations. A NaN or an infinity means that FP16 would overflow.",
+    "2_error_spearman": "Spearman's rank correlation, over the steps so far, between that error and the variance of "
+    "the layer's input, in the median layer. Near 1, the error follows the size of the input, as rounding does. It "
+    "needs five observed steps.",
+    "2_error_spearman_beyond_time": "The same correlation, after what both curves owe to time is taken out. If it is "
+    "near 0, they may merely both rise or fall as training goes on.",
+    "2_fault_window": "1 while a fault is active.",
+    "3_injected_error": "The largest change that a fault made to any element of a result.",
+    "4_drift": "How far the outputs are from those of the clean run: the mean of the largest tenth of the absolute "
+    "differences, in the worst layer.",
+    "5_problems": "How many problems the top of this card lists. It is 0 in a healthy run.",
+}
+_ACCURACY = re.compile(r"(?<![a-z])(acc(uracy)?|f1)(?![a-z])", re.IGNORECASE)
+
+
+class FirstScreen:
+    """Each method takes news of the run, and returns the points to draw, by tag."""
+
+    def __init__(self, prefix: str) -> None:
+        #: TensorBoard opens the groups that sort first, and a digit sorts before any trainer's tags.
+        self._group, self._prefix = f"0_{prefix}", prefix
+        self.card_tag = f"{self._group}/how_to_read"
+        #: By kind, the first of each.
+        self.problems: dict[str, str] = {}
+        self._accuracy: str | None = None
+        self._drawn: set[str] = set()
+        self._struck_at: int | None = None
+        self._drifts_from: int | None = None
+        self._follows_only_time = False
+
+    def point(self, chart: str, value: float) -> dict[str, float]:
+        self._drawn.add(chart)
+        return {f"{self._group}/{chart}": float(value)}
+
+    def loss(self, loss: float, step: int) -> dict[str, float]:
+        is_new = self.note("loss", f"the loss is {loss} at step {step}", not math.isfinite(loss))
+        return self.point("1_loss", loss) | (self.health() if is_new else {})
+
+    def accuracy(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """It keeps to one metric, and prefers a validation's accuracy."""
+        names = (name for name in metrics if _ACCURACY.search(name))
+        self._accuracy = self._accuracy or min(names, key=lambda n: ("val" not in n, "acc" not in n), default=None)
+        value = metrics.get(self._accuracy or "")
+        return {} if value is None else self.point("1_model_accuracy", value)
+
+    def scores(self, rows: Sequence[Row], correlations: pd.DataFrame) -> dict[str, float]:
+        """`correlations` has a row for each layer, of its FP16 error with its input's variance."""
+        forward, injected = [row for row in rows if row["phase"] == "fwd"], [row for row in rows if row["fault"]]
+        series: dict[str, tuple[Callable, list[float]]] = {
+            "2_error_score": (np.median, [row["top10"] for row in forward if _is_simulated(row, "fp16")]),
+            "2_error_spearman": (np.median, list(correlations["rho"])),
+            "2_error_spearman_beyond_time": (np.median, list(correlations["rho_beyond_time"])),
+            "3_injected_error": (np.max, [row["max"] for row in injected]),
+            "4_drift": (np.max, [row["top10"] for row in forward if row["error"] == DRIFT]),
+        }
+        self._follows_only_time = 2 * correlations["only_time"].sum() > len(correlations)
+        self.remember(rows)
+        points = (self.point(chart, summary(values)) for chart, (summary, values) in series.items() if values)
+        return {tag: value for point in points for tag, value in point.items()} | self.health()
+
+    def remember(self, rows: Sequence[Row]) -> None:
+        if self._struck_at is None:
+            self._struck_at = next((row["step"] for row in rows if row["fault"] and row["error"] != "kernel"), None)
+        for row in rows:
+            place = f"{row['layer']!r} at step {row['step']}"
+            is_broken = _is_simulated(row, "fp64") and not math.isfinite(row["top10"])
+            self.note("result", f"a result is NaN or infinite in {place}", is_broken)
+            if self._drifts_from is None and row["error"] == DRIFT and row["top10"] != 0:
+                self._drifts_from = row["step"]
+
+    def note(self, kind: str, problem: str, holds: bool) -> bool:
+        """Returns whether it is a new one."""
+        if is_new := holds and kind not in self.problems:
+            self.problems[kind] = problem
+        return is_new
+
+    def health(self) -> dict[str, float]:
+        return self.point("5_problems", len(self.problems))
+
+    def status(self) -> str:
+        news = [f"A fault was injected on purpose, first seen at step {self._struck_at}."] * (
+            self._struck_at is not None
+        )
+        news += [f"It has differed from the clean run since step {self._drifts_from}."] * (
+            self._drifts_from is not None
+        )
+        seen = "its logged loss or " * ("1_loss" in self._drawn) + "its observed steps"
+        if self.problems:
+            first = f"This run has problems: {'; '.join(self.problems.values())}."
+        elif news:
+            first = f"No NaN or infinity was seen in {seen}. To look for other harm, compare it with a clean run."
+        else:
+            first = f"This run looks healthy: no NaN or infinity was seen in {seen}."
+        return " ".join([first, *news])
+
+    def card(self, axis_offset: int) -> str:
+        """In Markdown. `axis_offset` is the charts' step less ours."""
+        # As a code block, so that a layer's name stays text.
+        status = textwrap.indent(textwrap.fill(self.status(), 100, break_long_words=False), "    ")
+        accuracy = "`" + re.sub(r"[`|\n]", " ", self._accuracy or "") + "`"
+        rows = [f"| `{tag}` | {text.format(accuracy=accuracy)} |" for tag, text in CHARTS.items() if tag in self._drawn]
+        table = "\n".join([f"| Chart in `{self._group}` | What it shows |", "| --- | --- |", *rows])
+        return "\n\n".join([status, table, *self._remarks(axis_offset)])
+
+    def _remarks(self, axis_offset: int) -> Iterator[str]:
+        if self._follows_only_time:
+            yield (
+                "**In this run the correlation may come from time alone.** In most layers, the error and the input's "
+                "variance both just rise or fall as training goes on. That does not show that one drives the other."
+            )
+        ours = "`Window.steps`, the strike log, the profile and the lines above"
+        if axis_offset == 0:
+            yield f"A step has the same number in these charts and in {ours}. Steps count from 0."
+        else:
+            yield (
+                f"Step 0 in {ours} is step {axis_offset} in these charts. They use the trainer's own axis, so that "
+                "they line up with its loss. Hugging Face counts from 1, and a second run starts its axis again."
+            )
+        yield (
+            f"The groups that begin with `{self._prefix}_` have the details for each layer. Only the observed steps "
+            "are looked at. To watch every step for NaNs and spikes, add a `Guard`."
+        )
+
+
+def _is_simulated(row: Row, error: str) -> bool:
+    return row["error"] == error and not row["fault"]

@@ -1,0 +1,120 @@
+"""The plain words that stand before the paper's tables: what was done, what was found, and what to do next."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from peat_lightning.detector import AMBIGUOUS
+from peat_lightning.profiler.replay import DRIFT
+from peat_lightning.report import tables
+from peat_lightning.support.messages import counted, listing
+
+_ERRORS = {
+    "fp16": "rounding to half precision",
+    "rv": "an element takes another's value",
+    "rv_stealthy": "an element takes another's typical value",
+    "rz": "an element becomes zero",
+    "nan": "an element becomes NaN",
+    "bitflip": "one bit flips",
+}
+RANGES_LEGEND = (
+    "xmin, xmax: the error's size in the best and the worst layer, as a power of ten. 0 is FP32's own rounding error, "
+    "and 3 is 1,000 times that.",
+    "rmin, rmax: the variance of that ratio over the steps, as a power of ten. It takes two steps or more.",
+    "masked: the layers in which the error never changed the result. They are left out of x and r.",
+)
+SIGNATURES_LEGEND = (
+    "signature: what the paper's detector takes the error for, from its scores alone. FP16-like is a loss of "
+    "precision, RV-like a wrong value, and RZ-like a zeroed one.",
+    "decades: powers of ten, so +2 decades is 100 times as large.",
+)
+DRIFT_LEGEND = (
+    "O, dA, dW: the drift of a layer's output, input gradient and weight gradient, each in its worst layer. The drift "
+    "is the mean of the largest tenth of the differences from the clean run.",
+    "fault_active: whether a fault's window was open at that step. worst layer: the one whose output drifted most.",
+)
+
+
+def of_profile(profile: pd.DataFrame) -> list[str]:
+    """Of a playback, a comparison, or a run with a `PEATCallback`."""
+    found = [*_injected(profile), *of_drift(profile)]
+    found = found or list(_simulated(profile))
+    return [f"This covers {scope_of(profile)}.", *found]
+
+
+def scope_of(profile: pd.DataFrame) -> str:
+    return f"{counted(profile['layer'].nunique(), 'layer')} at {counted(profile['step'].nunique(), 'step')}"
+
+
+def _injected(profile: pd.DataFrame) -> Iterator[str]:
+    rows = profile[profile["fault"].notna() & profile["fault_active"] & (profile["error"] != "kernel")]
+    if len(rows):
+        yield (
+            f"The run was struck on purpose by {listing(rows['fault'].unique(), most=3)}, first seen at step "
+            f"{rows['step'].min()}, which changed a result by up to {_size(rows['max'].max(skipna=False))}."
+        )
+
+
+def _simulated(profile: pd.DataFrame) -> Iterator[str]:
+    rows = profile[~profile["error"].isin(["fp64", "kernel"]) & profile["error"].notna()]
+    if rows.empty:
+        return
+    names = ", ".join(f"{name} ({_ERRORS[name]})" if name in _ERRORS else name for name in rows["error"].unique())
+    yield f"These errors were simulated in each layer, and none of them happened in your run: {names}."
+    if len(broken := rows[~np.isfinite(rows["top10"])]):
+        first = broken.iloc[0]
+        layers = broken.loc[broken["error"] == first["error"], "layer"].unique()
+        yield (
+            f"{first['error']} would give NaN or infinity in {listing(layers, most=3)}, first at step {first['step']}."
+        )
+    elif len(sizes := rows[rows["phase"] == "fwd"].groupby(["error", "layer"], sort=False)["relative"].mean().dropna()):
+        error, layer = sizes.idxmax()
+        times = f"{float(f'{sizes.max():.2g}'):,.0f}"
+        yield (
+            f"The most harmful in the forward pass would be {error} in {layer!r}, at {times} times FP32's own rounding."
+        )
+    if len(signatures := tables.usual_site(tables.signatures_table(profile))):
+        known = int((signatures["signature"] != AMBIGUOUS).sum())
+        yield (
+            f"From the scores alone, the paper's detector can name the kind of error in {known} of "
+            f"{len(signatures)} cases."
+        )
+
+
+def of_drift(profile: pd.DataFrame, *, began_before: bool | None = None) -> Iterator[str]:
+    """`began_before` says whether the weights were apart already at the first step that differs, if that is known."""
+    rows = profile[profile["error"] == DRIFT]
+    if rows.empty:
+        return
+    steps, apart = sorted(rows["step"].unique()), rows[rows["top10"] != 0]
+    if apart.empty:
+        yield (
+            "The two runs are identical at every recorded step. A fault may have changed nothing, or struck after "
+            f"step {steps[-1]}, or harmed only what is not recorded, such as a norm's running statistics."
+        )
+        return
+    first = apart.sort_values("step", kind="stable").iloc[0]
+    before = max((step for step in steps if step < first["step"]), default=-1)
+    place = f"at step {first['step']}, in {first['layer']!r}"
+    if began_before is False or before == first["step"] - 1:
+        yield f"The runs first differ {place}."
+    elif before < 0:
+        yield f"The runs differ from the first recorded step on, {place}, and may have differed before it."
+    else:
+        yield (
+            f"The first difference {'lies' if began_before else 'may lie'} between two recorded steps: the runs are "
+            f"identical at step {before} and differ {place}, which need not be where it began."
+        )
+    if len(broken := rows[~np.isfinite(rows["top10"])]):
+        yield f"From step {broken['step'].min()} on, some results are NaN or infinite."
+    elif len(last := rows[(rows["step"] == steps[-1]) & (rows["phase"] == "fwd")]):
+        worst = last.loc[last["top10"].idxmax()]
+        yield (
+            f"At the last recorded step, {steps[-1]}, the output of {worst['layer']!r} is furthest off, by {worst['top10']:.2g}."
+        )
+
+
+def _size(value: float) -> str:
+    return f"{value:.2g}" if math.isfinite(value) else "NaN or infinity"
