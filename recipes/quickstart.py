@@ -147,12 +147,12 @@ def main() -> None:
     logging.getLogger("peat_lightning").setLevel(logging.WARNING)
 
     print("1. A fault in training. A small residual net learns scikit-learn's digits, three times.\n", flush=True)
-    clean = train(out, "clean", [PlaybackRecorder(out / "recording"), PEATCallback(layers="layer1")])
-    peat = PEATCallback(FAULT, golden=out / "recording")
+    clean = train(out, "clean", [PlaybackRecorder(out / "recording"), PEATCallback(op="conv2d")])
+    peat = PEATCallback(FAULT, op="conv2d", golden=out / "recording")
     faulty = train(out, "faulty", [peat])
     summarise(peat, clean, faulty)
     print("\nThe same flip, with a Guard among the callbacks:", flush=True)
-    guarded = train(out, "guarded", [PEATCallback(FAULT), Guard(out / "guard")])
+    guarded = train(out, "guarded", [PEATCallback(FAULT, op="conv2d"), Guard(out / "guard")])
     print(f"  Validation accuracy: {guarded['val_accuracy']:.1%}")
 
     print("\n2. A bug in a kernel.\n")

@@ -115,7 +115,7 @@ def test_drift_is_the_distance_from_the_golden_run(either, tmp_path):
 def test_a_golden_run_that_does_not_line_up_is_reported(either, tmp_path):
     either.fit(PlaybackRecorder(tmp_path / "golden", every=2))
     peat = PEATCallback(golden=tmp_path / "golden", every=2)
-    with pytest.warns(PeatWarning, match="other batches at step 0"):
+    with pytest.warns(PeatWarning, match="different batches at step 0"):
         either.fit(peat, data=examples(seed=9))
     assert "drift" not in set(peat.profile["error"])
     with pytest.warns(PeatWarning, match="does not hold steps 1, 3, 5, 7"):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -91,7 +92,9 @@ def test_harm_that_the_loss_does_not_show_is_a_problem(tmp_path):
 
 def test_the_first_screen_has_the_scores_of_the_profile_and_a_short_runs_loss(lightning):
     callback = PEATCallback(every=1)
-    logged = scalars(lightning.fit(callback, extra={"log_every_n_steps": 50}).folder)
+    seldom = LambdaCallback(on_train_start=lambda trainer, _: setattr(trainer, "log_every_n_steps", 50))
+    logged = scalars(lightning.fit(callback, seldom).folder)
+    assert len(logged.get("train_loss", ())) < 8
     rows = callback.profile.query("error == 'fp16' and phase == 'fwd'")
     rhos = [stats.spearmanr(own["top10"], own["activation_var"]).statistic for _, own in rows.groupby("layer")]
     assert logged["0_peat/2_error_score"] == pytest.approx(rows.groupby("step")["top10"].median().to_dict())

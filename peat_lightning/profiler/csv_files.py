@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from peat_lightning.support.messages import PeatError, listing
+from peat_lightning.support.messages import PeatError, listing, one_line
 
 # A spreadsheet runs a cell that starts so as a formula. The apostrophe is escaped too, so that reading undoes it.
 _FORMULA_START = re.compile(r"^(?=[=+\-@\t\r\n'])")
@@ -18,6 +18,10 @@ _MOST_TITLE_LINES = 50
 _TRUTHS = dict.fromkeys(("true", "1", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), True)
 _TRUTHS |= dict.fromkeys(("false", "0", "falsch", "faux", "falso", "onwaar"), False)
 _KINDS = {"bool": "TRUE or FALSE", "float64": "a number"}
+_RAGGED = (
+    "its rows have more cells than its header, as when commas stand both between cells and before decimals; "
+    "save it with semicolons between the cells"
+)
 #: Its mark may stand before the decimals, or between the thousands.
 _EITHER = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 
@@ -38,15 +42,17 @@ def read_table(path: Path, columns: Mapping[str, Any]) -> pd.DataFrame:
         raise PeatError('it is not UTF-8 text; save it as "CSV UTF-8"') from None
     body, separator = _from_header(text, columns)
     as_text: dict[str, Any] = {"dtype": str, "keep_default_na": False, "na_values": [""], "skipinitialspace": True}
-    table = pd.read_csv(io.StringIO(body), sep=separator, **as_text)
+    try:
+        table = pd.read_csv(io.StringIO(body), sep=separator, **as_text)
+    except pd.errors.ParserError as error:
+        raise PeatError(
+            f"{_RAGGED} ({one_line(error)})" if "fields in line" in str(error) else one_line(error)
+        ) from None
     table = table.rename(columns=lambda name: known if (known := _column_name(name)) in columns else name)
     table = table.dropna(how="all")
     table = table.drop(columns=[name for name in table if name.startswith("Unnamed: ") and table[name].isna().all()])
     if not isinstance(table.index, pd.RangeIndex) and table.index.dtype.kind != "i":
-        raise PeatError(
-            "its rows have more cells than its header, as when commas stand both between cells and before decimals; "
-            "save it with semicolons between the cells"
-        )
+        raise PeatError(_RAGGED)
     mark = _decimal_mark(table[[name for name in table if columns.get(name) == "float64"]], separator)
     converted = {name: _converted(table[name], columns.get(name), mark) for name in table}
     return table.assign(**converted).reset_index(drop=True)

@@ -16,8 +16,8 @@ CHARTS = {
     "1_loss": "The training loss.",
     "1_model_accuracy": "Your own metric {accuracy}.",
     "2_error_score": "How far a layer's output would move if it were computed in FP16: the mean of the largest tenth "
-    "of the absolute errors, in the median layer. It is simulated, and does not touch your run. It grows with the "
-    "activations. A NaN or an infinity means that FP16 would overflow.",
+    "of the absolute errors, in the median observed layer. It is simulated, and does not touch your run. Two runs can "
+    "be compared if they observe the same layers. A NaN or an infinity means that FP16 would overflow.",
     "2_error_spearman": "Spearman's rank correlation, over the steps so far, between that error and the variance of "
     "the layer's input, in the median layer. Near 1, the error follows the size of the input, as rounding does. It "
     "needs five observed steps.",
@@ -116,10 +116,10 @@ class FirstScreen:
         """In Markdown. `axis_offset` is the charts' step less ours."""
         # As a code block, so that a layer's name stays text.
         status = textwrap.indent(textwrap.fill(self.status(), 100, break_long_words=False), "    ")
-        accuracy = "`" + re.sub(r"[`|\n]", " ", self._accuracy or "") + "`"
-        rows = [f"| `{tag}` | {text.format(accuracy=accuracy)} |" for tag, text in CHARTS.items() if tag in self._drawn]
-        table = "\n".join([f"| Chart in `{self._group}` | What it shows |", "| --- | --- |", *rows])
-        return "\n\n".join([status, table, *self._remarks(axis_offset)])
+        accuracy = "`" + re.sub(r"[`\r\n]", " ", self._accuracy or "") + "`"
+        charts = (f"- `{tag}`: {text.format(accuracy=accuracy)}" for tag, text in CHARTS.items() if tag in self._drawn)
+        heading = f"The charts in `{self._group}` are best read with smoothing set to 0."
+        return "\n\n".join([status, heading, "\n".join(charts), *self._remarks(axis_offset)])
 
     def _remarks(self, axis_offset: int) -> Iterator[str]:
         if self._follows_only_time:

@@ -111,9 +111,8 @@ def of_drift(profile: pd.DataFrame, *, began_before: bool | None = None) -> Iter
         yield f"From step {broken['step'].min()} on, some results are NaN or infinite."
     elif len(last := rows[(rows["step"] == steps[-1]) & (rows["phase"] == "fwd")]):
         worst = last.loc[last["top10"].idxmax()]
-        yield (
-            f"At the last recorded step, {steps[-1]}, the output of {worst['layer']!r} is furthest off, by {worst['top10']:.2g}."
-        )
+        furthest = f"the output of {worst['layer']!r} is furthest off, by {worst['top10']:.2g}"
+        yield f"At the last recorded step, {steps[-1]}, {furthest}."
 
 
 def _size(value: float) -> str:

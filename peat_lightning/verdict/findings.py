@@ -37,13 +37,19 @@ class Finding:
     kind: str
     #: `fail`, `imprecise`, `inconclusive`, or `note`, which leaves the status alone.
     severity: str
+    #: The module, or in a training set-up the parameter. None for a kernel on example arguments.
     layer: str | None
+    #: `fwd`, `input_grad` or `weight_grad`.
     phase: str | None
+    #: The result that it is about, such as `output` or `grad of x`.
     output: str | None
-    #: The variation in words, and under an id that does not change with those.
+    #: The variation that shows it, in words.
     variation: str
+    #: What is wrong, and the likely cause.
     message: str
+    #: The training step, if it has one.
     step: int | None = None
+    #: Pass it as `vary` to run this case again. It stays the same when the words change.
     variation_id: str = GIVEN
     #: Which of the check's calls it is about, from 0.
     call: int = 0
@@ -96,11 +102,14 @@ class Coverage:
     elements: int = 0
     #: The recorded layers, or a model's changed modules. 0 for example arguments.
     layers: int = 0
+    #: The phases that were judged. `untested` has the others.
     phases: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     device: str = ""
+    #: The variations that were judged, in words.
     variations: tuple[str, ...] = ()
+    #: Those on which the kernel raised on purpose.
     refused_variations: tuple[str, ...] = ()
     #: Each variation that could not be built or judged, with the reason.
     untried_variations: dict[str, str] = field(default_factory=dict, hash=False)
@@ -109,7 +118,7 @@ class Coverage:
     estimated: bool = False
     #: The largest share of its budget that an element of a given call used.
     budget_used: float = 0.0
-    #: Whether a large call passed after few draws, so that more would lower `budget_used`.
+    #: Whether a large call passed on a lower bound of its budget, so that it uses at most `budget_used`.
     is_upper_bound: bool = False
     #: Whether the calls pass under `strict=True`. None in FP32, and where that was not found out.
     strict: bool | None = None

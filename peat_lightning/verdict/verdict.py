@@ -35,6 +35,7 @@ class Verdict:
     op: str
     #: The worst first.
     findings: list[Finding]
+    #: What was judged, and what was not.
     coverage: Coverage
     #: The words after the status on the first line, and the advice below the findings.
     title: str = ""
