@@ -14,7 +14,7 @@ from torch import nn
 
 from command import peat
 from harness import scalars
-from peat_lightning import Fault, PEATCallback, PlaybackRecorder, Window, attach, correlations
+from peat_lightning import Fault, Guard, PEATCallback, PlaybackRecorder, Window, attach, check_kernel, correlations
 from peat_lightning.profiler.profile import blank_row, to_frame
 from peat_lightning.report.first_screen import FirstScreen
 
@@ -88,6 +88,31 @@ def test_harm_that_the_loss_does_not_show_is_a_problem(tmp_path):
     assert "problems: a norm's running variance is NaN or infinite at step 19" in card_in(tmp_path)
     assert (logged["0_peat/5_problems"][18], logged["0_peat/5_problems"][19]) == (0, 1)
     assert logged["0_peat/1_model_accuracy"] == logged["val_acc"]
+
+
+@pytest.mark.parametrize(("factor", "is_problem"), [(1.5, False), (1e4, True)])
+def test_a_running_variance_that_jumps_after_a_fault_is_a_problem(factor, is_problem, lightning, caplog):
+    fault = Fault(lambda tensor, _: tensor * factor, layers="conv", operand="output", window=Window.steps(5, 6))
+    lightning.fit(PEATCallback(fault))
+    assert ("running variance jumped from" in caplog.text) == is_problem
+
+
+def test_info_lists_a_guards_incidents_and_knows_its_saved_call(tmp_path):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with attach(model, guard := Guard(tmp_path / "guard"), optimizer=optimizer) as run:
+        run.call(lambda: (model(torch.ones(4)) * 0).log().sum().backward())
+        optimizer.step()
+    listed = peat("info", tmp_path / "guard")
+    assert "It lists 1 incident: 1 skipped." in opening(listed)
+    assert re.search(r"0 +math +skipped", listed.out)
+    assert "peat check" in opening(peat("info", f"{guard.incidents['folder'][0]}/call"))
+
+
+def test_a_pass_names_the_families_that_were_left_out():
+    args = (torch.randn(4, 4, requires_grad=True),)
+    verdict = check_kernel(torch.neg, reference=lambda x: -x, args=args, vary=["layout", "option", "sequence"])
+    assert str(verdict).partition("\n")[0].endswith("not judged: size and value variations (left out of vary)")
 
 
 def test_the_first_screen_has_the_scores_of_the_profile_and_a_short_runs_loss(lightning):

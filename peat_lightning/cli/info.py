@@ -10,12 +10,16 @@ from peat_lightning.cli.outputs import console, print_json, print_table, print_w
 from peat_lightning.recording.archive import Archive
 from peat_lightning.recording.format import TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor
+from peat_lightning.runtime.guard.incidents import is_guards_folder, read_incidents
 from peat_lightning.support.messages import PeatError, counted, describe_coverage, format_bytes, listing
 from peat_lightning.support.names import printable
 from peat_lightning.support.progress import progress_bar
 
 
 def show_info(path: Path, *, as_json: bool) -> None:
+    if is_guards_folder(path.expanduser()):
+        _show_incidents(path, as_json=as_json)
+        return
     recording = Archive(path.expanduser())
     manifest, layers, damaged = recording.manifest, _layers(recording), _damaged(recording)
     if as_json:
@@ -28,8 +32,7 @@ def show_info(path: Path, *, as_json: bool) -> None:
         _print_lines(
             "",
             f"steps: {listing(recording.step_numbers, most=20) or 'none finished yet'}",
-            f"format version {manifest.version}, made with "
-            + ", ".join(f"{name} {value}" for name, value in manifest.environment.items()),
+            ", ".join([f"format version {manifest.version}", *map(" ".join, manifest.environment.items())]),
         )
         if manifest.covered is not None:
             _print_lines(describe_coverage(manifest.covered, manifest.uncovered))
@@ -48,7 +51,10 @@ def show_info(path: Path, *, as_json: bool) -> None:
 def _summary(path: Path, recording: Archive, layers: int, damaged: list[dict]) -> Iterator[str]:
     scope = f"{counted(layers, 'layer')} at {counted(len(recording.step_numbers), 'training step')}"
     yield f"{str(path)!r} holds the tensors of {scope}, in {format_bytes(recording.nbytes)}."
-    if flaws := recording.manifest.flaws:
+    is_guilty_call = is_guards_folder(recording.path.absolute().parent.parent)
+    if is_guilty_call:
+        yield "It is the call in which a Guard saw a NaN or an infinity begin."
+    elif flaws := recording.manifest.flaws:
         yield f"It is not a clean baseline, since {' and '.join(flaws)}."
     else:
         yield "No fault was injected, so it can serve as the clean baseline, or golden run, for other runs."
@@ -58,10 +64,27 @@ def _summary(path: Path, recording: Archive, layers: int, damaged: list[dict]) -
         return
     yield "Every tensor matches its checksum."
     quoted = shlex.quote(str(path))
-    if flaws:
+    if is_guilty_call:
+        yield f"To judge a kernel on it, run `peat check {quoted} FILE.py:KERNEL --reference FILE.py:PLAIN`."
+    elif recording.manifest.flaws:
         yield f"To see how far it drifted, run `peat compare CLEAN {quoted}`."
     else:
         yield f"To see what rounding and faults would do to these layers, run `peat playback {quoted}`."
+
+
+def _show_incidents(path: Path, *, as_json: bool) -> None:
+    incidents = read_incidents(path.expanduser())
+    if as_json:
+        print_json({"path": path, "incidents": incidents})
+        return
+    actions = ", ".join(f"{count} {action}" for action, count in incidents["action"].value_counts().items())
+    found = f"It lists {counted(len(incidents), 'incident')}" + (f": {actions}." if actions else ".")
+    following = (
+        "Each one's batch is in the folder that is named after its step." if actions else "There is nothing to do."
+    )
+    print_words([f"{str(path)!r} is the folder of a Guard.", found, following])
+    if len(incidents):
+        print_table("Incidents", incidents[["step", "cause", "action", "message"]])
 
 
 def _print_lines(*lines: str) -> None:

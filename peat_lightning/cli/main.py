@@ -53,7 +53,7 @@ def peat(version: Annotated[bool, _VERSION] = False) -> None:
 
 @app.command()
 def info(recording: RecordingPath, json: Json = False, imports: Imports = None) -> None:
-    """Show what a recording holds, and verify its checksums."""
+    """Show what a recording holds, and verify its checksums. Or list the incidents in a Guard's folder."""
     from peat_lightning.cli.info import show_info
 
     show_info(recording, as_json=json)

@@ -11,6 +11,7 @@ from peat_lightning.cli.outputs import Outputs, print_json, print_table, print_w
 from peat_lightning.profiler.compare import compare, weights_differ
 from peat_lightning.profiler.playback import playback
 from peat_lightning.profiler.profile_files import load_profile
+from peat_lightning.recording.reader import open_archive
 from peat_lightning.report import summaries, tables
 from peat_lightning.support.messages import PeatError, require_choice
 from peat_lightning.support.work import is_leader
@@ -59,14 +60,16 @@ def run_compare(golden: Path, faulty: Path, outputs: Outputs, **options: Any) ->
 
 
 def _of_comparison(golden: Path, faulty: Path, profile: pd.DataFrame) -> Iterator[str]:
-    yield f"This compares {str(faulty)!r} with the clean run {str(golden)!r}, in {summaries.scope_of(profile)}."
+    faults = "; ".join(open_archive(faulty).manifest.faults)
+    yield (
+        f"This compares {str(faulty)!r}{f', trained with {faults},' if faults else ''} with the clean run "
+        f"{str(golden)!r}, in {summaries.scope_of(profile)}."
+    )
     steps = profile.loc[profile["top10"] != 0, "step"]
     began_before = weights_differ(golden, faulty, int(steps.min())) if len(steps) else None
     yield from summaries.of_drift(profile, began_before=began_before)
-    if began_before is False:
-        yield "Drift alone is not harm, so compare the two runs' loss and accuracy too."
-    else:
-        yield "To see more closely, record both runs with a smaller every=, and compare their loss and accuracy."
+    closer = "" if began_before is False else ", and record both with a smaller every= to see more closely"
+    yield f"Drift does not measure harm, so compare the two runs' validation metrics{closer}."
 
 
 def run_report(sources: list[Path], outputs: Outputs) -> None:
@@ -76,6 +79,8 @@ def run_report(sources: list[Path], outputs: Outputs) -> None:
     if outputs.as_json:
         print_json({**outputs.files, "ranges": {name: tables.ranges_table(profile) for name, profile in named.items()}})
     else:
+        for name, profile in named.items():
+            print_words([f"{name!r}:", *summaries.of_profile(profile)])
         outputs.print_files()
 
 

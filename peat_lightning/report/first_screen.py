@@ -97,17 +97,16 @@ class FirstScreen:
         return self.point("5_problems", len(self.problems))
 
     def status(self) -> str:
-        news = [f"A fault was injected on purpose, first seen at step {self._struck_at}."] * (
-            self._struck_at is not None
-        )
-        news += [f"It has differed from the clean run since step {self._drifts_from}."] * (
-            self._drifts_from is not None
-        )
+        firsts = {
+            "A fault was injected on purpose, and": self._struck_at,
+            "A drift from the clean run was": self._drifts_from,
+        }
+        news = [f"{what} first seen at step {step}." for what, step in firsts.items() if step is not None]
         seen = "its logged loss or " * ("1_loss" in self._drawn) + "its observed steps"
         if self.problems:
             first = f"This run has problems: {'; '.join(self.problems.values())}."
         elif news:
-            first = f"No NaN or infinity was seen in {seen}. To look for other harm, compare it with a clean run."
+            first = f"No NaN or infinity was seen in {seen}. To see any other harm, compare its accuracy with a clean run's."
         else:
             first = f"This run looks healthy: no NaN or infinity was seen in {seen}."
         return " ".join([first, *news])

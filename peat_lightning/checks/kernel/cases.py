@@ -24,7 +24,7 @@ from peat_lightning.support.progress import doing
 from peat_lightning.support.selection import spread
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.support.torch_names import as_written
-from peat_lightning.verdict.case import CannotJudge, Case, Outcome, Run
+from peat_lightning.verdict.case import Breach, CannotJudge, Case, Outcome, Run
 from peat_lightning.verdict.examine import Examined, examine
 from peat_lightning.verdict.findings import FAMILIES, GIVEN, NOTE, Finding, Label, family_of, parts_of
 from peat_lightning.verdict.judge.aggregates import blind_results, without_blind_rows
@@ -219,8 +219,12 @@ class KernelCases:
 def _leniently(run: Run, call: Call, expected: Expected) -> Outcome:
     """These faults are loud, and the call is one that the kernel may never have promised."""
     outcome = run(call, expected)
-    loud = {"kind": "refusal", "waiver": None}
-    outcome.breaches = [own._replace(**loud) if own.kind in ("crash", "shape") else own for own in outcome.breaches]  # type: ignore[arg-type]
+    outcome.breaches = [
+        Breach("refusal", own.phase, own.output, own.message.replace("it crashed", "it raised", 1))
+        if own.kind in ("crash", "shape")
+        else own
+        for own in outcome.breaches
+    ]
     return outcome
 
 

@@ -33,7 +33,7 @@ from peat_lightning.support.progress import progress_bar
 from peat_lightning.support.selection import Names
 from peat_lightning.support.work import Device, Progress, Work, choose_device
 from peat_lightning.verdict.decide import checking_on, decide
-from peat_lightning.verdict.findings import Finding, Label
+from peat_lightning.verdict.findings import DEFAULT_FAMILIES, Finding, Label
 from peat_lightning.verdict.reproducer.writing import write_reproducer
 from peat_lightning.verdict.run import Kernel
 from peat_lightning.verdict.verdict import Verdict, asserting
@@ -131,6 +131,9 @@ def check_subjects(given: Any, op: Op, name: str, subjects: Sequence[Subject], o
                 verdict, findings=[Label().finding("unjudged", "inconclusive", message), *verdict.findings]
             )
         verdict = replace(verdict, coverage=replace(verdict.coverage, never_run=cases.never_run()))
+    if {*options.vary} & {*DEFAULT_FAMILIES} and (off := [own for own in DEFAULT_FAMILIES if own not in options.vary]):
+        left_out = (*verdict.coverage.left_out, f"{' and '.join(off)} variations (left out of vary)")
+        verdict = replace(verdict, coverage=replace(verdict.coverage, left_out=left_out))
     return replace(verdict, reason=reason_for(verdict), _reproduce=reproduce)
 
 

@@ -38,7 +38,9 @@ def reason_for(verdict: Verdict) -> str:
     faults.sort(key=lambda f: (f.kind in _BREACHES, [*_WHEN].index(family_of(f.variation_id)), f.kind in _HOW))
     given = [f for f in faults if family_of(f.variation_id) == GIVEN and f.kind not in _BREACHES]
     by_case = {_when(finding) if finding.kind not in _BREACHES else finding.kind: finding for finding in faults[::-1]}
-    return ", ".join(_words(finding) for finding in given[:1] or sorted(by_case.values(), key=faults.index))
+    phrases = [_words(finding) for finding in given[:1] or sorted(by_case.values(), key=faults.index)]
+    # "Wrong at another size on other values" adds nothing to "wrong at another size".
+    return ", ".join(own for own in dict.fromkeys(phrases) if not any(own.startswith(f"{other} ") for other in phrases))
 
 
 def _when(finding: Finding) -> str:

@@ -189,7 +189,9 @@ class Difference:
         others = "".join(
             f", and also {words}" for _, words, _ in fits[1:2] if fits[0][0] == fits[1][0] and "size" not in words
         )
-        return Cause("factor", f"{start}, which is {fits[0][1]}{others}", fits[0][2])
+        return Cause(
+            "factor", f"{start}, which is {'close to ' * printed.startswith('about')}{fits[0][1]}{others}", fits[0][2]
+        )
 
     def _of_reading(self) -> Iterator[Cause]:
         before, after = (norm_of(self._theirs, stage) for stage in (GRADIENT, READ))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from peat_lightning.ops.function import AppliedFunction, FunctionOp
 from peat_lightning.ops.trees import named_tensors
-from peat_lightning.recording.format import Manifest, SampleEntry, StepEntry
+from peat_lightning.recording.format import MANIFEST, Manifest, SampleEntry, StepEntry
 from peat_lightning.recording.writer import Writer
 from peat_lightning.runtime.guard.origins import Guilty
 from peat_lightning.runtime.guard.tripwire import local
@@ -31,6 +31,10 @@ COLUMNS: Mapping[str, Any] = {
 _ROWS = "incidents"
 #: Room for a recording's JSON.
 _SPARE_BYTES = 2**16
+
+
+def is_guards_folder(path: Path) -> bool:
+    return (path / _ROWS).is_dir() and not (path / MANIFEST).exists()
 
 
 def read_incidents(path: Path) -> pd.DataFrame:

@@ -23,7 +23,7 @@ class Named(NamedTuple):
 
 def _in(layer: str | None) -> str:
     name = f"layer {layer}" if layer and layer[0].isdigit() else layer or "the top module"
-    return "outside the model" if layer is None else f"in {name}"
+    return "outside the model's modules" if layer is None else f"in {name}"
 
 
 def _owner(name: str) -> str:
@@ -62,7 +62,10 @@ def nonfinite(origin: Origin | None, certainty: float, spoilt: Sequence[str]) ->
         return Named("input", layer, origin.detail, certainty + 1, None, origin.phase), None
     starts = {"overflow": f"{origin.dtype} overflowed", "kernel": "a kernel failed", "math": "a result is undefined"}
     message = f"{starts[origin.cause]} {_in(layer)} ({origin.phase}, {origin.op}): {origin.detail}"
-    message += f" (at {line})" * bool(line and origin.cause != "overflow")
+    if origin.cause == "overflow":
+        is_fp16 = origin.dtype == "float16"
+        message += "; use bf16, or keep this op in FP32" if is_fp16 else "; keep its input smaller, as log_softmax does"
+    message += f" (at {line})" * bool(line)
     return Named(origin.cause, layer, message, certainty, origin.op, origin.phase), origin.guilty
 
 

@@ -26,6 +26,8 @@ from peat_lightning.support.messages import log
 from peat_lightning.verdict.verdict import Verdict
 
 _FAILED = "PEAT's logs could not be written; the callback's .profile still has every score"
+#: Either takes hundreds of steps to forget a jump by this factor, and the loss need not show it.
+_JUMP = 1000
 _STATES = {"optimizer_history": "the optimizer's state", "running_variance": "a norm's running variance"}
 
 
@@ -47,6 +49,7 @@ class LiveLogs:
         self._guard, self._guarded = guard, partial(guard, _FAILED)
         self._dashboard, self._prefix = Dashboard(files.prefix), files.prefix
         self._screen, self._card = FirstScreen(files.prefix), ""
+        self._signs: dict[str, float] = {}
         self._is_open = False
         self._shown: tuple[bool, int] | None = None
 
@@ -137,11 +140,15 @@ class LiveLogs:
         self._screen.note("loss", f"the loss is {loss} at step {step}", True)
         self.scalars({f"{self._prefix}/nonfinite_loss": loss}, axis)
 
-    def warning_signs(self, run: Run, step: int, axis: int) -> None:
+    def warning_signs(self, run: Run, step: int, axis: int, is_after_fault: bool) -> None:
         with self._guard("the optimizer's history could not be read"):
             signs = {name: v for name, v in warning_signs(run.model, run.optimizers())._asdict().items() if v >= 0}
             for name, value in signs.items():
                 self._screen.note(name, f"{_STATES[name]} is NaN or infinite at step {step}", math.isinf(value))
+                if is_after_fault and value > _JUMP * (before := self._signs.get(name, 0.0)) > 0:
+                    jump = f"{_STATES[name]} jumped from {before:.2g} to {value:.2g} after the fault, at step {step}"
+                    self._screen.note(name, jump, True)
+            self._signs = signs
             if self._faults:
                 self.scalars({f"{self._prefix}_signs/{name}": value for name, value in signs.items()}, axis)
 

@@ -106,8 +106,9 @@ class LiveSession(ObservingSession):
         position, self.wants_loss = self.position, self._capture is not None
         if position and any(fault.timing.is_first for fault in self._faults):
             self._signs_until = position.step + SOON
-        if position and self.logs and (self._capture or position.step < self._signs_until):
-            self.logs.warning_signs(self.run, self.origin.step + position.step, position.axis)
+        is_after_fault = position is not None and position.step < self._signs_until
+        if position and self.logs and (self._capture or is_after_fault):
+            self.logs.warning_signs(self.run, self.origin.step + position.step, position.axis, is_after_fault)
         super().end_step()
 
     def show_loss(self, loss: float, axis: int) -> None:
@@ -189,7 +190,7 @@ class LiveSession(ObservingSession):
     def close(self, *, finished: bool) -> None:
         if self.logs and self.position and finished:
             step = self.origin.step + self.position.step
-            self.logs.warning_signs(self.run, step, self.position.axis)
+            self.logs.warning_signs(self.run, step, self.position.axis, is_after_fault=False)
             self.logs.sum_up(step, self.position.axis)
         if self.logs:
             self.logs.close(self.fault_active, self.position.axis if self.position else None)
@@ -197,6 +198,6 @@ class LiveSession(ObservingSession):
             for fault in self._faults:
                 fault.warn_if_idle()
             if self.logs and (count := len(self._history.strikes.read())):
-                log.info(f"the faults changed {counted(count, 'element')}; the callback's .strikes has the list")
+                log.info(f"the callback's .strikes lists {counted(count, 'struck element')}")
             if self._golden:
                 self._golden.warn_of_missed_steps()

@@ -41,8 +41,6 @@ class Diagnosis(NamedTuple):
     cause: str
     #: Whether the result cancels, so that a few rows may be far worse than the rest.
     cancels: bool = False
-    #: Whether no cause was found but that the error looks random.
-    is_noise: bool = False
 
     @property
     def is_imprecise(self) -> bool:
@@ -86,7 +84,7 @@ class _WrongResult:
         halves = ("bf16", "fp16") if self.total > _HALF_BITS else ()
         if any(self.rerun.passes(self.result, half, "flush_denormals") for half in halves):
             return found
-        guess = "" if found.is_noise else f", though {found.cause}"
+        guess = f", though {found.cause}" if found.cancels else ", so this is probably a wrong formula"
         return Diagnosis("mismatch", f"that is too much to be called rounding{guess}")
 
     def unless_in_tf32(self, found: Diagnosis) -> Diagnosis:
@@ -153,7 +151,7 @@ class _WrongResult:
         if measured.used > SLIGHT and (excess.bits < 1 if probe is None else _is_garbage(probe, excess, self.total)):
             return Diagnosis("mismatch", "hardly a digit of the result is right")
         cause = f"the error looks like noise, as when a step or a sum is done in lower precision{lean}"
-        return self.imprecise(cause)._replace(is_noise=True)
+        return self.imprecise(cause)
 
 
 def _is_a_factor(excess: Excess) -> bool:

@@ -124,7 +124,7 @@ def is_narrow(measurement: Measurement) -> bool:
 def reconsider(ruling: Ruling, name: str, fresh: Sequence[Measurement]) -> None:
     """A bug comes back on fresh data, and bad luck does not."""
     if sum(measurement.is_fault for measurement in fresh) < COMES_BACK:
-        message = f"{ruling.measurements[name].extent} once, and not again on fresh data, so that was chance"
+        message = f"{ruling.measurements[name].extent} once, and not again on fresh data, so it is not counted"
         _acquit(ruling, name)
         ruling.findings.append(ruling.label.finding("unconfirmed", NOTE, message, ruling.phases[name], name))
 
