@@ -98,7 +98,7 @@ def predictions(fired: pd.DataFrame, limits: Signs) -> pd.DataFrame:
     for sign, names in signs.items():
         bounds = [getattr(limits, name) for name in names]
         harmed, unharmed = ((own[names] > bounds).any(axis=1) for own in (latent, harmless))
-        shown = {"latent runs that it shows": harmed, "harmless runs that it shows": unharmed}
+        shown = {"latent runs that it warned of": harmed, "harmless runs that it warned of": unharmed}
         counts = {title: f"{int(hits.sum())} of {len(hits)}" for title, hits in shown.items()}
         rows.append({"sign": sign, "clean runs stay below": getattr(limits, sign, np.nan), **counts})
     return pd.DataFrame(rows)

@@ -109,9 +109,10 @@ def _converted(cells: pd.Series, dtype: Any, decimal_mark: str) -> pd.Series:
     if wrong.any() and dtype is None:  # a column of the user's own
         return cells
     if wrong.any():
-        found = listing(cells[wrong].fillna("").unique(), most=2)
+        found, kind = listing(cells[wrong].fillna("").unique(), most=2), _KINDS.get(dtype, "a whole number")
+        row = int(wrong.to_numpy().argmax()) + 1
         raise PeatError(
-            f"column {cells.name!r} holds {found} in place of {_KINDS.get(dtype, 'a whole number')}; fix it"
+            f"column {cells.name!r} holds {found} in place of {kind}, first in row {row} of the data; fix it"
         )
     # `to_numeric` may miss a float's last digit.
     return (stripped.where(values.notna()) if dtype == "float64" else values).astype(dtype or values.dtype)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from peat_lightning.profiler.context import Row
 from peat_lightning.profiler.replay import DRIFT
+from peat_lightning.support.messages import counted
 
 #: Each chart's tag, in the order in which TensorBoard sorts them, with what it shows.
 CHARTS = {
@@ -26,8 +27,8 @@ CHARTS = {
     "2_fault_window": "1 while a fault is active.",
     "3_injected_error": "The largest change that a fault made to any element of a result.",
     "4_drift": "How far the outputs are from those of the clean run: the mean of the largest tenth of the absolute "
-    "differences, in the worst layer.",
-    "5_problems": "How many problems the top of this card lists. It is 0 in a healthy run.",
+    "differences, in the worst observed layer.",
+    "5_problems": "How many problems the top of this card lists. A run can also be harmed in ways that only its accuracy shows.",
 }
 _ACCURACY = re.compile(r"(?<![a-z])(acc(uracy)?|f1)(?![a-z])", re.IGNORECASE)
 
@@ -42,6 +43,9 @@ class FirstScreen:
         #: By kind, the first of each.
         self.problems: dict[str, str] = {}
         self._accuracy: str | None = None
+        self._latest_accuracy = math.nan
+        #: The layers that the latest step's charts are made of.
+        self._layers: set[str] = set()
         self._drawn: set[str] = set()
         self._struck_at: int | None = None
         self._drifts_from: int | None = None
@@ -60,7 +64,10 @@ class FirstScreen:
         names = (name for name in metrics if _ACCURACY.search(name))
         self._accuracy = self._accuracy or min(names, key=lambda n: ("val" not in n, "acc" not in n), default=None)
         value = metrics.get(self._accuracy or "")
-        return {} if value is None else self.point("1_model_accuracy", value)
+        if value is None:
+            return {}
+        self._latest_accuracy = float(value)
+        return self.point("1_model_accuracy", value)
 
     def scores(self, rows: Sequence[Row], correlations: pd.DataFrame) -> dict[str, float]:
         """`correlations` has a row for each layer, of its FP16 error with its input's variance."""
@@ -73,6 +80,7 @@ class FirstScreen:
             "4_drift": (np.max, [row["top10"] for row in forward if row["error"] == DRIFT]),
         }
         self._follows_only_time = 2 * correlations["only_time"].sum() > len(correlations)
+        self._layers = {row["layer"] for row in rows}
         self.remember(rows)
         points = (self.point(chart, summary(values)) for chart, (summary, values) in series.items() if values)
         return {tag: value for point in points for tag, value in point.items()} | self.health()
@@ -106,7 +114,8 @@ class FirstScreen:
         if self.problems:
             first = f"This run has problems: {'; '.join(self.problems.values())}."
         elif news:
-            first = f"No NaN or infinity was seen in {seen}. To see any other harm, compare its accuracy with a clean run's."
+            own = f"its latest {self._accuracy!r}, {self._latest_accuracy:.3g}," if self._accuracy else "its accuracy"
+            first = f"No NaN or infinity was seen in {seen}. To see any other harm, compare {own} with a clean run's."
         else:
             first = f"This run looks healthy: no NaN or infinity was seen in {seen}."
         return " ".join([first, *news])
@@ -126,6 +135,10 @@ class FirstScreen:
                 "**In this run the correlation may come from time alone.** In most layers, the error and the input's "
                 "variance both just rise or fall as training goes on. That does not show that one drives the other."
             )
+        yield (
+            f"The error score and the drift cover the {counted(len(self._layers), 'layer')} that this callback "
+            'observes. With a fault, those are only the struck ones, unless you pass `layers="*"`.'
+        )
         ours = "`Window.steps`, the strike log, the profile and the lines above"
         if axis_offset == 0:
             yield f"A step has the same number in these charts and in {ours}. Steps count from 0."

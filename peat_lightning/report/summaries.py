@@ -79,7 +79,7 @@ def _simulated(profile: pd.DataFrame) -> Iterator[str]:
         known = int((signatures["signature"] != AMBIGUOUS).sum())
         yield (
             f"From the scores alone, the paper's detector can name the kind of error in {known} of "
-            f"{len(signatures)} cases."
+            f"{len(signatures)} rows of its table."
         )
 
 

@@ -11,7 +11,7 @@ from peat_lightning.verdict.findings import GIVEN, NOTE, OUT_OF_TIME, Coverage, 
 _MOST_NAMED, _MOST_RESULTS = 6, 3
 _STRICTNESS = {
     True: "; it passes strict=True too, so it is as good as FP32 rounded once",
-    False: "; it would not pass strict=True, since it rounds to half precision more than once",
+    False: "; it would not pass strict=True, since it rounds more than once, as PyTorch's own kernels often do",
     None: "",
 }
 

@@ -106,8 +106,9 @@ def check_kernel(
             subjects = [from_recording(call, options, own) for call in calls]
         name = op or (name_of(kernel) if truth.name == "function" else truth.name)
         verdict = check_subjects(kernel, truth, name, subjects, options, Work(progress or bar, distributed))
-        is_named = op or name_of(kernel) in (name, "function")
-        return verdict if is_named else replace(verdict, title=f"{name_of(kernel)} against {verdict.title}")
+        own_name = "your kernel" if name_of(kernel) == "function" else name_of(kernel)
+        is_named = op or name_of(kernel) == name
+        return verdict if is_named else replace(verdict, title=f"{own_name} against {verdict.title}")
 
 
 assert_kernel = asserting(check_kernel)

@@ -11,8 +11,9 @@ from peat_lightning.checks.training.watching.shaking import step_of
 from peat_lightning.support.messages import listing
 
 _BY_TOKENS = (
-    "sum each micro-batch's loss, and divide by the count over the whole window and all ranks; in a Hugging Face "
-    "Trainer that is num_items_in_batch, which a compute_loss_func receives"
+    "sum each micro-batch's loss, and divide by the number of labels in the whole step, on all ranks; "
+    "in a Hugging Face "
+    "Trainer that is num_items_in_batch, so pass a compute_loss_func that divides by it"
 )
 _BY_THE_COUNT = (
     "divide each micro-batch's loss by that count; a Hugging Face Trainer does so if you set "
@@ -98,7 +99,7 @@ class Difference:
             yield Cause("stale_gradient", message, "call zero_grad after each optimizer step")
         if ours.clips > max(theirs.clips, 1) and ours.backwards > 1:
             message = f"{subject} is {self._percent_off()}: it is clipped after each micro-batch"
-            yield Cause("clipping", message, "clip once, after the last backward pass of the window")
+            yield Cause("clipping", message, "clip once, after the last backward pass of the step")
         if ours.is_cleared and not (theirs.is_cleared or self._trace.is_deepspeed):  # ZeRO keeps its own sums
             message = (
                 f"{subject} is {self._percent_off()}: it is cleared between micro-batches, so only the last counts"
@@ -155,7 +156,7 @@ class Difference:
             (
                 self._ours.backwards / full,
                 f"a short window of {self._ours.backwards} that is divided by {full}",
-                "divide by the micro-batches that the window really has",
+                "divide by the micro-batches that the step really has",
             ),
             (
                 count,

@@ -23,7 +23,7 @@ class Named(NamedTuple):
 
 def _in(layer: str | None) -> str:
     name = f"layer {layer}" if layer and layer[0].isdigit() else layer or "the top module"
-    return "outside the model's modules" if layer is None else f"in {name}"
+    return "in your step's own code" if layer is None else f"in {name}"
 
 
 def _owner(name: str) -> str:

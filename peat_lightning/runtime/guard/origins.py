@@ -238,7 +238,9 @@ def _classified(op: Any, guilty: Guilty, result: Tensor, place: Place, phase: st
         return origin("overflow", detail=detail, dtype=dtype)
     if not wide and result.itemsize == 2:
         return origin("kernel", detail=f"it gives {_kind(result)} from finite operands")
-    return origin("math", detail=f"{_kind(result)} in FP64 too{_usual_reason(name.lower(), guilty)}")
+    return origin(
+        "math", detail=f"these operands give {_kind(result)} in FP64 too{_usual_reason(name.lower(), guilty)}"
+    )
 
 
 def _widened(value: Any) -> Any:
@@ -262,4 +264,6 @@ def _usual_reason(op: str, guilty: Guilty) -> str:
         return ", from 0 / 0, as when every label is ignored; drop such samples, or divide by at least 1"
     if "sqrt" in op or "pow" in op:
         return "; a root has no slope at 0 and no value below it, so add a small eps inside"
-    return "; add a small eps, or clamp its operand" if op.startswith(("log", "div", "acos", "recip")) else ""
+    if op.startswith("log"):  # an eps would hide an underflow, and leave no gradient
+        return "; if a softmax or a sigmoid before it gave 0, use log_softmax or logsigmoid, or else add a small eps"
+    return "; add a small eps, or clamp its operand" if op.startswith(("div", "acos", "recip")) else ""

@@ -9,6 +9,7 @@ import torch
 from peat_lightning.faults.fault import Fault, Swap
 from peat_lightning.profiler.context import Row
 from peat_lightning.profiler.profile import to_frame
+from peat_lightning.profiler.profile_files import beside
 from peat_lightning.profiler.replay import Replay
 from peat_lightning.recording.format import StepEntry
 from peat_lightning.recording.reader import open_archive
@@ -198,6 +199,7 @@ class LiveSession(ObservingSession):
             for fault in self._faults:
                 fault.warn_if_idle()
             if self.logs and (count := len(self._history.strikes.read())):
-                log.info(f"the callback's .strikes lists {counted(count, 'struck element')}")
+                saved = beside(self.logs.files.profile_path, "strikes")
+                log.info(f"the callback's .strikes lists {counted(count, 'struck element')}, and so does {saved}")
             if self._golden:
                 self._golden.warn_of_missed_steps()
