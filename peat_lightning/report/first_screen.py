@@ -28,7 +28,8 @@ CHARTS = {
     "3_injected_error": "The largest change that a fault made to any element of a result.",
     "4_drift": "How far the outputs are from those of the clean run: the mean of the largest tenth of the absolute "
     "differences, in the worst observed layer.",
-    "5_problems": "How many problems the top of this card lists. A run can also be harmed in ways that only its accuracy shows.",
+    "5_problems": "How many problems the top of this card lists. "
+    "A run can also be harmed in ways that only its accuracy shows.",
 }
 _ACCURACY = re.compile(r"(?<![a-z])(acc(uracy)?|f1)(?![a-z])", re.IGNORECASE)
 
