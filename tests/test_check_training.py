@@ -137,7 +137,7 @@ DOUBTS = {
     "other parameters": (training(lambda: nn.Linear(8, 3)), None, "the parameters do not match"),
     "warm-up": (training(lr=0.0), training(lr=0.0), "the learning rate is zero"),
     "no gradient at all": (training(factor=0), training(factor=0), "every gradient is zero"),
-    "other samples": (training(rows=slice(8, None)), None, "saw other samples"),
+    "other samples": (training(rows=slice(8, None)), None, "saw different samples"),
     "fewer steps": (training(rows=slice(16)), None, "ends after 2 of"),
     "a NaN in the reference": (training(), training(factor=float("nan")), "is not finite"),
     "an unsteady reference": (
@@ -261,4 +261,4 @@ def test_the_command(flags, processes, code):
 
 def test_the_command_refuses_a_missing_script():
     ran = peat("check-training", "nowhere.py", "--reference", SCRIPT)
-    assert (ran.code, "'nowhere.py' is no file" in ran.err) == (2, True)
+    assert (ran.code, "'nowhere.py' is not a file" in ran.err) == (2, True)

@@ -47,7 +47,7 @@ def test_a_model_that_is_not_finite_is_inconclusive_and_says_where(module, value
     model.get_submodule(module).weight.data.view(-1)[0] = value
     verdict = check_model(model, model_changes.sdpa, kwargs=BATCH)
     assert (verdict.status, verdict.findings[0].layer) == ("inconclusive", module), verdict
-    assert "stops being finite" in str(verdict)
+    assert "first gives NaN or infinity" in str(verdict)
     assert "'weight' is not finite" in str(verdict)
 
 
@@ -69,7 +69,7 @@ def test_a_model_whose_gradient_alone_is_not_finite_is_inconclusive():
 def test_a_change_that_changes_nothing_is_inconclusive(change):
     verdict = check_model(llama(), change, kwargs=BATCH)
     assert (verdict.status, kinds(verdict)) == ("inconclusive", {"unchanged"})
-    with pytest.raises(AssertionError, match="left the computation as it was"):
+    with pytest.raises(AssertionError, match="runs the same ops as the original"):
         assert_model(llama(), change, kwargs=BATCH)
 
 
@@ -165,7 +165,7 @@ def test_a_random_error_of_40000_budgets_is_no_noise():
 
     verdict = check_kernel(kernel, reference=torch.exp, args=drawn((32, 64)), backward=False, vary=False)
     assert verdict.coverage.budget_used > 40_000
-    assert (verdict.status, "noise" in str(verdict)) == ("fail", False), verdict
+    assert (verdict.status, "noise" in verdict.findings[0].message) == ("fail", False), verdict
 
 
 @pytest.mark.parametrize("sign", [1, -1])

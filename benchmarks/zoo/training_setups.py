@@ -73,7 +73,7 @@ WRONG = {
     "another clipping": pair({"clip": 0.2}, "clipping", "becomes 0.1", clip=0.1),
     "frozen": pair(None, "no_gradient", "'head.weight'", frozen="head"),
     "reentrant after a frozen layer": pair({"frozen": "embed"}, "no_gradient", "blocks", checkpointing=True),
-    "not in the optimizer": pair(None, "no_update", "none of the optimizer's", bug="forgotten"),
+    "not in the optimizer": pair(None, "no_update", "the optimizer does not hold it", bug="forgotten"),
     "a broken tie": pair({"tied": True}, "tie", "'embed.weight'", tied=False),
     "another rate": pair(None, "learning_rate", "0.0101 here", lr=0.0101),
     "a schedule by micro-batch": pair(None, "schedule", "step 1", accumulate=2, bug="schedule by micro-batch"),

@@ -12,6 +12,7 @@ from torch import Tensor
 _HUGE_BYTES = 2**22
 #: Torch's own, which a kernel may count on.
 _ALIGNMENT = 64
+_PATIENCE = 64
 
 
 class Allocator:
@@ -20,11 +21,21 @@ class Allocator:
     def __init__(self) -> None:
         #: Each block, with the part of it that a tensor has, or had.
         self._blocks: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []
+        self._since_last_large = 0
+
+    def note_other_work(self) -> None:
+        """After a while with only small tensors, the free blocks are given back, or they would add to the peak."""
+        self._since_last_large += 1
+        if self._since_last_large % _PATIENCE == 0:
+            self._release()
+
+    def _release(self) -> None:
+        self._blocks = [(block, part) for block, part in self._blocks if part() is not None]
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu" or (nbytes := math.prod(shape) * dtype.itemsize) < _HUGE_BYTES:
             return torch.empty(shape, dtype=dtype, device=device)
-        block = self._free_block(nbytes + _ALIGNMENT)
+        block, self._since_last_large = self._free_block(nbytes + _ALIGNMENT), 0
         start = -block.ctypes.data % _ALIGNMENT
         part = block[start : start + nbytes]
         self._blocks.append((block, weakref.ref(part)))
@@ -34,7 +45,7 @@ class Allocator:
         for index, (block, part) in enumerate(self._blocks):
             if part() is None and nbytes <= len(block) < 2 * nbytes:
                 return self._blocks.pop(index)[0]
-        self._blocks = [(block, part) for block, part in self._blocks if part() is not None]  # or the peak would grow
+        self._release()
         return np.empty(nbytes, np.uint8)
 
 

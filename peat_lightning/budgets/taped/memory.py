@@ -95,6 +95,7 @@ class Memory:
 
     def free(self, storage: int) -> None:
         self._buffers.pop(storage, None)
+        self._allocator.note_other_work()
 
     def share(self, storage: int, place: Place) -> None:
         """The place's storage takes over that one's memory."""

@@ -84,7 +84,7 @@ class _WrongResult:
         halves = ("bf16", "fp16") if self.total > _HALF_BITS else ()
         if any(self.rerun.passes(self.result, half, "flush_denormals") for half in halves):
             return found
-        guess = f", though {found.cause}" if found.cancels else ", so this is probably a wrong formula"
+        guess = f", though {found.cause}" if found.cancels else ""
         return Diagnosis("mismatch", f"that is too much to be called rounding{guess}")
 
     def unless_in_tf32(self, found: Diagnosis) -> Diagnosis:
