@@ -1,6 +1,8 @@
 """Large tensors on the CPU. To touch fresh memory takes longer than most work on it."""
 
+import ctypes
 import math
+import platform
 import weakref
 from collections.abc import Sequence
 
@@ -51,3 +53,9 @@ class Allocator:
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return Allocator().empty(shape, dtype, device)
+
+
+def trim_heap() -> None:
+    """glibc keeps the holes that freed tensors leave, and seldom fits a new one into them. That can be a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

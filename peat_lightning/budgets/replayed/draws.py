@@ -1,5 +1,6 @@
 """The budget of any PyTorch function: its FP64 answer, and how far replays with rounding noise stray from it."""
 
+import math
 from collections.abc import Callable, Collection
 
 import torch
@@ -18,7 +19,7 @@ from peat_lightning.budgets.taped.replay import Exact, undisturbed
 from peat_lightning.budgets.taped.tape import UNWRITTEN, Tape, Unreplayable
 from peat_lightning.budgets.thresholds import FIRST_DRAWS, MOST_DRAWS
 from peat_lightning.budgets.tiles import tile_size
-from peat_lightning.support.allocation import Allocator
+from peat_lightning.support.allocation import Allocator, trim_heap
 from peat_lightning.support.messages import listing
 from peat_lightning.support.tensors import as_real
 
@@ -46,7 +47,9 @@ class Replayed:
         self._is_lazy, self._is_large = (max(self.program.sizes(), default=0) >= size for size in (_LAZY, _LARGE))
         self._dtype = torch.float32 if self._is_large and not is_wide else torch.float64
         results = sum(place.size for place in self.program.results.values())
-        require_room(_LIVE_BYTES * self.program.peak_size() + _RESULT_BYTES * results, self._device)
+        self._peak = self.program.peak_size()
+        self._make_room()
+        require_room(_LIVE_BYTES * self._peak + _RESULT_BYTES * results, self._device)
         self._survey = Survey(self._formats, self.program.calls, is_large=self._dtype == torch.float32)
         self.answers = _answers(self.program, self._survey, self.nominal)
         self._tallies: dict[str, Tally] = {}
@@ -81,6 +84,10 @@ class Replayed:
         """It never shrinks, so what passes does not depend on how many draws an earlier result called for."""
         return self._widest[name].clone() if name in self._widest else self._tallies[name].limit()
 
+    def _make_room(self) -> None:
+        if self._peak > _HELD_ELEMENTS and self._device.type == "cpu":
+            trim_heap()
+
     def _doubled(self, names: Collection[str], least: int = 0) -> dict[str, Tally]:
         """Doubles the draws of those that have had the fewest, and returns them."""
         fewest = min((self._tallies[name].count for name in names), default=0)
@@ -99,10 +106,15 @@ class Replayed:
     def _first_budgets(self, tallies: dict[str, Tally]) -> dict[str, Budget]:
         budgets = {name: tally.budget(self._survey.shrinkage) for name, tally in tallies.items()}
         suspects = [name for name, budget in budgets.items() if tallies[name].may_be_swamped(budget.limit)]
-        if suspects and not self._linear:
-            faint = self._new_tallies(self.answers, torch.float64)
+        if not self._linear.keys() >= {*suspects}:
+            # These draws are dear. So they also serve the results that the missing first draws may make suspects.
+            growth = {name: 1.5 * math.sqrt(FIRST_DRAWS / tally.count) for name, tally in tallies.items()}
+            likely = (
+                name for name, tally in tallies.items() if tally.may_be_swamped(growth[name] * budgets[name].limit)
+            )
+            faint = self._new_tallies([name for name in likely if name not in self._linear], torch.float64)
             self._tally(faint, range(-_FAINT_DRAWS, 0), torch.float64, strength=_FAINT)
-            self._linear = {name: tally.deviation(_FAINT_DRAWS).div_(_FAINT) for name, tally in faint.items()}
+            self._linear |= {name: tally.deviation(_FAINT_DRAWS).div_(_FAINT) for name, tally in faint.items()}
         for name in suspects:
             budgets[name] = budgets[name]._replace(swamped=tallies[name].swamped(budgets[name], self._linear[name]))
         return budgets
@@ -110,6 +122,7 @@ class Replayed:
     def _tally(self, tallies: dict[str, Tally], draws: range, dtype: torch.dtype, strength: float = 1.0) -> None:
         if not tallies:
             return
+        self._make_room()
         program, sizes, allocator = self.program.only(tallies), self.program.sizes() or [1], Allocator()
         cached = max(_CACHED_ELEMENTS, tile_size(self._device) * (self._device.type != "cpu"))
         step = max(min(cached * len(sizes) // (sum(sizes) + 1), _HELD_ELEMENTS // (program.peak_size() + 1)), 1)

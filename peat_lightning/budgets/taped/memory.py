@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from peat_lightning.support.allocation import Allocator
+from peat_lightning.support.allocation import Allocator, empty
 from peat_lightning.support.torch_names import negated_view
 
 Tensors = list[Tensor]
@@ -87,7 +87,7 @@ class Memory:
     """Each storage in the working dtype, with a row for each draw, or one row while all draws agree."""
 
     def __init__(self, allocator: Allocator | None = None) -> None:
-        self._allocator = allocator or Allocator()
+        self._allocator = allocator
         self._buffers: dict[int, tuple[Tensor, torch.dtype]] = {}
 
     def load(self, storage: int, rows: Tensor, dtype: torch.dtype) -> None:
@@ -95,7 +95,8 @@ class Memory:
 
     def free(self, storage: int) -> None:
         self._buffers.pop(storage, None)
-        self._allocator.note_other_work()
+        if self._allocator:
+            self._allocator.note_other_work()
 
     def share(self, storage: int, place: Place) -> None:
         """The place's storage takes over that one's memory."""
@@ -128,7 +129,7 @@ class Memory:
         dtype = place.dtype.to_real()
         length = place.room // dtype.itemsize
         if place.storage not in self._buffers:
-            return self._allocator.empty((1, length), working(dtype), place.device)
+            return (self._allocator.empty if self._allocator else empty)((1, length), working(dtype), place.device)
         rows, held_as = self._buffers[place.storage]
         if held_as != dtype:  # the same bits, read as another type
             rows = rows.to(held_as).view(dtype).to(working(dtype))
