@@ -280,7 +280,7 @@ def test_a_strict_kernel_rounds_once_and_a_pass_says_whether_it_did(truth):
     once, twice = in_fp32(F.rms_norm), parts.hugging_face_rms_norm
     assert [check(kernel, strict=True).status for kernel in (once, twice)] == ["pass", "imprecise"]
     assert [check(kernel).coverage.strict for kernel in (once, twice)] == [True, False]
-    assert "no strict pass" in str(check(twice)).splitlines()[0]
+    assert "would not pass strict=True" in str(check(twice)).splitlines()[0]
 
 
 def eager_attention(query, key, value, mask):

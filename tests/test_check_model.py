@@ -138,7 +138,7 @@ def test_a_flag_that_the_change_sets_holds_only_for_the_changed_model():
     before = read_flags()
     verdict = check_model(Obedient(8, 8), lambda _: torch.set_float32_matmul_precision("high"), args=IMAGES)
     assert (verdict.status, "allow='tf32'" in str(verdict)) == ("imprecise", True), str(verdict)
-    assert "while this is on: torch." in str(verdict)
+    assert "while this flag is on: torch." in str(verdict)
     assert (torch.get_float32_matmul_precision(), read_flags()) == ("highest", before)
 
 
@@ -452,5 +452,5 @@ def test_a_new_models_ones_and_zeros_hide_no_bug(start, offset, autocast):
         verdict = check_model(build(False), lambda copy: wrong, args=args)
         assert check_model(build(False), lambda copy: build(False), args=args).findings[0].kind == "unchanged"
     assert (verdict.status, blamed(verdict)) == ("fail", {"1"}), str(verdict)
-    assert "2 constant parameters were moved" in str(verdict)
+    assert "2 parameters of all ones or zeros were given random values" in str(verdict)
     assert same_bits(wrong.state_dict(), build(True).state_dict())

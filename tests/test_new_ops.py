@@ -192,7 +192,7 @@ def test_a_registered_op_is_struck_recorded_and_judged(either, tmp_path):
             top10(faulty[output] - clean[output]), rel=1e-4
         )
     assert set(playback(tmp_path / "new")["output"]) == {"O", "dx", "dW"}
-    assert "the budget is an estimate" in str(assert_kernel(gated, tmp_path / "new", op="gated"))
+    assert "the budget was estimated" in str(assert_kernel(gated, tmp_path / "new", op="gated"))
 
 
 @pytest.mark.parametrize(

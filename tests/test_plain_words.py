@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 
 import numpy as np
 import pandas as pd
@@ -143,3 +144,11 @@ def test_curves_that_only_move_with_time_are_told_from_one_that_drives_the_other
     assert found["rho_beyond_time"].item() == pytest.approx(stats.pearsonr(*residuals).statistic)
     (screen := FirstScreen("peat")).scores(rows[-1:], found)
     assert found["only_time"].item() == ("from time alone" in screen.card(0)) == (not is_driven)
+
+
+def test_the_last_word_reaches_the_trainers_own_tensorboard(either, tmp_path):
+    threads = set(threading.enumerate())
+    either.fit(PEATCallback(layers="head", every=5), tensorboard=True)
+    assert not [thread for thread in set(threading.enumerate()) - threads if "Writer" in type(thread).__name__]
+    last_step = 7 + (either.kind == "transformers")
+    assert max(scalars(tmp_path)["0_peat/5_problems"]) == last_step

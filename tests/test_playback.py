@@ -124,7 +124,7 @@ def test_compare_gives_the_difference_that_training_saw(lightning, tmp_path, fau
     for row in drift.itertuples():
         assert row.top10 == pytest.approx(top10(faulty[row.output][row.step] - clean[row.output][row.step]), abs=1e-6)
     pd.testing.assert_frame_equal(drift, peat.profile.query("error == 'drift'").reset_index(drop=True))
-    with pytest.warns(PeatWarning, match="not a golden run"):
+    with pytest.warns(PeatWarning, match="not a clean baseline"):
         playback(tmp_path / "faulty")
 
 
@@ -139,7 +139,7 @@ def test_compare_reaches_unstruck_layers_and_says_what_it_left_out(lightning, go
 
 def test_runs_that_do_not_line_up_are_refused(lightning, golden, tmp_path):
     lightning.fit(PlaybackRecorder(tmp_path / "batches"), data=examples(seed=3))
-    with pytest.raises(PeatError, match="other batches at step 0"):
+    with pytest.raises(PeatError, match="different batches at step 0"):
         compare(golden, tmp_path / "batches")
     lightning.fit(PlaybackRecorder(tmp_path / "model"), net=Spy(nn.Linear(6, 5), (6,)), data=examples((6,)))
     with pytest.raises(PeatError, match="share no layer"):

@@ -62,7 +62,7 @@ def test_each_cnn_trains_with_a_fault_and_plays_back(images, tmp_path, name):
     block = cnns.FIRST_BLOCKS[name]
     flags = ["--model", name, "--data", images, "--epochs", 1, "--batch-size", 4, "--observe", block, "--fault", "rz"]
     assert set(run(resnet, tmp_path, *flags)) == {"loss", "accuracy"}
-    with pytest.warns(UserWarning, match="not a golden run"):
+    with pytest.warns(UserWarning, match="not a clean baseline"):
         profile = playback(tmp_path / "recording")
     assert set(profile["step"]) == {0, 1}
     assert ("squeeze_excitation" in set(error_ranges(profile)["op"])) == (name == "efficientnet_b0")

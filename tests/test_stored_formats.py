@@ -32,7 +32,7 @@ def test_every_version_opens_whole(version):
 
 def test_version_1_keeps_its_faults():
     recording = Recording(FIXTURES / "recording-v1")
-    with pytest.warns(PeatWarning, match="not a golden run"):
+    with pytest.warns(PeatWarning, match="not a clean baseline"):
         assert check_kernel(torch.nn.functional.linear, recording, op="linear").status == "pass"
     errors = [[strike.error for strike in sample._stored.strikes()] for sample in recording.samples()]
     assert errors[-2:] == [[], ["bitflip", "custom"]]

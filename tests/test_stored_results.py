@@ -155,7 +155,7 @@ def test_each_op_is_judged_and_swapped_in_the_dtypes_that_it_got():
     net.image[1].register_forward_hook(lambda *args: gave.append(args[-1].dtype))
     record("r", PEATCallback(Swap(spying, op="batch_norm")), net=net, around=torch.autocast("cpu", torch.bfloat16))
     assert (got, gave) == ({(torch.bfloat16, torch.float32)}, [torch.bfloat16])
-    with pytest.warns(PeatWarning, match="not a golden run"):
+    with pytest.warns(PeatWarning, match="not a clean baseline"):
         assert check_kernel(zeros_in_bf16, "r", op="batch_norm", vary=False).status == "fail"
 
 
@@ -272,6 +272,7 @@ def test_scores_reach_wandb_and_mlflow(tmp_path, monkeypatch):
         wandb.teardown()
     history = mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, tag)
     assert [(metric.step, metric.value) for metric in history] == [(1, expected[0]), (2, expected[1])]
+    assert (mlflow.active_run(), len(mlflow.MlflowClient().search_runs(["0"]))) == (None, 1)
 
 
 class DropsWeightGradient(nn.Linear):

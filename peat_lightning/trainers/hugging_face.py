@@ -86,7 +86,7 @@ class HuggingFaceRun(Run):
         self.total_epochs = math.ceil(state.max_steps / self._per_epoch) if self._per_epoch else None
         self._epoch = state.global_step // self._per_epoch - 1 if self._per_epoch else -1
         self._epoch_start = self._micro_batch = 0
-        self._last_step = -1
+        self._last_step, self._has_ended = -1, False
         self._batch_size = trainer._train_batch_size
         #: A loss that was not finite, for each log that should have it: the steps since the last log, and all steps.
         self.hidden_losses: dict[str, float] = {}
@@ -117,7 +117,13 @@ class HuggingFaceRun(Run):
 
     def drive(self, callback: object, session: Session) -> Callable[[], None]:
         """Have the trainer's steps run through `session`. Returns the function that undoes it."""
-        return _TrainingStep.join(self._trainer, (callback, self, session))
+        leave = _TrainingStep.join(self._trainer, (callback, self, session))
+
+        def end() -> None:
+            self._has_ended = True
+            leave()
+
+        return end
 
     def is_driving(self, callback: object) -> bool:
         """False for what an earlier, interrupted `train()` left behind."""
@@ -150,6 +156,8 @@ class HuggingFaceRun(Run):
 
     def log_elsewhere(self, scalars: dict[str, float], axis: int) -> None:
         """Through W&B's, MLflow's and the other integrations' own `on_log`, which no other callback sees."""
+        if self._has_ended:  # they end before us, and MLflow would start a second run for one more point
+            return
         trainer, state = self._trainer, copy.copy(self._trainer.state)
         state.global_step = axis
         for callback in self.callbacks:

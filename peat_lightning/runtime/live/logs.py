@@ -95,5 +95,9 @@ class Logs:
         self._saved[kind] = len(rows)
 
     def close(self) -> None:
-        if self.is_own_run and self._writer is not None:
+        if self._writer is None:
+            return
+        self._writer.flush()
+        # Hugging Face's trainer drops its writer before our last points, which open it again.
+        if self.is_own_run or self._run.tensorboard() is None:
             self._writer.close()
