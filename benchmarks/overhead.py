@@ -1,9 +1,6 @@
 """What the callbacks cost a training step, as a ratio to plain steps that are interleaved in the same run.
 
-RV in every layer has a fixed cost for each layer. A third of it is the slice, which is computed struck and unstruck so
-that a masked fault changes no bit, and the rest is Python and dispatch. A recorded step mostly waits for the page
-cache, as `torch.save` does. An observed step is 70% replay. The peers need
-`pip install pytorchfi mindstudio-probe`.
+`docs/figures.md` says where the time goes. The peers need `pip install pytorchfi mindstudio-probe`.
 """
 
 import argparse
