@@ -1,6 +1,6 @@
 """What the checks and the callbacks cost, with each row beside its target.
 
-It takes a quarter of an hour on a CPU with bf16 instructions, and over an hour on one without.
+It takes some 25 minutes on a CPU with bf16 instructions, and over an hour on one without.
 
 Each row comes from another script here, in a process of its own. Run that script alone to look into one.
 """
