@@ -64,12 +64,12 @@ class _Taps:
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         call, outside = nn.Module.__call__, torch.compiler.disable
-        watched = outside(self._call, recursive=False)
+        watched = outside(type(self)._call, recursive=False)  # torch 2.6 cannot mark a bound method
 
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return call(module, *args, **kwargs)
-            return watched(call, module, args, kwargs)
+            return watched(self, call, module, args, kwargs)
 
         with self._inside as inside:
             inside.enter_context(patch.object(nn.Module, "__call__", __call__))
