@@ -39,6 +39,19 @@ def test_a_kernel_for_a_gpu_passes_unedited(dtype):
     assert {"the autotuner's BLOCK=32", "the autotuner's BLOCK=64"} < {*verdict.coverage.variations}
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton would find a driver")
+def test_an_old_triton_is_told_to_upgrade(monkeypatch):
+    monkeypatch.delattr("triton.runtime.interpreter._LangPatchScope")
+
+    def kernel(x):
+        results = x.new_empty(6, 32)
+        kernels.arithmetic[(1,)](x, x, results, 32)
+        return results[0]
+
+    verdict = check_kernel(kernel, reference=lambda x: x + x, args=[torch.randn(32)], vary=False, backward=False)
+    assert (verdict.status, "install 3.6 or later" in str(verdict)) == ("inconclusive", True), str(verdict)
+
+
 def test_each_configuration_is_a_case():
     verdict = check_tanh("one block size")
     assert (verdict.status, verdict.reason) == ("fail", "wrong under another autotune configuration")

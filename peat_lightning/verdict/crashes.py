@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from peat_lightning.interpreter.launches import OutOfTime, Rejected, Uninterpretable
+from peat_lightning.interpreter.running import can_interpret
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.torch_names import is_library_file
@@ -70,6 +71,8 @@ def breach_for(error: BaseException, phase: str, on: torch.device, label: Label,
         return Breach("mutation", phase, None, f"it tried to change an input in place ({text})")
     if isinstance(error, Uninterpretable):
         return Breach("untried", phase, None, OUT_OF_TIME if isinstance(error, OutOfTime) else str(error))
+    if "0 active drivers" in text and not can_interpret():
+        return Breach("untried", phase, None, "this Triton is too old to run with no GPU; install 3.6 or later")
     cause = error if isinstance(error, Rejected) else _root_cause(error)
     # The caller does not choose dO, so a backward pass cannot refuse what its forward pass took.
     # But Triton's compiler refuses a size, whatever dO is, and does so at the first step.
