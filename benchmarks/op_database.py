@@ -18,8 +18,8 @@ import standin
 from judging import tensors
 from peat_lightning import check_kernel
 from peat_lightning.budgets.taped.tape import Unreplayable
+from peat_lightning.step.state import random_state
 from peat_lightning.support.messages import one_line
-from peat_lightning.support.randomness import random_state
 
 #: How far the wrong element is off: this share of its own size, or of the result's RMS if that is more.
 WRONG_BY = {torch.float32: 1e-3, torch.bfloat16: 0.25}

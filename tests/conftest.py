@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import standin
 from harness import TRAINERS, EveryOp, Harness, examples, seeded
-from peat_lightning import PlaybackRecorder, playback
+from peat_lightning import Guard, PlaybackRecorder, playback
 from peat_lightning.ops.registry import OPS
 from peat_lightning.support.flags import read_flags
 
@@ -77,6 +77,16 @@ def trainer(request, tmp_path):
 def either(request, tmp_path):
     """One trainer for each adapter."""
     return Harness(request.param, tmp_path)
+
+
+@pytest.fixture(params=["lightning", "transformers", "loop"])
+def any_trainer(request, tmp_path):
+    return Harness(request.param, tmp_path)
+
+
+@pytest.fixture
+def guard(tmp_path):
+    return Guard(tmp_path / "guard")
 
 
 @pytest.fixture

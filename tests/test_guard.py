@@ -21,21 +21,12 @@ from torch.utils.checkpoint import checkpoint
 from command import peat
 from harness import BATCH, Harness, Net, cpu_scaler, examples, footprint, same_bits, scalars, seeded
 from peat_lightning import Fault, Guard, PEATCallback, PeatError, Swap, Window, attach
-from peat_lightning.runtime.guard.passes import checksum
+from peat_lightning.runtime.guard.session import Counts
 from peat_lightning.support.messages import PeatWarning
+from peat_lightning.support.tensors import checksum
 
 pytestmark = pytest.mark.filterwarnings("ignore:the loss is nan")
 STEPS, BAD = 12, 9
-
-
-@pytest.fixture(params=["lightning", "transformers", "loop"])
-def trainer(request, tmp_path):
-    return Harness(request.param, tmp_path)
-
-
-@pytest.fixture
-def guard(tmp_path):
-    return Guard(tmp_path / "guard")
 
 
 def fit(trainer, *callbacks, data=None, **options):
@@ -63,19 +54,19 @@ def flip(layer, phase="fwd", bit=30, step=BAD):
     )
 
 
-def test_a_clean_run_is_bit_identical_and_logs_nothing_twice(trainer, tmp_path):
-    guard, plain = Guard(tmp_path / "guard", audit_every=2), fit(trainer, tensorboard=True)
-    guarded = fit(trainer, guard, tensorboard=True)
+def test_a_clean_run_is_bit_identical_and_logs_nothing_twice(any_trainer, tmp_path):
+    guard, plain = Guard(tmp_path / "guard", audit_every=2), fit(any_trainer, tensorboard=True)
+    guarded = fit(any_trainer, guard, tensorboard=True)
     assert same_bits(guarded.state, plain.state)
-    assert (rows(guard), guard.counts.steps, guard.counts.replayed >= STEPS // 2) == ([], STEPS, True)
+    assert (rows(guard), guard.counts) == ([], Counts(steps=STEPS, trips=0, replayed=0, audited=STEPS // 2))
     assert footprint(guarded.net).keys() == footprint(plain.net).keys()
     losses = [{tag: own for tag, own in scalars(run.folder).items() if "loss" in tag} for run in (plain, guarded)]
     assert losses[0] == losses[1] != {}
 
 
 @pytest.mark.parametrize(("layer", "phase"), [("block.0", "fwd"), ("block.0", "input_grad"), ("head", "weight_grad")])
-def test_a_transient_fault_is_repaired_bit_for_bit(trainer, guard, layer, phase):
-    assert same_bits(fit(trainer, guard, flip(layer, phase, bit=None)).state, fit(trainer).state)
+def test_a_transient_fault_is_repaired_bit_for_bit(any_trainer, guard, layer, phase):
+    assert same_bits(fit(any_trainer, guard, flip(layer, phase, bit=None)).state, fit(any_trainer).state)
     assert rows(guard) == [(BAD, "transient", f"net.{layer}", "repaired")]
 
 
@@ -86,20 +77,19 @@ def test_with_accumulation_clipping_and_mixed_precision(kind, precision, tmp_pat
     options = {"accumulate": 2, "precision": precision} | (
         {"extra": {"gradient_clip_val": 0.5}} if kind == "lightning" else {}
     )
-    assert same_bits(
-        fit(trainer, flip("conv", bit=None, step=4), guard, **options).state, fit(trainer, **options).state
+    struck = fit(trainer, flip("conv", bit=None, step=4), guard, **options).state
+    if precision == "16-mixed":  # the scaler has skipped the step by itself, and only the statistics were left spoilt
+        assert rows(guard)[0] == (4, "transient", "net.conv", "skipped")
+        assert all(tensor.isfinite().all() for tensor in struck.values())
+    else:
+        assert rows(guard) == [(4, "transient", "net.conv", "repaired")]
+        assert same_bits(struck, fit(trainer, **options).state)
+
+
+def test_a_nan_in_the_batch_is_skipped_with_its_row(any_trainer, guard, caplog):
+    fitted = fit(
+        any_trainer, guard, data=with_one(lambda sample: sample["x"][1, 1].fill_(float("nan"))), tensorboard=True
     )
-    assert rows(guard) == [(4, "transient", "net.conv", "repaired")]
-
-
-def test_an_audit_finds_a_fault_that_trips_nothing(trainer, tmp_path):
-    guard = Guard(tmp_path / "guard", audit_every=BAD + 1)
-    assert same_bits(fit(trainer, flip("conv", bit=12), guard).state, fit(trainer).state)
-    assert (rows(guard), guard.counts.trips) == ([(BAD, "transient", "net.conv", "repaired")], 0)
-
-
-def test_a_nan_in_the_batch_is_skipped_with_its_row(trainer, guard, caplog):
-    fitted = fit(trainer, guard, data=with_one(lambda sample: sample["x"][1, 1].fill_(float("nan"))), tensorboard=True)
     assert rows(guard) == [(BAD, "input", "net.conv", "skipped")]
     assert (f"step {BAD} skipped: " in caplog.text, "x holds NaN, in row 2" in caplog.text) == (True, True)
     assert all(tensor.isfinite().all() for tensor in fitted.state.values())
@@ -155,9 +145,9 @@ TRAPS = {
 
 
 @pytest.mark.parametrize("name", TRAPS)
-def test_the_op_that_makes_the_first_nan_is_named(trainer, guard, name):
+def test_the_op_that_makes_the_first_nan_is_named(any_trainer, guard, name):
     wrong, cause, words = TRAPS[name]
-    fit(trainer, guard, net=seeded(lambda: Trap(wrong)), data=with_one(lambda sample: sample["x"].fill_(77)))
+    fit(any_trainer, guard, net=seeded(lambda: Trap(wrong)), data=with_one(lambda sample: sample["x"].fill_(77)))
     message = guard.incidents["message"][0]
     assert (rows(guard), words in message) == ([(BAD, cause, "net.inner", "skipped")], True), message
     assert cause == "overflow" or "test_guard.py:" in message
@@ -175,17 +165,8 @@ def test_peat_check_reads_the_guilty_call(lightning, guard, own_folder):
     assert peat("check", call, f"{__name__}:softplus", *reference).code == 0
 
 
-def test_a_batch_whose_labels_are_all_ignored(trainer, guard):
-    data = examples(size=BATCH * STEPS)
-    for sample in data[BAD * BATCH :][:BATCH]:
-        sample["labels"] = torch.tensor(-100)
-    fit(trainer, guard, data=data)
-    assert [row[::3] for row in rows(guard)] == [(BAD, "skipped")]
-    assert (guard.incidents["cause"][0], "every label is ignored" in guard.incidents["message"][0]) == ("math", True)
-
-
-@pytest.mark.parametrize(("wrong", "layer"), [("label", "net.3"), ("scale", "net.1")])
-def test_a_spike_that_repeats_is_let_through_untouched(trainer, guard, wrong, layer):
+@pytest.mark.parametrize(("wrong", "layer"), [("label", None), ("scale", "net.1")])
+def test_a_spike_that_repeats_is_let_through_untouched(any_trainer, guard, wrong, layer):
     data = examples(size=BATCH * 150)
     for sample in data:
         sample["x"] = 0.1 * sample["x"] + F.one_hot(sample["labels"], 4)
@@ -194,19 +175,21 @@ def test_a_spike_that_repeats_is_let_through_untouched(trainer, guard, wrong, la
 
     def trained(*callbacks):
         net = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 3)))
-        return fit(trainer, *callbacks, net=net, data=data, lr=0.2).state
+        return fit(any_trainer, *callbacks, net=net, data=data, lr=0.2).state
 
     assert same_bits(trained(guard), trained())
     assert rows(guard)[0] == (140, "data", layer, "kept")
+    assert (guard.counts.replayed, len(rows(guard)) <= 4, "label" in guard.incidents["message"][0]) == (0, True, False)
+    assert any_trainer.kind != "loop" or guard.incidents["samples"][0] == [560, 561, 562, 563]
 
 
-def test_ten_skips_in_a_row_stop_the_run_with_the_cause(trainer, guard):
+def test_ten_skips_in_a_row_stop_the_run_with_the_cause(any_trainer, guard):
     data, net = examples(size=BATCH * STEPS), seeded(Net)
     for sample in data:
         sample["x"][0, 0, 0] = float("inf")
     before = copy.deepcopy(net.state_dict())
     with pytest.raises(PeatError, match=r"10 steps in a row.*input: .*holds an infinity"):
-        fit(trainer, guard, net=net, data=data)
+        fit(any_trainer, guard, net=net, data=data)
     assert same_bits(net.state_dict(), before)
 
 
@@ -280,7 +263,7 @@ def test_a_tensor_outside_the_model_and_a_second_optimizer(tmp_path):
     assert same_bits(train(Guard(tmp_path, audit_every=2), spoilt=True), train())
 
 
-def test_a_step_waits_for_the_device_once(guard):
+def test_a_step_waits_for_the_device_at_the_clip_and_at_the_update(guard):
     class Waits(torch.overrides.TorchFunctionMode):
         count = 0
 
@@ -288,12 +271,15 @@ def test_a_step_waits_for_the_device_once(guard):
             self.count += function.__name__ in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__")
             return function(*args, **kwargs or {})
 
-    counts = []
-    for callbacks in ([], [guard]):
-        with Waits() as waits:
+    def in_the_last_step(callbacks):
+        """The first steps are compared by value too."""
+        with Waits() as shorter:
+            loop(callbacks, steps=STEPS - 1)
+        with Waits() as longer:
             loop(callbacks)
-        counts.append(waits.count)
-    assert counts[1] - counts[0] == STEPS + 1  # the first step does not know yet which micro-batch is its last
+        return longer.count - shorter.count
+
+    assert in_the_last_step([guard]) - in_the_last_step([]) == 2
 
 
 def test_a_swapped_kernel_stays_for_the_replay(lightning, tmp_path):
@@ -309,7 +295,7 @@ def test_a_model_that_never_repeats_itself_is_not_accused(lightning, tmp_path):
     guard, noise = Guard(tmp_path / "guard", audit_every=1), torch.Generator().manual_seed(0)
     net = Trap(lambda x, _: x + 0.1 * torch.randn(x.shape, generator=noise, device="cpu").to(x.device))
     fit(lightning, guard, net=net)
-    assert (rows(guard), guard.counts.replayed) == ([], STEPS)
+    assert (rows(guard), guard.counts.audited) == ([], STEPS)
 
 
 def test_the_folder_has_a_limit(tmp_path):
@@ -319,7 +305,7 @@ def test_the_folder_has_a_limit(tmp_path):
 
 
 def test_an_error_of_ours_gives_one_warning(guard, monkeypatch):
-    monkeypatch.setattr("peat_lightning.runtime.guard.replay.norms", None)
+    monkeypatch.setattr("peat_lightning.runtime.guard.attempt.norms", None)
     with pytest.warns(PeatWarning, match="Training goes on") as said:
         assert same_bits(loop(guard), loop([]))
     assert len(said) == 1

@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from peat_lightning.campaigns.store import Job, Record
 from peat_lightning.campaigns.watcher import Watcher
 from peat_lightning.faults.fault import Fault
+from peat_lightning.step.patching import restored
 from peat_lightning.support.messages import PeatError, PeatWarning, RunStopped, log, one_line
 from peat_lightning.trainers.guard import Guard
 from peat_lightning.trainers.peat_callback import PEATCallback
@@ -78,7 +78,7 @@ def _alone() -> Iterator[None]:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         yield
         return
-    with patch.dict(os.environ):
+    with restored(os.environ):
         if (count := torch.cuda.device_count()) > 1 and not torch.cuda.is_initialized():
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
             os.environ["CUDA_VISIBLE_DEVICES"] = visible[int(os.environ["LOCAL_RANK"]) % count]

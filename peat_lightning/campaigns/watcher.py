@@ -15,10 +15,10 @@ from peat_lightning.recording.tensors import checksum, host_values
 from peat_lightning.runtime.inject.active_faults import ActiveFault
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers
-from peat_lightning.runtime.intercept.losses import listen_to_losses
 from peat_lightning.runtime.live.warning_signs import largest_magnitude, warning_signs
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.step.events import Listener, listening
 from peat_lightning.support.messages import PeatError
 from peat_lightning.trainers.callback import TrainerCallback
 
@@ -39,7 +39,7 @@ class Watcher(TrainerCallback):
         return _Watch(run, origin, self._record)
 
 
-class _Watch(Session):
+class _Watch(Session, Listener):
     def __init__(self, run: Run, origin: Origin, record: Record) -> None:
         super().__init__(run, origin)
         self.observed, self._record = [], record
@@ -50,15 +50,15 @@ class _Watch(Session):
         return True
 
     def plans(self, position: Position, batch: Any) -> list[Plan]:
-        self._listening.callback(listen_to_losses(self._note_loss))
+        self._listening.enter_context(listening(self))
         return []
 
     def release(self) -> None:
         self._listening.close()
         super().release()
 
-    def _note_loss(self, loss: Tensor) -> None:
-        self._losses.append(loss.float().cpu() / self.run.loss_scale())
+    def before_backward(self, losses: list[Tensor]) -> None:
+        self._losses += [loss.float().cpu() / self.run.loss_scale() for loss in losses]
 
     def end_step(self) -> None:
         super().end_step()

@@ -10,9 +10,9 @@ import xxhash
 from torch import Tensor
 
 from peat_lightning.faults.corruption import CORRUPTIONS, put, take, unravel
+from peat_lightning.step.state import own_randomness
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.precisions import PRECISIONS
-from peat_lightning.support.randomness import own_randomness
 
 PHASES = ("fwd", "input_grad", "weight_grad")
 ERRORS = (*PRECISIONS, *CORRUPTIONS)

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from peat_lightning.ops.trees import Slot, map_leaves
+from peat_lightning.step.patching import without_overrides
 from peat_lightning.support.messages import PeatError
-from peat_lightning.support.override import without_overrides
 
 #: What every module has, apart from its mode.
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl", "forward"}

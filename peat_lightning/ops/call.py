@@ -13,7 +13,7 @@ from torch import Tensor
 from peat_lightning.interpreter.launches import Launch, Launches
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.trees import Slot, map_leaves
-from peat_lightning.support.randomness import RandomState
+from peat_lightning.step.state import RandomState
 
 if TYPE_CHECKING:
     from peat_lightning.ops.op import Op

@@ -14,7 +14,8 @@ from torch import Tensor
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass, run
-from peat_lightning.support.randomness import own_generator, own_randomness
+from peat_lightning.step.state import own_randomness
+from peat_lightning.support.randomness import own_generator
 from peat_lightning.support.tensors import like, same_bits, with_strides
 from peat_lightning.support.torch_names import DispatchMode, as_written, name_of, tree_leaves, tree_map, version_of
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from peat_lightning.ops.call import Call, Operand, Results
 from peat_lightning.ops.trees import named_tensors
-from peat_lightning.support.randomness import own_randomness
+from peat_lightning.step.state import own_randomness
 
 
 def current_autocast(device: torch.device) -> torch.dtype | None:

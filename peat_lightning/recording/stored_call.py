@@ -14,8 +14,8 @@ from peat_lightning.ops.op import BuiltinOp, Op
 from peat_lightning.ops.registry import OPS, ModuleWithReference
 from peat_lightning.recording.format import SampleEntry, StepEntry, StrikeEntry, TensorEntry
 from peat_lightning.recording.tensors import DamagedTensor, TensorSource
+from peat_lightning.step.state import seeded_state
 from peat_lightning.support.messages import PeatError
-from peat_lightning.support.randomness import seeded_state
 
 
 @dataclass(frozen=True, eq=False, repr=False)

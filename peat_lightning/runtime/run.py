@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import nn
 
+from peat_lightning.step.distributed import communication_device, on_every_rank
+from peat_lightning.step.patching import replaced
 from peat_lightning.support.messages import PeatError
-from peat_lightning.support.work import gathered
 
 Result = TypeVar("Result")
 
@@ -52,8 +52,8 @@ class Run(ABC):
     #: Which steps are observed by default, if not those that suit a long run.
     default_every: int | None = None
     root_dir, is_muted = ".", False
-    #: What a guard says if it is handed no micro-batch.
-    why_no_replay = "hand each micro-batch to run.call(function, *args)"
+    #: Whether the user's own code makes the steps. Then one begins as the last ends, and its gradients may be stale.
+    is_plain_loop = False
 
     @abstractmethod
     def scaler(self) -> Any:
@@ -80,7 +80,7 @@ class Run(ABC):
 
     def muted(self) -> AbstractContextManager[object]:
         """While a step is run again, nothing is logged."""
-        return patch.object(self, "is_muted", True)
+        return replaced(self, "is_muted", True)
 
     def own_log_dir(self) -> Path:
         """A new folder for a TensorBoard run, for when the trainer has none."""
@@ -91,7 +91,11 @@ class Run(ABC):
         """On a resume into another log folder, the profile of that name from before the interruption."""
         return None
 
-    def retries(self, earlier: "Run") -> bool:
+    def attempt(self) -> object:
+        """What `retries` needs to know of this run, should it raise. It must not keep the trainer alive."""
+        return None
+
+    def retries(self, earlier: Any) -> bool:
         return False
 
     def log_elsewhere(self, scalars: dict[str, float], axis: int) -> None:  # noqa: B027
@@ -115,7 +119,9 @@ class Run(ABC):
             raise PeatError(f"ranks={list(ranks)} names a process that this run lacks; it has {self.world_size}")
 
     def together(self, action: Callable[[], Result]) -> list[Result]:
-        return [action()] if self.world_size == 1 or not dist.is_initialized() else gathered(action)
+        if self.world_size == 1 or not dist.is_initialized():
+            return [action()]
+        return on_every_rank(action, communication_device(self.model))
 
 
 def refuse_flat_parameters(model: nn.Module, *others: object) -> None:

@@ -65,8 +65,8 @@ class Session(ABC):
         """Whether `begin` may attach anything in the step to come. Nothing is changed."""
         return self.position is None
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, is_last: bool | None) -> Any:
-        """Runs a micro-batch, forward and backward. `is_last` is None where the trainer cannot tell."""
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs a micro-batch, forward and backward."""
         return function(*args, **kwargs)
 
     def lasting_plans(self, position: Position) -> list[Plan]:
@@ -119,10 +119,12 @@ class Session(ABC):
         self.close(finished=finished)
 
     @contextmanager
-    def guard(self, consequence: str) -> Iterator[None]:
+    def guard(self, consequence: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         """A failure of ours, or of the disk, must not cost the run. It is reported once."""
         try:
             yield
+        except unless:
+            raise
         except Exception as error:
             if consequence not in self._failures:
                 self._failures.add(consequence)
@@ -133,7 +135,7 @@ def takes_calls(session: Session) -> bool:
     return type(session).call is not Session.call
 
 
-def call_through(sessions: Sequence[Session], function: Any, args: Any, kwargs: Any, *, is_last: bool | None) -> Any:
+def call_through(sessions: Sequence[Session], function: Any, args: Any, kwargs: Any) -> Any:
     """Only a guard has a use for the call, and a run has only one."""
     taker = next(filter(takes_calls, sessions), None)
-    return taker.call(function, args, kwargs, is_last=is_last) if taker else function(*args, **kwargs)
+    return taker.call(function, args, kwargs) if taker else function(*args, **kwargs)

@@ -1,9 +1,32 @@
 """Tensors as they lie in memory: copies that keep their strides, equality bit for bit, and FP64 on any device."""
 
+from typing import TypeGuard
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from peat_lightning.support.randomness import own_generator
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_plain(value: object) -> TypeGuard[Tensor]:
+    """Dense, with values of its own, and of no subclass, such as a sharded or a lazy one."""
+    if type(value) is not Tensor and type(value) is not nn.Parameter:
+        return False
+    return value.layout is torch.strided and not (value.is_nested or value.is_meta or value.is_quantized)
+
+
+def spread_sample(tensor: Tensor, count: int) -> Tensor:
+    """At most about so many of its elements, from all over it. The same ones however it lies in memory."""
+    flat = tensor.detach().reshape(-1)
+    return flat[:: flat.numel() // count | 1]
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Of its bits, so any one flip shows, and the order of the sum does not."""
+    tensor = as_real(tensor.detach()).resolve_neg()
+    return tensor.view(kind := _WORDS[tensor.itemsize]).sum(dtype=kind)
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

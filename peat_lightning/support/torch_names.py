@@ -5,11 +5,10 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -26,6 +25,10 @@ __all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflat
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 #: The method through which a module's call goes, which looks `forward` up.
 MODULE_CALL = "_call_impl"
+#: If it is not None, a module's call goes there instead. That lies outside its hooks.
+COMPILED_CALL = "_compiled_call_impl"
+CHECKPOINT_GENERATOR = checkpoint, "_checkpoint_without_reentrant_generator"
+GLOBAL_FORWARD_HOOKS = torch.nn.modules.module._global_forward_hooks
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
@@ -82,35 +85,8 @@ def compiler_of(module: torch.nn.Module) -> tuple[torch.nn.Module, Callable[[Any
     return (module, context) if callable(context) else None
 
 
-@contextmanager
-def called_as(module: torch.nn.Module, call: Callable[..., Any] | None) -> Iterator[None]:
-    """Calls of the module go to `call`, or with None to its uncompiled self. That lies outside its hooks."""
-    before, module._compiled_call_impl = module._compiled_call_impl, call
-    try:
-        yield
-    finally:
-        module._compiled_call_impl = before
-
-
 def call_of(module: torch.nn.Module) -> Callable[..., Any]:
     return module._compiled_call_impl or module._call_impl
-
-
-def around_call(module: torch.nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """`wrapper` gets the module's own call, and then the arguments."""
-    return called_as(module, partial(wrapper, call_of(module)))
-
-
-@contextmanager
-def without_checkpointing() -> Iterator[None]:
-    """A checkpointed function runs once, as any other does."""
-
-    def plainly(function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
-        return function(*args)
-
-    once = patch.object(checkpoint, "_checkpoint_without_reentrant_generator", lambda *_, **__: (_ for _ in [None]))
-    with patch.object(checkpoint.CheckpointFunction, "apply", plainly), once:
-        yield
 
 
 def backward_pass_number() -> int:
@@ -266,6 +242,27 @@ def is_library_file(path: str) -> bool:
 
 #: The function through which every clip by norm goes, under whichever name its caller imported it.
 CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+TOTAL_NORM = torch.nn.utils.clip_grad, "_get_total_norm"
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__
+
+
+def stepping_optimizers() -> list[Any]:
+    """Those whose step this thread is inside. One is there twice if its class ends in a base class's step."""
+    frames = (frame for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is _OPTIMIZER_STEP)
+    return [frame.f_locals["self"] for frame in frames]
+
+
+def unscale_again(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+    """The public call refuses a second time in one step."""
+    inverse = scaler._scale.double().reciprocal().float()
+    scaler._unscale_grads_(optimizer, inverse, torch.zeros((), dtype=torch.float32, device=inverse.device), False)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """It is still traced as a part of a compiled function that calls it."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
@@ -288,22 +285,15 @@ def running_node_name() -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
-def buffer_tables(model: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each buffer's name, with the dict that holds it and its key there."""
-    for path, module in model.named_modules():
-        for key in module._buffers:
-            yield plain_name(f"{path}.{key}").lstrip("."), module._buffers, key
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The dicts that hold its parameters, its buffers and its children."""
+    return module._parameters, module._buffers, module._modules
 
 
 def norms_of(tensors: list[Tensor]) -> Any:
     """In few launches. FP16 could not hold the norm of a scaled gradient."""
     is_narrow = any(tensor.dtype == torch.float16 for tensor in tensors) and all(t.itemsize <= 4 for t in tensors)
     return torch._foreach_norm(tensors, 2, torch.float32) if is_narrow else torch._foreach_norm(tensors)
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
 
 
 def is_ddp(module: torch.nn.Module) -> bool:
@@ -327,3 +317,51 @@ def reshard(root: torch.nn.Module) -> None:
     for module in root.modules():
         if hasattr(module, "set_requires_gradient_sync"):
             module.reshard()  # type: ignore[operator]
+
+
+def is_joining(ddp: Any) -> bool:
+    """Under `join()`, a rank that has run out of data answers only DDP's own collectives."""
+    return bool(ddp._join_config.enable)
+
+
+def has_stateful_hook(ddp: Any) -> bool:
+    """As PowerSGD is, which carries each step's error over to the next."""
+    return any(not isinstance(state, torch.distributed.ProcessGroup | None) for _, state in ddp._comm_hooks)
+
+
+#: The last dispatch key before a device's own. Only factory functions have a kernel there.
+LAST_KEY = "BackendSelect"
+_DEVICE_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+def run_device_kernel(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return op.redispatch(keys & _DEVICE_KEYS, *args, **kwargs)
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+LoaderIterator, NEXT_INDEX = torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"
+
+
+def task_being_sent(iterator: Any) -> int:
+    """A loader with workers numbers the batches that it asks them for. One without has only one at a time."""
+    return getattr(iterator, "_send_idx", 0)
+
+
+def task_received(iterator: Any) -> int:
+    return getattr(iterator, "_rcvd_idx", 1) - 1
+
+
+def delivers_in_order(iterator: Any) -> bool:
+    return getattr(iterator, "_in_order", True)
+
+
+def generator_address(generator: torch.Generator) -> int:
+    """The dispatcher hands the same generator over in a new Python object each time."""
+    return generator._cdata  # type: ignore[attr-defined]

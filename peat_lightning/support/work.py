@@ -57,14 +57,14 @@ class Work(NamedTuple):
         return [shares[index % len(shares)][index // len(shares)] for index in range(len(items))]
 
 
-def gathered(action: Callable[[], Result]) -> list[Result]:
+def gathered(action: Callable[[], Result], group: Any = None) -> list[Result]:
     """Runs `action` on every process and waits for all. If one raises, all do, so that none is left waiting."""
-    outcomes: list[Any] = [None] * dist.get_world_size()
+    outcomes: list[Any] = [None] * dist.get_world_size(group)
     try:
         outcome = action(), ""
     except Exception as error:
         outcome = None, one_line(error)  # type: ignore[assignment]
-    dist.all_gather_object(outcomes, outcome)
+    dist.all_gather_object(outcomes, outcome, group)
     if failures := [failure for _, failure in outcomes if failure]:
         raise PeatError(failures[0])
     return [result for result, _ in outcomes]

@@ -1,27 +1,30 @@
 """The adapter for `transformers.Trainer`.
 
 That trainer has no event for an exception, and shows callbacks neither the batch nor the loss. So the callbacks stand
-in for the trainer instance's `training_step`, and are attached to the model only inside it.
+in for the trainer instance's `training_step`, and are attached to the model only inside it. They stand in for the other
+parts of its loop too, only to learn of an exception.
 """
 
 import copy
 import inspect
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import datetime
 from operator import length_hint
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any
-from unittest.mock import patch
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
 from peat_lightning.runtime.session import Session, call_through
+from peat_lightning.step.patching import Around, Override, replaced
 from peat_lightning.support.messages import PeatError, warn
-from peat_lightning.support.override import Override
-from peat_lightning.trainers.sessions import SessionOwner, start
+from peat_lightning.trainers.sessions import SessionOwner, start, stop
+
+#: Whatever can raise in the training loop does so inside one of these. The first is new in transformers 5.
+_LOOP_METHODS = ("_run_epoch", "get_batch_samples", "_evaluate", "_maybe_log_save_evaluate", "_finalize_training")
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
@@ -38,7 +41,7 @@ class HuggingFaceEvents(SessionOwner):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         run = HuggingFaceRun(calling_trainer(state), kwargs.get("train_dataloader"))
         session = start(self, run)
-        self._on_stop = run.drive(self, session)
+        self._patches.enter_context(run.driving(self, session))
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         if self._session and isinstance(self._session.run, HuggingFaceRun):
@@ -91,10 +94,13 @@ class HuggingFaceRun(Run):
         #: A loss that was not finite, for each log that should have it: the steps since the last log, and all steps.
         self.hidden_losses: dict[str, float] = {}
 
-    def retries(self, earlier: Run) -> bool:
+    def attempt(self) -> tuple[int, int]:
+        return id(self._trainer), self._batch_size
+
+    def retries(self, earlier: tuple[int, int]) -> bool:
         """Out of memory, `auto_find_batch_size` begins again with a smaller batch."""
-        is_same = isinstance(earlier, HuggingFaceRun) and earlier._trainer is self._trainer
-        return is_same and self._trainer.args.auto_find_batch_size and self._batch_size < vars(earlier)["_batch_size"]
+        is_same = earlier[0] == id(self._trainer)
+        return is_same and self._trainer.args.auto_find_batch_size and self._batch_size < earlier[1]
 
     def true_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
         return logs | {name: self.hidden_losses.pop(name) for name in logs.keys() & self.hidden_losses.keys()}
@@ -115,15 +121,35 @@ class HuggingFaceRun(Run):
         # The trainer counts a step before it logs its loss.
         return Position(step, self._epoch, step - self._epoch_start, self._micro_batch, axis=step + 1)
 
-    def drive(self, callback: object, session: Session) -> Callable[[], None]:
-        """Have the trainer's steps run through `session`. Returns the function that undoes it."""
-        leave = _TrainingStep.join(self._trainer, (callback, self, session))
+    @contextmanager
+    def driving(self, callback: SessionOwner, session: Session) -> Iterator[None]:
+        """Has the trainer's steps run through `session`, and stops the callback if the trainer's loop raises."""
+        trainer, depth = self._trainer, 0
 
-        def end() -> None:
-            self._has_ended = True
-            leave()
+        def stopping_on_error(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
+            depth += 1
+            try:
+                return method(*args, **kwargs)
+            except BaseException:
+                if depth == 1 and callback._session is session:  # further in, the user's code may still catch it
+                    stop(callback, finished=False)
+                raise
+            finally:
+                depth -= 1
 
-        return end
+        # This event is under way, so for the callbacks that follow ours it is too late to stand in for the handler.
+        later = self.callbacks[[other is callback for other in self.callbacks].index(True) + 1 :]
+        methods = [(other, "on_train_begin") for other in later if hasattr(other, "__dict__")]
+        methods += [(trainer.callback_handler, "call_event"), *((trainer, name) for name in _LOOP_METHODS)]
+        methods += [(trainer.optimizer, "step"), (trainer.accelerator, "clip_grad_norm_")]
+        with ExitStack() as patches:
+            patches.callback(_TrainingStep.join(trainer, (callback, self, session)))
+            for owner, name in methods:
+                if hasattr(owner, name):
+                    patches.callback(Around.join(owner, stopping_on_error, name))
+            patches.callback(setattr, self, "_has_ended", True)
+            yield
 
     def is_driving(self, callback: object) -> bool:
         """False for what an earlier, interrupted `train()` left behind."""
@@ -142,7 +168,7 @@ class HuggingFaceRun(Run):
         return [self._trainer]
 
     def muted(self) -> AbstractContextManager[object]:
-        return patch.object(self._trainer, "log", _ignore)
+        return replaced(self._trainer, "log", _ignore)
 
     def tensorboard(self) -> Any:
         return next((writer for callback in self.callbacks if (writer := getattr(callback, "tb_writer", None))), None)
@@ -166,7 +192,7 @@ class HuggingFaceRun(Run):
                 callback.on_log(trainer.args, state, trainer.control, model=self.model, logs=dict(scalars))
 
 
-class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):
+class _TrainingStep(Override[tuple[SessionOwner, HuggingFaceRun, Session]]):
     attribute = "training_step"
 
     def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -177,8 +203,8 @@ class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):
             model.train()  # as the step will: a pretrained model comes in eval mode
             for _, run, session in self.members:
                 session.begin(run.next_position(), dict(inputs) if hasattr(inputs, "keys") else inputs)
-            sessions, is_last = [session for _, _, session in self.members], self.owner.accelerator.sync_gradients
-            loss = call_through(sessions, self.__wrapped__, (model, inputs, *args), kwargs, is_last=is_last)
+            sessions = [session for _, _, session in self.members]
+            loss = call_through(sessions, self.__wrapped__, (model, inputs, *args), kwargs)
         except BaseException:
             for member in self.members:
                 self._drop(member)
@@ -201,9 +227,10 @@ class _TrainingStep(Override[tuple[object, HuggingFaceRun, Session]]):
                 "unless logging_nan_inf_filter=False; PEAT's logs have the true value"
             )
 
-    def _drop(self, member: tuple[object, HuggingFaceRun, Session]) -> None:
+    def _drop(self, member: tuple[SessionOwner, HuggingFaceRun, Session]) -> None:
         self.leave(member)
-        member[2].abort()
+        if member[0]._session is member[2]:
+            stop(member[0], finished=False)
 
 
 def _tensorboard_names(logs: dict[str, Any]) -> dict[str, float]:

@@ -2,20 +2,20 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from lightning.pytorch import Callback
 from torch import Tensor
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
-from peat_lightning.runtime.session import Session, call_through, takes_calls
+from peat_lightning.runtime.session import Session, takes_calls
+from peat_lightning.step.patching import Around, replaced
 from peat_lightning.support.messages import PeatError
-from peat_lightning.support.override import Override
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 _CHECKPOINT_KEY = "peat_log_dirs"
@@ -26,17 +26,18 @@ class LightningEvents(SessionOwner, Callback):
     _saved_log_dirs: Sequence[str] = ()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        session = start(self, LightningRun(trainer, pl_module, self._saved_log_dirs))
-        if takes_calls(session):
-            self._on_stop = _MakeClosure.join(trainer.fit_loop.epoch_loop.automatic_optimization, session)
+        start(self, LightningRun(trainer, pl_module, self._saved_log_dirs))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if (session := self._session) and isinstance(session.run, LightningRun):
+            self._release()
             session.begin(session.run.position(batch_idx), batch)
+            if takes_calls(session):
+                self._patches.callback(_take_calls(trainer.fit_loop.epoch_loop, pl_module, session))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if (session := self._session) and isinstance(session.run, LightningRun) and session.position:
-            session.release()
+            self._release()
             if session.run.has_stepped(session.position):
                 session.end_step()
             if trainer.fit_loop._should_accumulate():
@@ -85,7 +86,8 @@ class LightningEvents(SessionOwner, Callback):
         self.on_after_setup()
 
     def _release(self) -> None:
-        if self._session:
+        if self._session and isinstance(self._session.run, LightningRun):
+            self._patches.close()
             self._session.release()
 
     def _show_accuracy(self, trainer: Any) -> None:
@@ -100,28 +102,32 @@ class LightningEvents(SessionOwner, Callback):
             session.mirror(session.run.new_metrics(), session.position.axis if session.position else 0)
 
 
-class _MakeClosure(Override[Session]):
+def _take_calls(loop: Any, module: Any, session: Session) -> Callable[[], None]:
+    """Hands this batch's work to the session. Returns the function that undoes it."""
+    if module.automatic_optimization:
+        return Around.join(loop.automatic_optimization, partial(_make_closure, session), "_make_closure")
+    return Around.join(loop.manual_optimization, partial(_run_manually, session), "run")
+
+
+def _make_closure(session: Session, make: Callable[..., Any], kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
     """Lightning's closure runs one micro-batch: the training step, `zero_grad` and the backward pass."""
 
-    attribute = "_make_closure"
+    def training_step(**given: Any) -> Any:
+        closure = make(OrderedDict(given), optimizer, batch_idx)
+        if session.run.is_muted:  # the guard has cleared the gradients itself
+            closure._zero_grad_fn = None
+        return closure.closure()
 
-    def __call__(self, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
-        make, closure = self.__wrapped__, self.__wrapped__(kwargs, optimizer, batch_idx)
+    outer = make(kwargs, optimizer, batch_idx)
+    outer.closure = lambda *_, **__: session.call(training_step, (), dict(kwargs))
+    return outer
 
-        def training_step(**given: Any) -> Any:
-            own = make(OrderedDict(given), optimizer, batch_idx)
-            if self.members[0].run.is_muted:  # the guard has cleared the gradients itself
-                own._zero_grad_fn = None
-            return own.closure()
 
-        is_last = not self.owner.trainer.fit_loop._should_accumulate()
-        closure.closure = lambda *_, **__: call_through(self.members, training_step, (), dict(kwargs), is_last=is_last)
-        return closure
+def _run_manually(session: Session, run: Callable[..., Any], kwargs: Any) -> Any:
+    return session.call(lambda **given: run(OrderedDict(given)), (), dict(kwargs))
 
 
 class LightningRun(Run):
-    why_no_replay = "under manual optimization, training_step moves the weights itself"
-
     def __init__(self, trainer: Any, module: Any, saved_log_dirs: Sequence[str]) -> None:
         refuse_flat_parameters(trainer.model, trainer.strategy)
         self._trainer, self._saved_log_dirs = trainer, saved_log_dirs
@@ -189,7 +195,7 @@ class LightningRun(Run):
         with ExitStack() as inside:
             inside.enter_context(super().muted())
             for owner, name in logs:
-                inside.enter_context(patch.object(owner, name, lambda *_, **__: None))
+                inside.enter_context(replaced(owner, name, lambda *_, **__: None))
             yield
 
     def tensorboard(self) -> Any:

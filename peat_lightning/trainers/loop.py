@@ -14,8 +14,9 @@ from torch import nn
 from peat_lightning.runtime.intercept.compilation import eager
 from peat_lightning.runtime.intercept.recognition import Layer
 from peat_lightning.runtime.session import Session, call_through
+from peat_lightning.step.patching import After
 from peat_lightning.support.messages import PeatError, require_integer, warn
-from peat_lightning.support.override import After
+from peat_lightning.support.torch_names import stepping_optimizers
 from peat_lightning.trainers.loop_passes import Passes
 from peat_lightning.trainers.loop_run import LoopRun, inner_optimizer
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
@@ -128,7 +129,7 @@ class _Loop:
             session.begin(self._run.position(self._step, self._micro_batch), inputs)
 
     def call(self, function: Callable[..., Result], args: Any, kwargs: dict[str, Any]) -> Result:
-        return call_through(self._sessions, function, args, kwargs, is_last=None)
+        return call_through(self._sessions, function, args, kwargs)
 
     def _retry(self) -> None:
         """The pass raised, and the loop may skip the batch and go on."""
@@ -196,9 +197,14 @@ def _on_step_end(optimizer: Any, scaler: Any, end_step: Callable[[], None]) -> C
         if unchecked and unchecked.pop() and _is_called_by_a_scaler():
             raise PeatError("a GradScaler steps the optimizer, and its scale would be recorded; pass scaler= to attach")
 
+    @torch.compiler.disable
+    def after_step(*_: Any) -> None:
+        if sum(stepping is optimizer for stepping in stepping_optimizers()) <= 1:
+            end_step()
+
     hooks = ExitStack()
     hooks.enter_context(optimizer.register_step_pre_hook(refuse_unknown_scaler))
-    hooks.enter_context(optimizer.register_step_post_hook(lambda *_: end_step()))
+    hooks.enter_context(optimizer.register_step_post_hook(after_step))
     return hooks.close
 
 

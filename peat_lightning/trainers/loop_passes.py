@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.runtime.intercept.quiet import is_quiet
-from peat_lightning.support.override import Override
+from peat_lightning.step.patching import Override
 from peat_lightning.support.torch_names import MODULE_CALL, base_of, in_autograd_function, in_backward_pass, tree_leaves
 
 

@@ -20,7 +20,7 @@ Counts = tuple[int, int | None, int | None]
 
 
 class LoopRun(Run):
-    shows_batches = False
+    shows_batches, is_plain_loop = False, True
     passes: Passes
 
     def __init__(

@@ -1,7 +1,8 @@
 """A callback's sessions, one for each run that it takes part in. Every adapter starts and stops them here."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from peat_lightning.faults.fault import as_ranks
@@ -19,20 +20,27 @@ class SessionOwner:
         choose_ops(op)
         self._scope = Scope(as_names("layers", layers), as_names("op", op), check_every(every), as_ranks(ranks) or (0,))
         self._session: Session | None = None
-        self._on_stop: Callable[[], None] | None = None
+        #: What the adapter has patched in the trainer. It ends with the session at the latest.
+        self._patches = ExitStack()
+        #: What `Run.retries` needs to know of a run that raised.
+        self._interrupted: object = None
         self._origin = self._reached = Origin()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_on_stop": None}
+        return {**vars(self), "_session": None, "_interrupted": None, "_patches": ExitStack()}
 
     @abstractmethod
     def _open(self, run: Run, origin: Origin) -> Session:
         """Check the arguments against the run. Nothing may be changed or lost before its first step."""
 
+    def _close(self) -> None:
+        """The run has ended, or has failed before its session began."""
+
 
 def start(owner: SessionOwner, run: Run) -> Session:
-    run.is_retry = owner._session is not None and run.retries(owner._session.run)
-    stop(owner, finished=False)
+    if owner._session is not None:
+        stop(owner, finished=False)
+    run.is_retry = owner._interrupted is not None and run.retries(owner._interrupted)
     if run.is_retry:
         owner._reached = owner._origin
     elif not run.resumed and owner._reached != Origin():
@@ -44,11 +52,11 @@ def start(owner: SessionOwner, run: Run) -> Session:
 
 def stop(owner: SessionOwner, *, finished: bool) -> None:
     session, owner._session = owner._session, None
-    if owner._on_stop:
-        owner._on_stop()
-        owner._on_stop = None
+    owner._patches.close()
+    owner._close()
     if session is None:
         return
+    owner._interrupted = None if finished else session.run.attempt()
     if last := session.position:
         owner._reached = Origin(owner._origin.step + last.step + 1, owner._origin.epoch + last.epoch + 1)
     if finished:

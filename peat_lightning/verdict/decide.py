@@ -6,7 +6,7 @@ from itertools import islice
 
 import torch
 
-from peat_lightning.support.randomness import own_randomness
+from peat_lightning.step.state import own_randomness
 from peat_lightning.support.work import Work
 from peat_lightning.verdict.case import Case
 from peat_lightning.verdict.conclude import conclude, untested_results

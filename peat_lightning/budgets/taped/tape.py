@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partialmethod
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,9 +18,10 @@ from peat_lightning.budgets.taped.decompositions import decomposition
 from peat_lightning.budgets.taped.loops import Patch, as_clone, patch_from
 from peat_lightning.budgets.taped.memory import Place, leaves, mapped, rounds, wide, working_in
 from peat_lightning.budgets.taped.pieces import MATRIX_PRODUCTS, on_changed, pieces_of, some_rows
+from peat_lightning.step.patching import replaced
+from peat_lightning.step.state import has_drawn_since, own_randomness, random_state
 from peat_lightning.support import torch_names
 from peat_lightning.support.messages import PeatError, one_line, without_warnings
-from peat_lightning.support.randomness import has_drawn_since, own_randomness, random_state
 from peat_lightning.support.tensors import fp64_device, in_fp64
 from peat_lightning.support.torch_names import DispatchMode, OpOverload, name_of, storage_address, written_parameters
 
@@ -65,8 +65,10 @@ class Tape(DispatchMode):
         self._patch: Patch | None = None
 
     def record(self, run: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], dict[str, Place]]:
-        exits: dict[str, Any] = {n: partialmethod(_noting, self, getattr(Tensor, n)) for n in ("tolist", "numpy")}
-        with _plain_ops(), mock.patch.multiple(Tensor, **exits), self:
+        to_list, to_array = (
+            replaced(Tensor, n, partialmethod(_noting, self, getattr(Tensor, n))) for n in ("tolist", "numpy")
+        )
+        with _plain_ops(), to_list, to_array, self:
             results = run()
         results = {name: result.detach().to_dense() for name, result in results.items()}
         places = {name: self._place(result) for name, result in results.items()}

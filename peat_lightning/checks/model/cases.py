@@ -19,11 +19,12 @@ from peat_lightning.ops.call import Call, Form, Results
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.running import alias
 from peat_lightning.ops.trees import named_tensors, with_tensors
+from peat_lightning.step.module_calls import around_call
 from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.messages import PeatError, one_line
 from peat_lightning.support.progress import doing
 from peat_lightning.support.tensors import in_fp64, same_bits
-from peat_lightning.support.torch_names import OpLog, around_call, as_written, without_recompile_limit
+from peat_lightning.support.torch_names import OpLog, as_written, without_recompile_limit
 from peat_lightning.verdict.case import Breach, CannotJudge, Case, Outcome, Reruns
 from peat_lightning.verdict.conclude import blind_findings
 from peat_lightning.verdict.crashes import breach_for, supervised, synchronise

@@ -14,7 +14,6 @@ from peat_lightning.checks.model.cases import overwriting_harms, ruling_on, run_
 from peat_lightning.checks.model.constants import constant_parameters, moved
 from peat_lightning.checks.model.first_runs import Batch, fingerprint, watch_changed, watch_reference
 from peat_lightning.checks.model.parts import Part
-from peat_lightning.checks.model.patches import Patches
 from peat_lightning.checks.model.room import require_room_for_copies, require_room_for_the_whole
 from peat_lightning.checks.model.sides import Side, changed_ties, copy_of, is_compiled, names_in, overwritten
 from peat_lightning.checks.model.summary import Ledger, summarise
@@ -24,10 +23,12 @@ from peat_lightning.checks.subjects import device_of
 from peat_lightning.interpreter.launches import Launches
 from peat_lightning.interpreter.running import launching
 from peat_lightning.ops.running import current_autocast
+from peat_lightning.step.foreign_patches import Patches
+from peat_lightning.step.module_calls import called_as
 from peat_lightning.support.flags import full_fp32, narrowing_flags
 from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.support.progress import progress_bar
-from peat_lightning.support.torch_names import as_written, call_of, called_as, compiler_of
+from peat_lightning.support.torch_names import as_written, call_of, compiler_of
 from peat_lightning.support.work import Device, Progress, choose_device
 from peat_lightning.verdict.conclude import INTERPRETED
 from peat_lightning.verdict.decide import checking_on

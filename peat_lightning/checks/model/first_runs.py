@@ -17,10 +17,11 @@ from peat_lightning.checks.subjects import device_for, device_of
 from peat_lightning.ops.running import alias, under_autocast
 from peat_lightning.ops.trees import map_leaves, named_tensors
 from peat_lightning.recording.tensors import checksum, host_values
+from peat_lightning.step.module_calls import without_checkpointing
 from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.support.randomness import own_generator
 from peat_lightning.support.tensors import like
-from peat_lightning.support.torch_names import without_checkpointing, without_recompile_limit
+from peat_lightning.support.torch_names import without_recompile_limit
 from peat_lightning.verdict.crashes import breach_for, supervised
 from peat_lightning.verdict.findings import Finding, Label
 from peat_lightning.verdict.judge.ruling import finding_for

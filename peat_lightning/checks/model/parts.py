@@ -19,9 +19,9 @@ from peat_lightning.checks.model.visits import OUTPUT, Kept, Visit, by_name, com
 from peat_lightning.checks.subjects import device_of
 from peat_lightning.ops.running import alias, under_autocast
 from peat_lightning.ops.trees import Named, named_tensors
+from peat_lightning.step.module_calls import around_call, without_checkpointing
 from peat_lightning.support.flags import full_fp32
 from peat_lightning.support.tensors import like, same_bits
-from peat_lightning.support.torch_names import around_call, without_checkpointing
 
 GRADIENT, BY_ROW, BY_COLUMN = "grad of ", ", summed by row", ", summed by column"
 #: A result with more elements is judged by its sums. The whole model has thousands of results, and holds them all.

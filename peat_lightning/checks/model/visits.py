@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from peat_lightning.checks.model.sides import Side
 from peat_lightning.ops.running import alias, current_autocast, graft
 from peat_lightning.ops.trees import Slot, map_leaves, named_tensors, with_tensors
-from peat_lightning.support.randomness import has_drawn_since, random_state
+from peat_lightning.step.module_calls import around_call
+from peat_lightning.step.state import has_drawn_since, random_state
 from peat_lightning.support.tensors import in_fp64, like, same_bits
-from peat_lightning.support.torch_names import around_call, version_of
+from peat_lightning.support.torch_names import version_of
 from peat_lightning.verdict.findings import Finding
 
 OUTPUT = "output"

@@ -17,8 +17,8 @@ from peat_lightning.ops.function import AppliedFunction, FunctionOp
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.recording.format import MANIFEST, Manifest, SampleEntry, StepEntry
 from peat_lightning.recording.writer import Writer
-from peat_lightning.runtime.guard.origins import Guilty
-from peat_lightning.runtime.guard.tripwire import local
+from peat_lightning.runtime.guard.causes import Guilty
+from peat_lightning.step.distributed import local
 from peat_lightning.support.files import write_whole
 from peat_lightning.support.messages import PeatError, one_line
 
@@ -26,7 +26,7 @@ COLUMNS: Mapping[str, Any] = {
     "step": "int64",
     **dict.fromkeys(("cause", "layer", "action"), object),
     "rank": "Int64",
-    **dict.fromkeys(("op", "phase", "message", "folder", "time"), object),
+    **dict.fromkeys(("op", "phase", "message", "folder", "time", "samples"), object),
 }
 _ROWS = "incidents"
 #: Room for a recording's JSON.
@@ -48,7 +48,7 @@ def read_incidents(path: Path) -> pd.DataFrame:
 def _row_in(file: Path) -> dict[str, Any]:
     try:
         row = json.loads(file.read_bytes())
-        return {name: row[name] for name in COLUMNS}
+        return {name: row.get(name) if name == "samples" else row[name] for name in COLUMNS}
     except (ValueError, KeyError, TypeError) as error:
         raise PeatError(f"{str(file)!r} is damaged ({one_line(error)}); delete it to read the others") from None
 

@@ -1,101 +1,196 @@
-"""Runs a suspect step again until its cause is known. Every rank makes the same replays, and comes to one answer."""
+"""Runs a lost step again until its cause is known. Every rank makes the same repeats, and comes to one answer."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from peat_lightning.runtime.guard import naming
-from peat_lightning.runtime.guard.naming import Named
-from peat_lightning.runtime.guard.origins import Guilty, Origins
-from peat_lightning.runtime.guard.passes import Fingerprint, MicroBatch, read
-from peat_lightning.runtime.guard.replay import LOSS, WHOLE, Replays, Step
-from peat_lightning.runtime.guard.tripwire import FACTOR, Tripwire
+from peat_lightning.runtime.guard.attempt import GRADIENTS_EDITED, WEIGHTS_EDITED, Attempt
+from peat_lightning.runtime.guard.causes import Guilty
+from peat_lightning.runtime.guard.history import History
+from peat_lightning.runtime.guard.journal import Journal
+from peat_lightning.runtime.guard.naming import Finding, Names
+from peat_lightning.runtime.guard.origins import Origins
+from peat_lightning.runtime.guard.passes import Passes, Size, fetched
+from peat_lightning.runtime.guard.readings import Reading
+from peat_lightning.runtime.guard.replay import Gradients, Replays
+from peat_lightning.step.distributed import local
 
-#: A first run is wrong if it lies so many times further from a replay than two replays lie apart.
-_FURTHER = 16
-#: Kernels that add in any order move a norm by less than this. So small a difference must stand more replays.
-_ROUNDING, _MORE_REPLAYS = 1e-2, 2
-#: One parameter's gradient may well double by chance. Alone, it is a spike from so many times its maximum.
-_SPIKE_ALONE = 10
-
-
-class Answer(NamedTuple):
-    named: Named | None = None
-    rank: int | None = None
-    guilty: Guilty | None = None
-    is_finite: bool = True
+#: A tensor was struck if it was not finite in the first run, or so many times what it is in a repeat.
+_GROSS = 16
+#: Compiled and eager code, or kernels that add in any order, move a loss or a norm by less than this.
+_ROUNDING = 1e-2
 
 
 class Inquiry:
-    def __init__(self, step: Step, replays: Replays, tripwire: Tripwire, first: Fingerprint) -> None:
-        self._step, self._replays, self._tripwire, self._first = step, replays, tripwire, first
-        self._model, self._run = step.model, step.model.run
-        #: Whether two replays have differed, as they do where kernels are not deterministic.
-        self.is_unsteady = False
+    def __init__(
+        self, attempt: Attempt, replays: Replays, gradients: Gradients, history: History, read: Callable[[], Reading]
+    ) -> None:
+        """`read` gives the reading of whichever run was the last."""
+        self._attempt, self._replays, self._gradients, self._history, self._read = (
+            attempt,
+            replays,
+            gradients,
+            history,
+            read,
+        )
+        self._names, self._edits = Names(attempt.run.model), attempt.all_edits()
+        self._first_norms = attempt.before_clip or attempt.gradient_norms()
+        #: On this rank, the call that made the NaN.
+        self.guilty: Guilty | None = None
+        #: Whether the step was lost in a repeat too.
+        self.comes_back = False
 
-    def answer(self, earlier: Sequence[MicroBatch], *, may_round_otherwise: bool) -> Answer:
-        """`earlier` are the last sound step's micro-batches."""
-        if transient := self._transient(may_round_otherwise):
-            return transient
-        if self._on_any_rank(not self._first.readings.isfinite().all()):
-            return self._nonfinite()
-        return self._spike(earlier)
+    def answer(self, what: str, *, may_adopt: bool) -> Finding | None:
+        """`what` says what was wrong. None for a finite step that comes back, of which a repeat shows no more."""
+        traced, origins, written = self._traced_repeat()
+        if self._history.is_lost(reading := self._read()):
+            self.comes_back = True
+            return None if reading.is_finite else self._origin(origins, what)
+        if doubt := self._on_any_rank(written or next(self._doubts(), None)):
+            return naming.unproven(what, doubt)
+        # A repeat under a dispatch mode may round otherwise, and is never compiled. So it is not the one to keep.
+        for _ in range(2):
+            earlier, earlier_reading = traced, reading
+            self._replays.rewind()
+            traced = self._replays.run()
+            self._replays.rescale()
+            if self._history.is_lost(reading := self._read()):
+                self.comes_back = True
+                return naming.only_unwatched(what, is_compiled=self._attempt.run.compiled)
+            is_same = _losses(earlier) == _losses(traced) and _is_close(earlier_reading.gradient, reading.gradient)
+            if not (doubt := self._on_any_rank(None if is_same else "the step gives other numbers each time")):
+                break
+        if doubt := doubt or self._on_any_rank(self._other_losses(traced)):
+            return naming.unproven(what, doubt)
+        return self._transient(traced, what, may_adopt=may_adopt)
 
-    def _on_any_rank(self, holds: object) -> bool:
-        return any(self._run.together(lambda: bool(holds)))
+    def _on_any_rank(self, doubt: str | None) -> str | None:
+        return next(filter(None, self._attempt.ranks.gather(doubt)), None)
 
-    def _apart(self, first: Fingerprint, second: Fingerprint) -> float | None:
-        """None if they are the same on every rank."""
-        found = self._run.together(lambda: None if first.is_same(second) else first.apart(second))
-        return max((own for own in found if own is not None), default=None)
+    def _traced_repeat(self) -> tuple[list[Passes], Origins, str | None]:
+        attempt, reach = self._attempt, self._attempt.reach
+        self._replays.rewind()
+        saved = [*(tensor for tensor, _ in attempt.copies.pairs), *self._gradients.lasting()]
+        journal = Journal(saved, [*reach.parameters, *reach.state])
+        origins = Origins(attempt, self._names, journal)
+        try:
+            passes = self._replays.run(origins.following, journal)
+            origins.follow_to([*(parameter.grad for parameter in attempt.trained), *attempt.statistics.tensors()])
+        finally:
+            written = journal.undo()
+        self._replays.rescale()
+        return passes, origins, written
 
-    def _transient(self, may_round_otherwise: bool) -> Answer | None:
-        first, second = self._first, self._replays.fingerprint()
-        if (apart := self._apart(first, second)) is None or (may_round_otherwise and apart < _ROUNDING):
-            return None
-        third, (odd, sound) = self._replays.fingerprint(), (first, second)
-        if (among_replays := self._apart(second, third)) is not None and self._apart(first, third) is None:
-            odd, sound, among_replays = second, first, None  # it was the replay that was struck
-        more = (self._replays.fingerprint() for _ in range(_MORE_REPLAYS if apart < _ROUNDING else 0))
-        self.is_unsteady = among_replays is not None or any(self._apart(sound, own) is not None for own in more)
-        if self.is_unsteady and not apart > max(_FURTHER * (among_replays or 0), _ROUNDING):
-            return None
-        if self._on_any_rank(not sound.readings.isfinite().all()):
-            return None
-        self._replays.is_adopted = True
-        return self._surest(naming.transient(odd, sound))
-
-    def _nonfinite(self) -> Answer:
-        origins, several = Origins(self._model.names, self._model.parameters), len(self._step.batches) > 1
-        numbers = {id(batch): f" of micro-batch {index}" * several for index, batch in enumerate(self._step.batches)}
-        self._replays.run(self._model.passes(), around=lambda b, given: origins.following(b, given, numbers[id(b)]))
-        behind = origins.behind([*self._model.gradients().values(), *self._model.statistics().values()])
-        readings = zip(self._model.reading_names(), self._first.readings.isfinite().tolist(), strict=True)
-        spoilt = [name for name, is_finite in readings if not is_finite and name not in (LOSS, WHOLE)]
+    def _origin(self, origins: Origins, what: str) -> Finding:
+        if (origin := origins.behind or next(iter(origins.made), None)) is None:
+            gradients = (local(parameter.grad) for parameter in self._attempt.trained if parameter.grad is not None)
+            if all(gradient.isfinite().all() for gradient in gradients) and self._has_huge_gradient():
+                return Finding(
+                    "overflow", None, "the gradient is finite, but its square overflows FP32", phase="backward"
+                )
+            return Finding("unknown", None, f"{what}, and no op was seen to make it so")
+        self.guilty = origin.guilty
         # FSDP2 reduces into other memory, where the trail is lost.
-        named, guilty = naming.nonfinite(behind or next(iter(origins.made), None), 2 if behind else 1, spoilt)
-        return self._surest(named)._replace(guilty=guilty, is_finite=False)
+        return origin.finding(2 if origins.behind else 1)
 
-    def _spike(self, earlier: Sequence[MicroBatch]) -> Answer:
-        readings = self._first.readings.to(self._model.device)
-        maxima, trips = self._tripwire.maxima(readings), self._tripwire.trips(readings)
-        times = dict(
-            zip(self._model.reading_names(), (readings / maxima).where(trips & (maxima > 0), 0).tolist(), strict=True)
+    def _has_huge_gradient(self) -> bool:
+        return math.hypot(*self._attempt.gradient_norms().values()) ** 2 > torch.finfo(torch.float32).max
+
+    def _doubts(self) -> Iterator[str]:
+        """Reasons why a repeat may not have begun where the first run did."""
+        if WEIGHTS_EDITED in self._edits:
+            yield WEIGHTS_EDITED
+        if self._attempt.device.type != "cpu" and any(map(_has_cudnn_dropout, self._attempt.reach.modules)):
+            yield "the dropout inside a recurrent layer draws from a state that cannot be put back"
+
+    def _other_losses(self, repeat: Sequence[Passes]) -> str | None:
+        """A fault explains another loss only in a micro-batch whose forward pass it struck."""
+        for batch, again in zip(self._attempt.batches, repeat, strict=True):
+            first, second = _losses([batch.passes]), _losses([again])
+            if first == second or _struck(batch.passes.layers.outputs, again.layers.outputs):
+                continue
+            pairs = list(zip(map(float, first), map(float, second), strict=False))
+            is_rounding = self._attempt.was_eager and all(_is_close(*pair) for pair in pairs)
+            if len(first) != len(second) or not (is_rounding or any(_is_gross(*pair) for pair in pairs)):
+                return "it had another loss, so something that it reads has changed"
+        return None
+
+    def _transient(self, repeat: Sequence[Passes], what: str, *, may_adopt: bool) -> Finding:
+        finding = self._place_of_fault(repeat)
+        is_edited = self._on_any_rank(GRADIENTS_EDITED if GRADIENTS_EDITED in self._edits else None)
+        if is_edited and not any(self._attempt.ranks.gather(finding.certainty > 0)):
+            return naming.unproven(what, GRADIENTS_EDITED)  # that code may itself have made the NaN
+        self._replays.is_adopted = may_adopt and not is_edited
+        return (
+            finding._replace(message=f"{finding.message}. It is not repaired, since {is_edited}")
+            if is_edited
+            else finding
         )
-        spikes = {name: own for name, own in times.items() if own > (FACTOR if name in (LOSS, WHOLE) else _SPIKE_ALONE)}
-        if not self._on_any_rank(spikes):
-            return Answer()
-        sizes, usual = (self._sizes(batches) if batches else [] for batches in (self._step.batches, earlier))
-        name = next(iter(spikes), LOSS)
-        what = name if name in (LOSS, WHOLE) else f"the gradient of {name}" if name in self._model.parameters else name
-        return self._surest(
-            naming.spike(what, spikes.get(name, 0.0), sizes, usual) if spikes else Named("data", None, "", -1)
+
+    def _place_of_fault(self, repeat: Sequence[Passes]) -> Finding:
+        pairs, names = list(zip((batch.passes for batch in self._attempt.batches), repeat, strict=True)), self._names
+        for first, again in pairs:
+            if struck := _struck(first.layers.outputs, again.layers.outputs):
+                return naming.transient_forward(names.of_module(struck[0]), 3)
+        if any(
+            _is_gross(float(a), float(b)) for x, y in pairs for a, b in zip(_losses([x]), _losses([y]), strict=False)
+        ):
+            return naming.transient_forward(None, 2)
+        order = [names.of_module(module) for _, again in pairs for module, *_ in again.layers.outputs]
+        own = [
+            names.of_module(m)
+            for first, again in pairs
+            for m in _struck(first.layers.gradients, again.layers.gradients)
+        ]
+        is_clipped, norms = bool(self._attempt.before_clip), self._attempt.gradient_norms()
+        whole = [p for p, norm in self._first_norms.items() if _is_gross(norm, math.inf if is_clipped else norms[p])]
+        return naming.transient_backward(
+            own or [*map(names.of_owner, whole)], [*order, *map(names.of_owner, norms)], bool(own)
         )
 
-    def _sizes(self, batches: Sequence[MicroBatch]) -> list[tuple[str, float]]:
-        return read(self._replays.run(self._model.passes(sizes=True), batches, lambda *_: nullcontext()).outputs)
 
-    def _surest(self, own: Named) -> Answer:
-        every = self._run.together(lambda: own)
-        rank = max(range(len(every)), key=lambda rank: every[rank].certainty)
-        return Answer(every[rank], rank if every[rank].certainty or len(every) == 1 else None)
+def _losses(passes: Sequence[Passes]) -> list[str]:
+    """As text, so that NaN equals NaN."""
+    return [repr(loss.item()) for each in passes for loss in each.losses]
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_ROUNDING)
+
+
+def _is_gross(first: float, again: float) -> bool:
+    return not math.isnan(again) and (not math.isfinite(first) or abs(first) > _GROSS * abs(again))
+
+
+def _struck(first: Sequence[Size], again: Sequence[Size]) -> list[nn.Module]:
+    """A layer that gives -inf on purpose does so in both runs."""
+    pairs = zip(fetched(first), fetched(again), strict=False)
+    return [module for (module, size), (_, usual) in pairs if math.isfinite(usual) and _is_gross(size, usual)]
+
+
+def _has_cudnn_dropout(module: Any) -> bool:
+    return isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
+
+
+def what_is_wrong(attempt: Attempt, parameters: Sequence[Tensor], reading: Reading, history: History) -> Finding:
+    """All that can be said with no repeat."""
+    names, norms = Names(attempt.run.model), attempt.before_clip or attempt.gradient_norms()
+    if reading.is_finite:
+        what = "the gradient or a running statistic" if reading.statistic else "the gradient"
+        return Finding("data", None, f"{what} is {history.how_far_out(reading):.3g} times as large as ever before")
+    if spoilt := [parameter for parameter in parameters if not math.isfinite(norms.get(parameter, 0))]:
+        return Finding(
+            "unknown", names.of_owner(spoilt[-1]), f"the gradient of {names.of_tensor(spoilt[-1])} is not finite"
+        )
+    if spoilt := [tensor for tensor in attempt.statistics.tensors() if not tensor.isfinite().all()]:
+        return Finding("unknown", names.of_owner(spoilt[0]), f"{names.of_tensor(spoilt[0])} is not finite")
+    return Finding(
+        "unknown",
+        None,
+        f"{'a running statistic' if math.isfinite(reading.gradient) else 'the gradient'} is not finite",
+        -1,
+    )

@@ -1,17 +1,21 @@
-"""An incident in the user's words: its cause, its layer, and one line."""
+"""An incident in the user's words: its cause, its layer, and one line. Advice needs a cause that was seen."""
 
-from collections.abc import Sequence
-from itertools import zip_longest
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from peat_lightning.runtime.guard.origins import Guilty, Origin
-from peat_lightning.runtime.guard.passes import Fingerprint
+from torch import Tensor, nn
 
-#: A layer's largest output has grown if it is so many times that of the step before.
+from peat_lightning.support.tensors import is_real
+from peat_lightning.support.torch_names import plain_name
+
+#: A layer's output has grown if it is so many times that of the step before.
 _GROWN = 3
+#: An update that moves the weights by this share of their size shows that the rate is too high.
+LARGE_UPDATE = 0.1
 
 
-class Named(NamedTuple):
+class Finding(NamedTuple):
     cause: str
     layer: str | None
     message: str
@@ -19,66 +23,112 @@ class Named(NamedTuple):
     certainty: float = 0
     op: str | None = None
     phase: str | None = None
+    #: The micro-batch and its rows, where they are known, and then their indices in the data set.
+    micro_batch: int | None = None
+    rows: Sequence[int] = ()
+    row_count: int = 0
+    samples: Sequence[int] = ()
+    rank: int | None = None
 
 
-def _in(layer: str | None) -> str:
+class Names:
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = {module: plain_name(name) for name, module in model.named_modules()}
+        self._tensors = {id(t): plain_name(name) for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+    def of_module(self, module: nn.Module) -> str:
+        return self.modules.get(module, f"a {type(module).__name__} outside the model")
+
+    def of_tensor(self, tensor: Tensor) -> str:
+        return self._tensors.get(id(tensor), "a tensor outside the model")
+
+    def of_owner(self, tensor: Tensor) -> str | None:
+        return self._tensors[id(tensor)].rpartition(".")[0] if id(tensor) in self._tensors else None
+
+
+def place_in(layer: str | None) -> str:
     name = f"layer {layer}" if layer and layer[0].isdigit() else layer or "the top module"
     return "in your step's own code" if layer is None else f"in {name}"
 
 
-def _owner(name: str) -> str:
-    return name.rpartition(".")[0]
+def kind_of(tensor: Tensor) -> str:
+    return "NaN" if tensor.isnan().any() else "an infinity"
 
 
-def transient(first: Fingerprint, again: Fingerprint) -> Named:
-    def named(layer: str | None, where: str, phase: str, certainty: int) -> Named:
-        message = f"a transient fault {where}: the same step gave different numbers when it ran again"
-        return Named("transient", layer, message, certainty, None, phase)
+def _transient(layer: str | None, where: str, phase: str, certainty: float) -> Finding:
+    message = f"a transient fault {where}: the same step gave different numbers when it ran again"
+    return Finding("transient", layer, message, certainty, None, phase)
 
-    pairs = zip_longest(first.outputs, again.outputs)
-    if (layer := next(((ours or theirs)[0] for ours, theirs in pairs if ours != theirs), None)) is not None:
-        return named(layer, f"{_in(layer)} (forward)", "forward", 3)
-    if first.loss != again.loss:
-        return named(None, "in the loss" if first.outputs else "in the forward pass", "forward", 2)
-    own = [ours[0] for ours, theirs in zip(first.own_gradients, again.own_gradients, strict=False) if ours != theirs]
-    results = [name for name in first.results | again.results if first.results.get(name) != again.results.get(name)]
-    order = list(dict.fromkeys([*(name for name, _ in first.outputs), *map(_owner, again.results)]))
-    differing = sorted({*(own or map(_owner, results))} & {*order}, key=order.index)
-    if not differing:
-        return named(None, "in the backward pass", "backward", 0)
+
+def transient_forward(layer: str | None, certainty: float) -> Finding:
+    return _transient(
+        layer, "in the forward pass" if layer is None else f"{place_in(layer)} (forward)", "forward", certainty
+    )
+
+
+def transient_backward(struck: Sequence[str | None], layers: Sequence[str | None], is_own: bool) -> Finding:
+    """`layers` are in the order of the forward pass. `is_own` says that this rank made the wrong gradients."""
+    order = [layer for layer in dict.fromkeys(layers) if layer is not None]
+    if not (found := [layer for layer in order if layer in struck]):
+        return _transient(None, "in this step", "backward", 0)._replace(phase=None)
     # A wrong gradient of a layer's input spoils every layer before it, and leaves its own weight's alone.
-    layer = differing[0] if len(differing) == 1 else order[min(order.index(differing[-1]) + 1, len(order) - 1)]
-    return named(layer, f"{_in(layer)}{' or just before it' * (len(differing) > 1)} (backward)", "backward", bool(own))
+    layer = found[0] if len(found) == 1 else order[min(order.index(found[-1]) + 1, len(order) - 1)]
+    return _transient(
+        layer, f"{place_in(layer)}{' or just before it' * (len(found) > 1)} (backward)", "backward", is_own
+    )
 
 
-def nonfinite(origin: Origin | None, certainty: float, spoilt: Sequence[str]) -> tuple[Named, Guilty | None]:
-    """`spoilt` are the parameters and statistics whose norms are not finite."""
-    if origin is None:
-        layer = _owner(spoilt[-1]) if spoilt else None
-        what = f"the norm of {spoilt[-1]}" if spoilt else "the loss"
-        return Named("overflow", layer, f"{what} is not finite, though no op gave a NaN or an infinity"), None
-    layer, line = origin.place
-    if origin.cause == "input":
-        return Named("input", layer, origin.detail, certainty + 1, None, origin.phase), None
-    starts = {"overflow": f"{origin.dtype} overflowed", "kernel": "a kernel failed", "math": "a result is undefined"}
-    message = f"{starts[origin.cause]} {_in(layer)} ({origin.phase}, {origin.op}): {origin.detail}"
-    if origin.cause == "overflow":
-        is_fp16 = origin.dtype == "float16"
-        message += "; use bf16, or keep this op in FP32" if is_fp16 else "; keep its input smaller, as log_softmax does"
-    message += f" (at {line})" * bool(line)
-    return Named(origin.cause, layer, message, certainty, origin.op, origin.phase), origin.guilty
+def audited(layer: str | None, op: str, phase: str) -> Finding:
+    message = f"a transient fault {place_in(layer)} ({phase}, {op}): that op gave two results for the same operands"
+    return Finding("transient", layer, message, 1, op, phase)
 
 
-def spike(what: str, times: float, sizes: Sequence[tuple[str, float]], usual: Sequence[tuple[str, float]]) -> Named:
-    """`sizes` hold each layer's largest output, and `usual` those of the last sound step."""
-    start = f"{what} is {times:.3g} times its recent maximum, and again when the step is repeated"
-    before: dict[str, float] = {}
-    for name, size in usual:
-        before[name] = max(size, before.get(name, 0.0))
-    if grown := [(name, size / before[name]) for name, size in sizes if size > _GROWN * before.get(name, size) > 0]:
+def unproven(what: str, doubt: str) -> Finding:
+    return Finding("unknown", None, f"{what}. A repeat was sound, but that shows no cause, since {doubt}")
+
+
+def only_unwatched(what: str, *, is_compiled: bool) -> Finding:
+    seen = (
+        "It is so again under torch.compile, and not without it"
+        if is_compiled
+        else "One repeat was sound, and one was not"
+    )
+    return Finding("unknown", None, f"{what}. {seen}")
+
+
+def spoilt_input(name: str, tensor: Tensor, micro_batch: int, *, is_one_of_several: bool) -> Finding | None:
+    """Zeros and -inf alone are an attention mask."""
+    if not is_real(tensor) or tensor.isfinite().all() or ((tensor == 0) | (tensor == -math.inf)).all():
+        return None
+    rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()[:, 0].tolist() if tensor.dim() else []
+    where = (f", in row {rows[0]}" if rows else "") + f" of micro-batch {micro_batch}" * is_one_of_several
+    return Finding(
+        "input",
+        None,
+        f"{name} holds {kind_of(tensor)}{where}",
+        1,
+        None,
+        "forward",
+        micro_batch,
+        rows,
+        len(tensor) if rows else 0,
+    )
+
+
+def spike(start: str, sizes: Sequence[tuple[str, float]], usual: Mapping[str, float], loss: float) -> Finding:
+    """`sizes` hold each layer's output in this step, and `usual` that in the last step that was not reported."""
+    if grown := [(name, size / usual[name]) for name, size in sizes if size > _GROWN * usual.get(name, size) > 0]:
         layer, factor = grown[0]
-        message = f"{start}; the first output that grew is {_in(layer)}, by {factor:.3g} times"
-        return Named("data", layer, message, 1e30 + times, None, "forward")
-    layer = sizes[-1][0] if sizes else None  # type: ignore[assignment]
-    message = f"{start}; no output grew, so it begins at the loss, after {layer or 'the model'}: look at the labels"
-    return Named("data", layer, message if usual else start, times, None, "backward")
+        message = f"{start}; the first output that grew is {place_in(layer)}, by {factor:.3g} times"
+        return Finding("data", layer, message, 1e30 * min(factor, 1e30), None, "forward")
+    message = f"{start}; no layer's output grew" if usual else start
+    return Finding("data", None, message, min(abs(loss), 1e29) if math.isfinite(loss) else 0)
+
+
+def diverged(best: float, now: float, steps: int, rate: float | None, update: float | None) -> Finding:
+    message = f"the loss has risen from {best:.3g} to {now:.3g}, and has been high for {steps} steps"
+    message += "" if rate is None else f". The learning rate is {rate:.3g}"
+    if update is not None:
+        message += f". One update moved the weights by {100 * update:.3g}% of their size"
+        message += ", so lower the rate" * (update >= LARGE_UPDATE)
+    return Finding("diverged", None, message)

@@ -3,122 +3,90 @@
 import inspect
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial, wraps
 from traceback import walk_stack
 from types import FrameType
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from peat_lightning.runtime.guard.passes import MicroBatch
-from peat_lightning.runtime.guard.tripwire import local
+from peat_lightning.runtime.guard.attempt import Attempt
+from peat_lightning.runtime.guard.batches import Arguments
+from peat_lightning.runtime.guard.causes import Guilty, Origin, Place, classified, floats_in
+from peat_lightning.runtime.guard.journal import Journal, storage_of
+from peat_lightning.runtime.guard.naming import Finding, Names, kind_of, spoilt_input
+from peat_lightning.step.events import Listener, listening
+from peat_lightning.step.patching import replaced
 from peat_lightning.support import torch_names as names
 from peat_lightning.support.code import is_users
-from peat_lightning.support.tensors import fp64_device
+from peat_lightning.support.tensors import is_plain
 
 _COMMUNICATION = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "fsdp", "profiler")
 _TRAINERS = ("lightning", "pytorch_lightning", "accelerate")
 
 
-class Place(NamedTuple):
-    layer: str | None = None
-    line: str = ""
-
-
-class Guilty(NamedTuple):
-    """A call, as a recording would hold it."""
-
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    incoming: Sequence[Tensor | None] = ()
-
-
-@dataclass
-class Origin:
-    cause: str
-    op: str
-    phase: str
-    place: Place
-    #: What happened there, to follow a colon.
-    detail: str
-    dtype: str = ""
-    guilty: Guilty | None = None
-    order: int = 0
-
-
-def _floats(tree: Any) -> list[Tensor]:
-    tensors = (
-        local(leaf.detach()) for leaf in names.tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_nested
-    )
-    return [
-        t for t in tensors if t.is_floating_point() and t.itemsize > 1 and t.layout == torch.strided and not t.is_meta
-    ]
-
-
 def _spoilt(tree: Any) -> list[Tensor]:
     """A sum is quick, and it is finite for nearly all that is."""
-    return [own for own in _floats(tree) if not (own.sum(dtype=torch.float32).isfinite() or own.isfinite().all())]
+    return [own for own in floats_in(tree) if not (own.sum(dtype=torch.float32).isfinite() or own.isfinite().all())]
 
 
-def _kind(tensor: Tensor) -> str:
-    return "NaN" if tensor.isnan().any() else "an infinity"
-
-
-class Origins(names.DispatchMode):
-    def __init__(self, layers: Mapping[nn.Module, str], parameters: Mapping[str, Tensor]) -> None:
+class Origins(names.DispatchMode, Listener):
+    def __init__(self, attempt: Attempt, known: Names, journal: Journal) -> None:
         super().__init__()
-        self._layers, self._is_ours = layers, False
+        self._batches, self._layers, self._journal, self._is_ours = attempt.batches, known.modules, journal, False
+        self._micro_batch = 0
         self._tainted: dict[StorageWeakRef, Origin] = {}
         self.made: list[Origin] = []
+        #: The first of those that reached a gradient or a statistic.
+        self.behind: Origin | None = None
         #: By autograd's number for a node: where its forward op ran, and a custom function's call.
         self._numbers: list[int] = []
         self._places: list[Place] = []
         self._calls: dict[int, Guilty] = {}
         self._of_the_losses: list[Origin] = []
-        for name, parameter in parameters.items():
+        entries = ((name, value) for table in attempt.start.values() for name, value in table.items())
+        held = ((name, value if type(value) is tuple else (value,)) for name, value in entries if isinstance(name, str))
+        self._variables = {storage_of(t): name for name, values in held for t in values if is_plain(t)}
+        for parameter in attempt.parameters():
             for tensor in _spoilt(parameter):
-                detail = f"{name} held {_kind(tensor)} before the step began, so go back to a checkpoint"
-                self._begin(tensor, Origin("input", "", "forward", Place(name.rpartition(".")[0]), detail))
+                detail = f"{known.of_tensor(parameter)} held {kind_of(tensor)} before the step began"
+                detail += ", so go back to a checkpoint"
+                self._begin_as_given(tensor, Finding("input", None, detail), Place(known.of_owner(parameter)))
 
     @contextmanager
-    def following(self, batch: MicroBatch, arguments: Any, label: str) -> Iterator[None]:
-        for name, tensor in batch.tensors(arguments).items():
-            # Zeros and -inf alone are an attention mask.
-            if _spoilt(tensor) and not ((tensor == 0) | (tensor == -math.inf)).all():
-                row = f", in row {int((~tensor.isfinite()).nonzero()[0, 0])}" if tensor.dim() else ""
-                self._begin(
-                    tensor, Origin("input", "", "forward", Place(), f"{name} holds {_kind(tensor)}{row}{label}")
-                )
+    def following(self, micro_batch: int, arguments: Arguments) -> Iterator[None]:
+        self._micro_batch = micro_batch
+        for name, tensor in self._batches[micro_batch].tensors(arguments).items():
+            if finding := spoilt_input(name, tensor, micro_batch, is_one_of_several=len(self._batches) > 1):
+                self._begin_as_given(tensor, finding, Place())
         with ExitStack() as inside:
             for kind in _custom_functions():
                 for name, wrapper in (("forward", self._forward_of), ("backward", self._backward_of)):
-                    own = getattr(kind, name)
+                    method = getattr(kind, name)
                     inside.enter_context(
-                        patch.object(kind, name, staticmethod(wraps(own)(partial(wrapper, kind, own))))
+                        replaced(kind, name, staticmethod(wraps(method)(partial(wrapper, kind, method))))
                     )
-            inside.enter_context(
-                patch.object(torch.autograd, "backward", partial(self._backward, torch.autograd.backward))
-            )
+            inside.enter_context(listening(self))
             inside.enter_context(self)
             yield
 
-    def behind(self, results: Sequence[Tensor | None]) -> Origin | None:
-        """Of those that reached a loss or one of these, the first."""
-        return self._of_the_losses[0] if self._of_the_losses else self._inherited(_spoilt(list(results)))
+    def follow_to(self, results: Sequence[Tensor | None]) -> None:
+        """A NaN loss often leaves the gradients finite, so its origin counts only if theirs is not found."""
+        self.behind = self._inherited(_spoilt(list(results))) or next(iter(self._of_the_losses), None)
+        in_losses = [
+            origin for origin in self._of_the_losses if self.behind and origin.micro_batch == self.behind.micro_batch
+        ]
+        # A backward pass makes NaN of the saved operands that made the loss NaN, as in 0 / 0.
+        self.behind = in_losses[0] if in_losses else self.behind
 
-    def _backward(self, backward: Any, losses: Any, *args: Any, **kwargs: Any) -> None:
+    def before_backward(self, losses: list[Tensor]) -> None:
         with self._unseen():
-            self._of_the_losses += filter(
-                None, [None if names.in_backward_pass() else self._inherited(_spoilt(losses))]
-            )
-        backward(losses, *args, **kwargs)
+            self._of_the_losses += filter(None, [self._inherited(_spoilt(losses))])
 
     @contextmanager
     def _unseen(self) -> Iterator[None]:
@@ -139,25 +107,41 @@ class Origins(names.DispatchMode):
         origin, has_nan = self._inherited(spoilt), any(tensor.isnan().any() for tensor in spoilt)
         before = (args[0].clone(), *args[1:]) if in_place else args
         result = op(*args, **kwargs)
-        if origin and origin.cause == "input" and origin.place.layer is None:
+        origin = origin or self._from_outside(spoilt, result)
+        if origin and origin.given and origin.place.layer is None:
             origin.place = place
-        for tensor in _spoilt(result):
+        for tensor in _spoilt(_main_results(op, result, self._phase())):
             is_meant = bool(spoilt) or any(
                 isinstance(own, float) and not math.isfinite(own) for own in names.tree_leaves(operands)
             )
             if origin:
-                self._tainted[StorageWeakRef(tensor.untyped_storage())] = origin
-            elif not is_meant or (not has_nan and is_meant and _kind(tensor) == "NaN" and "fill" not in name):
-                self._begin(tensor, _classified(op, Guilty(op, before, kwargs), tensor, place, self._phase()))
+                self._tainted[storage_of(tensor)] = origin
+            elif not is_meant or (not has_nan and is_meant and kind_of(tensor) == "NaN" and "fill" not in name):
+                self._begin(tensor, classified(op, Guilty(op, before, kwargs), tensor, place, self._phase()))
         return result
 
+    def _from_outside(self, spoilt: Sequence[Tensor], result: Any) -> Origin | None:
+        """A carried state, or a data set that the step indexes for itself. A mask holds no more than -inf."""
+        for tensor in spoilt if self._phase() == "forward" and spoilt and _spoilt(result) else ():
+            if not self._journal.is_new(tensor) and not (tensor < math.inf).all():
+                name = self._variables.get(storage_of(tensor), "a tensor that the step reads")
+                finding = Finding(
+                    "input", None, f"{name} held {kind_of(tensor)} before the step began", phase="forward"
+                )
+                return self._begin_as_given(tensor, finding._replace(micro_batch=self._micro_batch), Place())
+        return None
+
+    def _begin_as_given(self, tensor: Tensor, finding: Finding, place: Place) -> Origin:
+        return self._begin(tensor, Origin("input", "", "forward", place, "", given=finding))
+
     def _inherited(self, spoilt: Sequence[Tensor]) -> Origin | None:
-        found = (self._tainted.get(StorageWeakRef(tensor.untyped_storage())) for tensor in spoilt)
+        found = (self._tainted.get(storage_of(tensor)) for tensor in spoilt)
         return min(filter(None, found), key=lambda origin: origin.order, default=None)
 
-    def _begin(self, tensor: Tensor, origin: Origin) -> None:
-        self.made.append(origin := replace(origin, order=len(self.made)))
-        self._tainted[StorageWeakRef(tensor.untyped_storage())] = origin
+    def _begin(self, tensor: Tensor, origin: Origin) -> Origin:
+        self.made.append(origin := replace(origin, order=len(self.made), micro_batch=self._micro_batch))
+        self._tainted[storage_of(tensor)] = origin
+        return origin
 
     def _phase(self) -> str:
         return "backward" if names.in_backward_pass() and not torch.is_grad_enabled() else "forward"
@@ -202,11 +186,20 @@ class Origins(names.DispatchMode):
         for tensor in _spoilt(returned):
             inner = self._inherited([tensor])
             if guilty and not (inner and inner.cause == "kernel"):
-                detail = f"it gives {_kind(tensor)} from finite operands" + " and a finite dO" * bool(guilty.incoming)
+                detail = f"it gives {kind_of(tensor)} from finite operands" + " and a finite dO" * bool(guilty.incoming)
                 origin = Origin("kernel", guilty.function.__name__, self._phase(), self._place(), detail, guilty=guilty)
                 self._begin(tensor, origin)
             elif earlier and not inner:
-                self._tainted[StorageWeakRef(tensor.untyped_storage())] = earlier
+                self._tainted[storage_of(tensor)] = earlier
+
+
+def _main_results(op: Any, result: Any, phase: str) -> Any:
+    """While its first result is finite, the others of a forward op may be padded with anything.
+
+    CUDA's memory-efficient attention pads its log-sum-exp with infinity.
+    """
+    is_attention = phase == "forward" and "attention" in names.name_of(op) and isinstance(result, tuple)
+    return result[0] if is_attention and not _spoilt(result[0]) else result
 
 
 def _custom_functions(base: Any = torch.autograd.Function) -> set[Any]:
@@ -217,53 +210,3 @@ def _custom_functions(base: Any = torch.autograd.Function) -> set[Any]:
 def _is_the_users(frame: FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
     return is_users(module) and module.partition(".")[0] not in _TRAINERS
-
-
-def _classified(op: Any, guilty: Guilty, result: Tensor, place: Place, phase: str) -> Origin:
-    """By what the same op gives in FP64."""
-    name = names.running_node_name() if phase == "backward" else names.name_of(op).strip("_")
-    dtype, origin = (
-        str(result.dtype).removeprefix("torch."),
-        partial(Origin, op=name, phase=phase, place=place, guilty=guilty),
-    )
-    if op.namespace != "aten":
-        return origin("kernel", detail=f"it gives {_kind(result)} from finite operands")
-    wide: list[Tensor] = []
-    with suppress(RuntimeError):  # some kernels have no FP64
-        args, kwargs = names.tree_map(_widened, (guilty.args, guilty.kwargs))
-        wide = [own for own in _floats(op(*args, **kwargs)) if own.shape == result.shape][:1]
-    if wide and wide[0].isfinite().all():
-        largest, limit = float(wide[0].abs().max()), torch.finfo(result.dtype).max
-        detail = f"{_number(largest)} is over {_number(limit)}" if largest > limit else "a value inside it is too large"
-        return origin("overflow", detail=detail, dtype=dtype)
-    if not wide and result.itemsize == 2:
-        return origin("kernel", detail=f"it gives {_kind(result)} from finite operands")
-    return origin(
-        "math", detail=f"these operands give {_kind(result)} in FP64 too{_usual_reason(name.lower(), guilty)}"
-    )
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        value = value.to(fp64_device(value.device))
-        return value.to(torch.float64, copy=True) if value.is_floating_point() else value
-    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value < 1e9 else f"{value:.3g}"
-
-
-def _usual_reason(op: str, guilty: Guilty) -> str:
-    first = next(iter(_floats(guilty.args)), torch.zeros(()))
-    if "softmax" in op and (first == -math.inf).all(-1).any():
-        return ", since a row is fully masked; let each row keep one position, or mask with finfo.min"
-    if "nll" in op:
-        return ", since every label is ignored; drop such samples, or divide a summed loss by at least 1"
-    if op == "div" and not first.dim() and first == 0:
-        return ", from 0 / 0, as when every label is ignored; drop such samples, or divide by at least 1"
-    if "sqrt" in op or "pow" in op:
-        return "; a root has no slope at 0 and no value below it, so add a small eps inside"
-    if op.startswith("log"):  # an eps would hide an underflow, and leave no gradient
-        return "; if a softmax or a sigmoid before it gave 0, use log_softmax or logsigmoid, or else add a small eps"
-    return "; add a small eps, or clamp its operand" if op.startswith(("div", "acos", "recip")) else ""

@@ -1,137 +1,116 @@
-"""A step whose optimizer has not moved the weights yet, and which can therefore be run again."""
+"""Runs a lost step again. Afterwards all is as its first run left it, unless the last repeat is adopted."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from math import inf
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from peat_lightning.runtime.guard.passes import Fingerprint, MicroBatch, Passes, copied
-from peat_lightning.runtime.guard.state import Attributes, Buffers
-from peat_lightning.runtime.guard.tripwire import norms
-from peat_lightning.runtime.run import Run
-from peat_lightning.support.tensors import is_real
-from peat_lightning.support.torch_names import as_written, by_plain_name, is_ddp, plain_name, reshard, sync_switches
+from peat_lightning.runtime.guard.attempt import Attempt
+from peat_lightning.runtime.guard.batches import Arguments, copied
+from peat_lightning.runtime.guard.passes import Passes
+from peat_lightning.step.distributed import local
+from peat_lightning.step.snapshot import Copies
+from peat_lightning.support.torch_names import as_written
 
-LOSS, WHOLE = "the loss", "the whole gradient"
-#: Gets a micro-batch and the copy of its arguments that is about to run.
-Around = Callable[[MicroBatch, Any], AbstractContextManager[object]]
-
-
-class Model:
-    """What the guard reads of the run's model in each step."""
-
-    def __init__(self, run: Run) -> None:
-        self.run, self.modules = run, list(run.model.modules())
-        self.names = {module: plain_name(name) for name, module in run.model.named_modules()}
-        reshard(run.model)
-        self.parameters: dict[str, nn.Parameter] = by_plain_name(run.model.named_parameters())
-        optimized = (own for each in run.optimizers() for group in each.param_groups for own in group["params"])
-        held = set(self.parameters.values())
-        self.parameters |= {f"the optimizer's tensor {i}": own for i, own in enumerate(optimized) if own not in held}
-        self.device = next(iter(self.parameters.values()), torch.empty(0)).device
-        self.buffers, self.switches = Buffers(run.model), list(sync_switches(run.wrapped_model()))
-        self.aliases_gradients = any(
-            is_ddp(own) and own.gradient_as_bucket_view for own in run.wrapped_model().modules()
-        )
-        self.layers = {own: name for own, name in self.names.items() if next(own.parameters(False), None) is not None}
-        self.layers = {own: name for own, name in self.layers.items() if not isinstance(own, torch.jit.ScriptModule)}
-
-    def passes(self, *, sizes: bool = False) -> Passes:
-        """A hook would change what the compiler fuses, and so the run's roundings."""
-        layers = self.layers if sizes or not self.run.compiled else {}
-        return Passes(layers, sees_own_gradients=self.run.world_size > 1, sizes=sizes)
-
-    def gradients(self) -> dict[str, Tensor | None]:
-        return {name: parameter.grad for name, parameter in self.parameters.items()}
-
-    def statistics(self) -> dict[str, Tensor]:
-        """A running statistic harms only evaluation, so no gradient shows it."""
-        return {name: own for name, own in self.buffers.now().items() if "running_" in name and is_real(own)}
-
-    def reading_names(self) -> list[str]:
-        return [LOSS, WHOLE, *self.parameters, *self.statistics()]
-
-    def readings(self, passes: Passes | None) -> Tensor:
-        gradients = norms(list(self.gradients().values()), self.device)
-        loss = passes.loss(self.device).abs() if passes else gradients.new_zeros(())
-        scaled, scaler = torch.cat([loss[None], gradients.norm()[None], gradients]), self.run.scaler()
-        if scaler is not None and scaler.is_enabled():
-            scaled = scaled / scaler.scale(scaled.new_ones(()))  # `get_scale` would wait for the device
-        return torch.cat([scaled, norms(list(self.statistics().values()), self.device)])
-
-    def fingerprint(self, passes: Passes) -> Fingerprint:
-        return Fingerprint.of(passes, self.gradients() | self.statistics(), self.readings(passes))
+#: Gets a micro-batch's number, and the copy of its arguments that is about to run.
+Around = Callable[[int, Arguments], AbstractContextManager[object]]
 
 
-class Step:
-    def __init__(self, model: Model) -> None:
-        self.model, self.passes = model, model.passes()
-        self.batches: list[MicroBatch] = []
-        self._attributes = Attributes([*model.modules, *model.run.keepers_of_logs()])
-        model.buffers.take()
+class Gradients:
+    """The first run's gradients, which make room for a repeat's."""
 
-    @contextmanager
-    def replaying(self, around_each: Callable[[int], AbstractContextManager[object]]) -> Iterator["Replays"]:
-        """At the end all is as it was, unless the last replay was adopted."""
-        model, rebound = self.model, self._attributes.rebound_tensors()
-        after, gradients = Buffers(model.run.model).take(), model.gradients()
-        values = {name: own.clone() for name, own in gradients.items() if own is not None and model.aliases_gradients}
-        replays, variables = (
-            Replays(self, around_each),
-            [own for b in self.batches for own in b.variables.values.values()],
-        )
-        try:
-            with self._attributes.kept(variables), model.run.muted():
-                yield replays
-                carried = [(table, name, table[name]) for table, name, _ in rebound]
-        except BaseException:
-            replays.is_adopted = False
-            raise
-        finally:
-            for name, parameter in model.parameters.items():
-                if not replays.is_adopted:
-                    parameter.grad = gradients[name].copy_(values[name]) if name in values else gradients[name]  # type: ignore[union-attr]
-                elif parameter.grad is None and gradients[name] is not None:  # the loop zeroes them in place
-                    parameter.grad = torch.zeros_like(parameter)
-            None if replays.is_adopted else after.put_back()
-        for table, name, value in carried if replays.is_adopted else ():
-            table[name] = value
+    def __init__(self, attempt: Attempt) -> None:
+        self._parameters, lasting = attempt.parameters(), attempt.lasting_gradients()
+        self._lasting = {p: p.grad for p in self._parameters if p.grad is not None and id(p.grad) in lasting}
+        self._values: dict[Tensor, Tensor] = {}
 
-    def rewind(self) -> None:
-        self._attributes.rewind()
-        self.model.buffers.put_back()
-        for parameter in self.model.parameters.values():
+    def lasting(self) -> list[Tensor]:
+        return list(self._lasting.values())
+
+    def save(self) -> None:
+        """By value, and off the device. Under CUDA graphs a repeat writes to the very same memory."""
+        present = ((p, p.grad) for p in self._parameters if p.grad is not None)
+        self._values = {p: (g if g.is_sparse else local(g)).detach().to("cpu", copy=True) for p, g in present}
+
+    def put_back(self) -> None:
+        self.clear()
+        for parameter, values in self._values.items():
+            if values.is_sparse:
+                parameter.grad = values.to(parameter.device)
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            local(parameter.grad.detach()).copy_(values)
+
+    def clear(self) -> None:
+        self.drop()
+        self.hand_back()
+
+    def drop(self) -> None:
+        """An optimizer passes over a parameter with no gradient, and leaves its state alone."""
+        for parameter in self._parameters:
             parameter.grad = None
 
-    def undo(self) -> None:
-        """For a step that is skipped."""
-        self.model.buffers.put_back()
-        for table, name, before in self._attributes.rebound_tensors():
-            table[name] = before
+    def hand_back(self) -> None:
+        for parameter, gradient in self._lasting.items():
+            if parameter.grad is None:
+                parameter.grad = gradient.detach_().zero_() if gradient.requires_grad else gradient.zero_()
 
 
 class Replays:
-    def __init__(self, step: Step, around_each: Callable[[int], AbstractContextManager[object]]) -> None:
-        self._step, self._around_each = step, around_each
+    def __init__(
+        self, attempt: Attempt, gradients: Gradients, around_each: Callable[[int], AbstractContextManager[object]]
+    ) -> None:
+        self._attempt, self._gradients, self._around_each = attempt, gradients, around_each
         self.is_adopted = False
-        self.last: Passes | None = None
+        self._returned: Any = None
 
-    def run(self, passes: Passes, batches: Sequence[MicroBatch] = (), around: Around | None = None) -> Passes:
-        """With `around`, which looks inside the model, nothing runs compiled."""
-        self._step.rewind()
-        self.last = passes
-        for index, batch in enumerate(batches or self._step.batches):
-            args, kwargs = arguments = copied(batch.arguments)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        attempt = self._attempt
+        left, afterwards = attempt.reach.read(), attempt.changes_since_last_call()
+        values = Copies([tensor for tensor, _ in attempt.copies.pairs], inf)
+        try:
+            with attempt.run.muted():
+                yield
+        except BaseException:
+            self.is_adopted = False
+            raise
+        finally:
+            if self.is_adopted:
+                attempt.reach.write(afterwards)
+                attempt.habits.returned.replace_with(self._returned)
+            else:
+                attempt.reach.put_back(left)
+                values.put_back()
+
+    def rewind(self) -> None:
+        self._attempt.reach.put_back(self._attempt.start)
+        self._attempt.copies.put_back()
+        self._gradients.clear()
+
+    def run(self, around: Around | None = None, mode: AbstractContextManager[object] | None = None) -> list[Passes]:
+        """From the rewound state. With `around` and `mode`, which look inside the model, nothing runs compiled."""
+        attempt, seen = self._attempt, []
+        for index, batch in enumerate(attempt.batches):
+            attempt.reach.write(batch.changes)
+            seen.append(passes := Passes(attempt.run))
             with ExitStack() as inside:
-                for context in (batch.circumstances.again(), batch.variables.again(), self._around_each(index)):
+                for context in (batch.circumstances.again(), self._around_each(index), passes.watching()):
                     inside.enter_context(context)
-                inside.enter_context(passes.watching())
-                for context in (as_written(), around(batch, arguments)) if around else ():
+                for context in (as_written(), mode) if mode else ():
                     inside.enter_context(context)
-                passes.returned = batch.function(*args, **kwargs)
-        return passes
+                args, kwargs = arguments = copied(batch.arguments)
+                if around:
+                    inside.enter_context(around(index, arguments))
+                self._returned = batch.function(*args, **kwargs)
+        return seen
 
-    def fingerprint(self) -> Fingerprint:
-        return self._step.model.fingerprint(self.run(self._step.model.passes()))
+    def rescale(self) -> None:
+        """As the loop did after the first run: the loss scale, and the clips."""
+        for rescaling in self._attempt.rescalings:
+            if rescaling.again:
+                rescaling.again()

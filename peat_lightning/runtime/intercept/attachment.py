@@ -9,8 +9,8 @@ from peat_lightning.runtime.intercept.compilation import eager
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.interception import intercept, is_displaced
 from peat_lightning.runtime.run import Run
+from peat_lightning.step.patching import After
 from peat_lightning.support.messages import listing, warn
-from peat_lightning.support.override import After
 
 
 class _AfterTrain(After):

@@ -16,7 +16,7 @@ from peat_lightning.recording.background import BackgroundSink
 from peat_lightning.recording.format import SHARED, SampleEntry, StepEntry, StrikeEntry, TensorEntry
 from peat_lightning.recording.tensors import TensorSink, checksum, dtype_name, host_values
 from peat_lightning.runtime.intercept.gradients import Edge, edge_of, watch_operands, watch_outputs
-from peat_lightning.support.randomness import has_drawn_since
+from peat_lightning.step.state import has_drawn_since
 from peat_lightning.support.torch_names import backward_pass_number, in_autograd_function, in_backward_pass, tree_leaves
 
 

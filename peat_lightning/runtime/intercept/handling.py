@@ -20,8 +20,8 @@ from peat_lightning.runtime.intercept.capture import SampleCapture, StepCapture
 from peat_lightning.runtime.intercept.injection import Injection
 from peat_lightning.runtime.intercept.layers import Target
 from peat_lightning.runtime.intercept.recognition import Layer, verify_reference
+from peat_lightning.step.state import random_state
 from peat_lightning.support.messages import PeatError, warn
-from peat_lightning.support.randomness import random_state
 from peat_lightning.support.torch_names import in_function_transform
 
 

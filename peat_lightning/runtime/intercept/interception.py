@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp, Op
 from peat_lightning.ops.running import graft
 from peat_lightning.runtime.intercept.finders import Formula
-from peat_lightning.runtime.intercept.function_calls import FunctionCalls, StandIn
+from peat_lightning.runtime.intercept.function_calls import FunctionCalls
 from peat_lightning.runtime.intercept.handling import Intercepted, Plan, handle
 from peat_lightning.runtime.intercept.quiet import is_quiet
 from peat_lightning.runtime.intercept.recognition import Layer
+from peat_lightning.step.patching import Override, replaced_item
+from peat_lightning.step.stand_ins import StandIn
 from peat_lightning.support.messages import PeatError, one_line, warn
-from peat_lightning.support.override import Override
 from peat_lightning.support.torch_names import next_node_number, without_function_modes
 
 
@@ -35,7 +36,7 @@ _innermost = _Innermost()
 def intercept(plan: Plan) -> list[Callable[[], None]]:
     """Returns the functions that undo it."""
     if isinstance(target := plan.target, FunctionCalls):
-        return [StandIn.join(target, plan, _uncompiled_function_call)]
+        return [StandIn.join(target.op.target, target.holders, plan, _uncompiled_function_call)]
     children = [] if target.formula else [child for child in target.module.modules() if child is not target.module]
     return [Interceptor.join(target.module, plan), *(Interceptor.join(child, None) for child in children)]
 
@@ -133,16 +134,11 @@ _uncompiled_function_call = torch.compiler.disable(_function_call)
 @contextmanager
 def _routed_parameters(module: nn.Module, formula: Formula, tapped: Mapping[str, Tensor]) -> Iterator[None]:
     """The module computes with its own parameters' values, and their gradients pass through the taps."""
-    routed = []
-    try:
+    with ExitStack() as routed:
         for path, argument in formula.parameters.items():
             if argument in tapped:
                 owner, _, name = path.rpartition(".")
                 table = module.get_submodule(owner)._parameters
-                routed.append((table, name, table[name]))
                 tap = tapped[argument].t() if formula.transposed else tapped[argument]
-                table[name] = graft(table[name], gradient_to=tap)  # type: ignore[assignment,arg-type]
+                routed.enter_context(replaced_item(table, name, graft(table[name], gradient_to=tap)))  # type: ignore[arg-type]
         yield
-    finally:
-        for table, name, original in reversed(routed):
-            table[name] = original

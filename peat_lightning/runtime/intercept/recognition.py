@@ -16,9 +16,9 @@ from peat_lightning.ops.running import run, under_autocast
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.runtime.intercept.finders import Formula, calls_attention, forward_of, guesses, registered_formula
 from peat_lightning.runtime.intercept.quiet import quietly
+from peat_lightning.step.state import own_randomness
 from peat_lightning.support.flags import full_fp32
 from peat_lightning.support.messages import PeatError, listing, one_line
-from peat_lightning.support.randomness import own_randomness
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from peat_lightning.checks.training.trace import (
     save_tensor,
 )
 from peat_lightning.checks.training.watching.models import FIRST
-from peat_lightning.checks.training.watching.sharding import digest
+from peat_lightning.step.distributed import digest
 from peat_lightning.support.tensors import as_real
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from peat_lightning.checks.training.trace import Plan, Trace, load_tensor, save_tensor
-from peat_lightning.checks.training.watching import sharding
-from peat_lightning.checks.training.watching.steadying import stop_dropping
+from peat_lightning.step import distributed
+from peat_lightning.step.determinism import without_dropout_rates
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.support.torch_names import is_batch_norm, plain_name, reshard
 
@@ -65,7 +65,7 @@ class Models:
         self._buffers |= {names[name]: place for name, place in buffers.items() if name in names}
         self._trace.is_resumed |= resumed is not None
         self._trace.has_batch_norm |= any(is_batch_norm(part) and part.training for part in root.modules())
-        stop_dropping(root, self._undo)
+        self._undo.enter_context(without_dropout_rates(root))
         if not resumed:
             self._begin([names[name] for name in (*shapes, *buffers) if name in names])
 
@@ -112,7 +112,7 @@ class Models:
             if first.setdefault(id(tensor), name) != name:
                 trace.ties[name] = first[id(tensor)]
                 continue
-            values, path = sharding.whole(tensor), self._plan.reference.path(0, FIRST, name)
+            values, path = distributed.whole(tensor), self._plan.reference.path(0, FIRST, name)
             if self._reference is None:
                 save_tensor(values, path)
             elif (
@@ -121,17 +121,17 @@ class Models:
                 continue
             else:
                 if name not in buffers and self._plan.run == "candidate":
-                    trace.first_digests[name] = sharding.digest(values)
+                    trace.first_digests[name] = distributed.digest(values)
                 is_other = not same_bits(values, wanted.to(values))
                 if is_other or name in self._reference.ties:
                     save_tensor(values, path := self._plan.path(trace.rank, FIRST, name))
                 # No state dict would replace a table that the module builds for itself.
                 is_loadable = name not in buffers or _is_persistent(*self._buffers[name])
-                if is_loadable and (is_other or sharding.is_sharded(tensor)):
-                    sharding.overwrite(tensor, wanted)
-                sharding.overwrite_master(tensor, wanted)
+                if is_loadable and (is_other or distributed.is_sharded(tensor)):
+                    distributed.overwrite(tensor, wanted)
+                distributed.overwrite_master(tensor, wanted)
                 differs |= is_other
-            if id(tensor) not in self._restored and not sharding.is_sharded(tensor):
+            if id(tensor) not in self._restored and not distributed.is_sharded(tensor):
                 self._restored.add(id(tensor))
                 self._undo.callback(_restore, tensor, self._buffers.get(name), path)
         return differs
@@ -142,7 +142,7 @@ def _restore(tensor: Any, place: tuple[nn.Module, str] | None, path: Path) -> No
     tensor, values = tensor if place is None else getattr(*place, None), load_tensor(path)
     if tensor is not None and values is not None and values.shape == tensor.shape and not tensor.is_inference():
         tensor.grad = None
-        sharding.overwrite(tensor, values)
+        distributed.overwrite(tensor, values)
 
 
 def _is_persistent(module: nn.Module, key: str) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.checks.training.trace import Plan, Step, save_tensor
-from peat_lightning.checks.training.watching.sharding import is_sharded
+from peat_lightning.step.distributed import is_sharded
 from peat_lightning.support.randomness import own_generator
 from peat_lightning.support.tensors import is_real
 from peat_lightning.support.torch_names import tree_leaves, without_autocast

@@ -1,30 +1,32 @@
-"""Runs one side. For as long as it runs, we stand in for a module's call, `backward`, clipping and loss scaling."""
+"""Runs one side, and tells its watcher of the step's events."""
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from peat_lightning.checks.training.trace import REFERENCE, Plan, Trace, load_trace, save_trace
 from peat_lightning.checks.training.watching.shaking import Shaker, precision_of, step_of
-from peat_lightning.checks.training.watching.steadying import steadied
 from peat_lightning.checks.training.watching.watcher import Enough, Watcher
 from peat_lightning.interpreter.launches import Launches
 from peat_lightning.interpreter.running import launching
+from peat_lightning.step.determinism import deterministic
+from peat_lightning.step.events import CLIP_BY_NORM, Listener, Rescaling, listening
+from peat_lightning.step.patching import Around, around, replaced
+from peat_lightning.step.state import has_drawn_since, own_randomness, random_state
 from peat_lightning.support.messages import one_line
-from peat_lightning.support.randomness import has_drawn_since, own_randomness, random_state
-from peat_lightning.support.torch_names import CLIPPING, as_written, in_autograd_function, in_backward_pass, tree_leaves
+from peat_lightning.support.torch_names import as_written, in_autograd_function, in_backward_pass, tree_leaves
 
 Side = Callable[[], object]
+_OUR_FOLDERS = Path(__file__).parent, Path(inspect.getfile(Listener)).parent
 
 
 def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], object] = lambda: None) -> None:
@@ -33,13 +35,13 @@ def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], ob
     with ExitStack() as undo:
         watcher = Watcher(plan, trace, reference, undo)
         try:
-            with suppress(Enough), steadied(rank), _Taps(watcher, on_progress).standing_in():
+            with suppress(Enough), deterministic(rank), _Taps(watcher, on_progress).standing_in():
                 _to_its_end(side)
                 watcher.end_step()
                 trace.leftover = watcher.step.backwards
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+            own = [frame for frame in frames if Path(frame.filename).parent not in _OUR_FOLDERS]
             trace.failure, trace.stack = f"raised {one_line(error)[:400]}", "".join(traceback.format_list(own))
     save_trace(trace, plan)
 
@@ -52,44 +54,27 @@ def _to_its_end(side: Side) -> None:
             raise RuntimeError(f"it exited with {exit.code!r}") from exit
 
 
-class _Taps:
+class _Taps(Listener):
     def __init__(self, watcher: Watcher, on_progress: Callable[[], object]) -> None:
         self._watcher, self._on_progress, self._inside = watcher, on_progress, ExitStack()
         self._shaker = watcher.plan.noise and Shaker(watcher.plan.noise)
-        #: How deep in modules and in optimizers the side is. One optimizer may wrap another.
-        self._modules = self._optimizers = 0
+        #: How deep in modules the side is.
+        self._modules = 0
         self._trains, self._dtypes = False, set[torch.dtype]()
         self._in_deepspeed: Callable[[Optimizer], None] | None = None
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
-        call, outside = nn.Module.__call__, torch.compiler.disable
-        watched = outside(type(self)._call, recursive=False)  # torch 2.6 cannot mark a bound method
-
-        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return call(module, *args, **kwargs)
-            return watched(self, call, module, args, kwargs)
-
         with self._inside as inside:
-            inside.enter_context(patch.object(nn.Module, "__call__", __call__))
-            self._around(torch.autograd, "backward", self._backward)
-            self._around(*CLIPPING, self._clip)
-            self._around(Optimizer, "add_param_group", self._add_group)
-            self._around(GradScaler, "scale", self._scale)
-            self._around(GradScaler, "update", self._update_scale)
-            inside.enter_context(register_optimizer_step_pre_hook(outside(self._before_step)))
-            inside.enter_context(register_optimizer_step_post_hook(outside(self._after_step)))
+            inside.enter_context(listening(self))
+            inside.enter_context(around(Optimizer, "add_param_group", self._add_group))
+            inside.enter_context(around(GradScaler, "scale", self._scale))
+            inside.enter_context(around(GradScaler, "update", self._update_scale))
             inside.enter_context(launching(Launches(), pretend=False))
             inside.enter_context(as_written() if self._shaker else nullcontext())
             yield
 
-    def _around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        own = getattr(owner, name)
-        standing = torch.compiler.disable(lambda *args, **kwargs: wrapper(own, *args, **kwargs), recursive=False)
-        self._inside.enter_context(patch.object(owner, name, standing))
-
-    def _call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def around_forward(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         is_outermost = not self._modules and not in_backward_pass()
         self._modules += 1
         try:
@@ -138,17 +123,23 @@ class _Taps:
             self._dtypes.add(tensor.dtype)
             trace.precision = max(trace.precision, precision_of(tensor), key=step_of)
 
-    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if in_backward_pass():  # as reentrant checkpointing does
-            return backward(*args, **kwargs)
+    def before_backward(self, losses: list[Tensor]) -> None:
         self._on_progress()
         self._watcher.before_backward()
-        backward(*args, **kwargs)
-        return self._watcher.after_backward()
 
-    def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._watcher.before_clip()
-        return clip(*args, **kwargs)
+    def after_backward(self) -> None:
+        self._watcher.after_backward()
+
+    def before_rescaling(self, rescaling: Rescaling) -> None:
+        if rescaling.kind == CLIP_BY_NORM:
+            self._watcher.before_clip()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        (self._in_deepspeed or self._watcher.before_update)(optimizer)
+
+    def inside_update(self, optimizer: Optimizer) -> AbstractContextManager[object]:
+        self._watcher.step.unforced |= self._watcher.step.settings.keys()
+        return replaced(self._watcher, "end_step", lambda: None)
 
     def _add_group(self, add: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self._watcher.optimizers.add(optimizer)
@@ -167,35 +158,6 @@ class _Taps:
             self._watcher.trace.overflowed = before
             self._watcher.stop()
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Lightning runs the forward and the backward pass inside the step, as its closure."""
-        self._optimizers += 1
-        closure, calls = args[1] if len(args) > 1 else kwargs.get("closure"), list[None]()
-        if self._optimizers > 1 or self._in_deepspeed:
-            return self._in_deepspeed and self._in_deepspeed(optimizer)
-        if closure is None:
-            return self._watcher.before_update(optimizer)
-
-        def watched() -> Any:
-            step = self._watcher.step
-            if calls:  # L-BFGS goes on from gradients of its own
-                step.unforced |= step.settings.keys()
-                with self._unwatched():
-                    return closure()
-            calls.append(None)
-            loss = closure()
-            self._watcher.before_update(optimizer)
-            return loss
-
-        return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
-
-    def _after_step(self, *_: Any) -> None:
-        self._optimizers -= 1
-
-    def _unwatched(self) -> Any:
-        nothing: Any = dict.fromkeys(("end_step", "before_backward", "after_backward", "before_clip"), lambda: None)
-        return patch.multiple(self._watcher, **nothing)
-
     def _tap_deepspeed(self, engine: Any) -> None:
         """Without ZeRO, its engine steps an ordinary optimizer."""
         kind = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
@@ -210,4 +172,4 @@ class _Taps:
                 take(*args, **kwargs)
             self._in_deepspeed = None
 
-        self._around(engine, "_take_model_step", take_step)
+        self._inside.callback(Around.join(engine, take_step, "_take_model_step"))

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, UPDATE, Plan, Step, Trace
-from peat_lightning.checks.training.watching import sharding
 from peat_lightning.checks.training.watching.measuring import Measurer
 from peat_lightning.checks.training.watching.models import Models
 from peat_lightning.checks.training.watching.samples import Samples
+from peat_lightning.step import distributed
 from peat_lightning.support.torch_names import without_autocast
 
 #: A run that takes no step must end too, and so must one with an optimizer that hardly ever steps.
@@ -50,7 +50,7 @@ class Watcher:
 
     def before_backward(self) -> None:
         self.end_step()
-        step, has_gradients = self.step, sharding.has_gradients(self.models.parameters.values())
+        step, has_gradients = self.step, distributed.has_gradients(self.models.parameters.values())
         step.is_stale |= has_gradients and not step.backwards
         step.is_cleared |= bool(self._left) and step.backwards > 0 and not has_gradients
         self.samples.before_backward(step.backwards)
@@ -68,7 +68,7 @@ class Watcher:
             self._left = None
             with _plainly():
                 for name, parameter in self._distinct():
-                    self._measure(GRADIENT, name, sharding.gradient_of(parameter))
+                    self._measure(GRADIENT, name, distributed.gradient_of(parameter))
 
     def before_update(self, optimizer: Optimizer) -> None:
         groups = {id(tensor): group for group in optimizer.param_groups for tensor in group["params"]}
@@ -86,12 +86,12 @@ class Watcher:
                 self._read(name, parameter, 1.0 if scale is None else float(scale))
 
     def _read(self, name: str, parameter: Tensor, scale: float) -> None:
-        read = _divided(sharding.gradient_of(parameter), scale)
+        read = _divided(distributed.gradient_of(parameter), scale)
         if self._left is not None or name not in self.step.stages[GRADIENT]:
             left = (self._left or {}).pop(name, None)  # an optimizer may step inside the backward pass
-            self._measure(GRADIENT, name, read if left is None else _divided(sharding.whole(left), self.step.scale))
+            self._measure(GRADIENT, name, read if left is None else _divided(distributed.whole(left), self.step.scale))
         if (theirs := self._measure(READ, name, read)) is not None and read is not None:
-            sharding.overwrite_gradient(parameter, theirs if scale == 1 else theirs * scale)
+            distributed.overwrite_gradient(parameter, theirs if scale == 1 else theirs * scale)
 
     @contextmanager
     def deepspeeds_update(self, engine: Any) -> Iterator[Callable[[Optimizer], None]]:
@@ -104,11 +104,11 @@ class Watcher:
         with _plainly():
             for name, parameter in ((name, own) for name, own in self._distinct() if id(own) in groups):
                 self._note_settings(name, inner, groups[id(parameter)], groups[id(parameter)]["params"][0])
-                theirs = self._measure(GRADIENT, name, own := _divided(sharding.gradient_of(parameter), scale))
+                theirs = self._measure(GRADIENT, name, own := _divided(distributed.gradient_of(parameter), scale))
                 if own is not None:
                     before[name] = float((own if theirs is None else theirs).float().square().sum())
                 if theirs is not None:
-                    sharding.overwrite_gradient(parameter, theirs * scale)
+                    distributed.overwrite_gradient(parameter, theirs * scale)
 
         def note(optimizer: Optimizer) -> None:
             shards = (own.grad for group in optimizer.param_groups for own in group["params"] if own.grad is not None)
@@ -165,16 +165,16 @@ class Watcher:
         """It may still be updated, by hand or through a master copy, but not from a gradient that we can replace."""
         if self._left is not None:
             left = self._left.pop(name, None)
-            self._measure(GRADIENT, name, None if left is None else _divided(sharding.whole(left), self.step.scale))
+            self._measure(GRADIENT, name, None if left is None else _divided(distributed.whole(left), self.step.scale))
         self.step.unforced.add(name)
 
     def _is_trained_by_the_reference(self, name: str) -> bool:
         return bool(self._reference and name in self._reference.steps[self._index].stages[UPDATE])
 
     def _take_over(self, stage: str, name: str, tensor: Tensor) -> None:
-        theirs, found = self._measure(stage, name, sharding.whole(tensor)), self.step.stages[stage].get(name)
+        theirs, found = self._measure(stage, name, distributed.whole(tensor)), self.step.stages[stage].get(name)
         if theirs is not None and found and found.apart and not tensor.is_inference():
-            sharding.overwrite(tensor, theirs)
+            distributed.overwrite(tensor, theirs)
 
     def _measure(self, stage: str, name: str, tensor: Tensor | None) -> Tensor | None:
         found, theirs = self._measurer.measure(self._index, stage, name, tensor)

@@ -1,0 +1,154 @@
+"""DDP, FSDP2, tensor parallelism and ZeRO behind one interface: a tensor as a whole, and a word with the other ranks.
+
+Every rank must make the same calls.
+"""
+
+import gc
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor, nn
+
+from peat_lightning.support.torch_names import has_stateful_hook, is_ddp, is_joining, sync_switches
+from peat_lightning.support.work import gathered
+
+Result = TypeVar("Result")
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def is_deepspeeds(parameter: Tensor) -> bool:
+    """ZeRO keeps the parameter's gradient and its FP32 copy in flat shards."""
+    return hasattr(parameter, "_hp_mapping")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's share of it, as a dense tensor."""
+    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.full_tensor() if is_sharded(tensor) else tensor.to_dense()  # type: ignore[attr-defined]
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    if is_deepspeeds(parameter):
+        return sys.modules["deepspeed"].utils.safe_get_full_grad(parameter)
+    return None if parameter.grad is None else whole(parameter.grad)
+
+
+def _placed_like(tensor: Tensor, values: Tensor) -> Tensor:
+    values = values.to(tensor.device, tensor.dtype)
+    if not is_sharded(tensor):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values, tensor.device_mesh, tensor.placements)  # type: ignore[attr-defined]
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Autograd is not told, since a graph that spans the step would raise."""
+    tensor.data.copy_(_placed_like(tensor, values))
+
+
+def overwrite_master(parameter: Tensor, values: Tensor) -> None:
+    if is_deepspeeds(parameter):
+        sys.modules["deepspeed"].utils.safe_set_full_fp32_param(parameter, values.to(parameter.device).float())
+
+
+def overwrite_gradient(parameter: Tensor, values: Tensor) -> None:
+    if is_deepspeeds(parameter):
+        sys.modules["deepspeed"].utils.safe_set_full_grad(parameter, values.to(parameter.device))
+    elif parameter.grad is not None and parameter.grad.is_sparse:
+        parameter.grad = values.to(parameter.device, parameter.dtype).sparse_mask(parameter.grad.coalesce())
+    elif is_sharded(parameter):
+        parameter.grad = _placed_like(parameter, values)
+    elif parameter.grad is not None:
+        overwrite(parameter.grad, values)
+
+
+def has_gradients(parameters: Iterable[Tensor]) -> bool:
+    """On this rank, with no word to the others."""
+    gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
+    return any(local(gradient).any() for gradient in gradients)
+
+
+def digest(tensor: Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def communication_device(model: nn.Module, group: Any = None) -> torch.device:
+    """The model's own, unless the group has no back end for it, as NCCL has none for weights offloaded to the CPU."""
+    device = next(model.parameters(), torch.empty(0, device="cpu")).device
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if device.type in served:
+        return device
+    return (
+        torch.device("cpu") if "cpu" in served else torch.device(served[0], getattr(torch, served[0]).current_device())
+    )
+
+
+def on_every_rank(action: Callable[[], Result], device: torch.device, group: Any = None) -> list[Result]:
+    """Objects are sent from the current device, which is the first one on every rank unless the loop has set it."""
+    with nullcontext() if device.type == "cpu" else getattr(torch, device.type).device(device):
+        return gathered(action, group)
+
+
+class Ranks:
+    """The processes that train one model in step. Where that is not certain, each stands alone and waits for none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        """`model` is as the trainer calls it, inside its wrappers."""
+        self.is_sharded = any(map(is_sharded, model.parameters()))
+        self._wrappers: list[Any] = [module for module in model.modules() if is_ddp(module)]
+        self._has_others = dist.is_initialized() and dist.get_world_size() > 1
+        if self._has_others and not (self._wrappers or self.is_sharded):  # a loop may have handed over the bare model
+            parts, kind = set(model.modules()), nn.parallel.DistributedDataParallel
+            self._wrappers = [o for o in gc.get_objects() if issubclass(type(o), kind) and o.module in parts]
+        #: Whether a wrapper keeps state in mid-pass, which an exception leaves broken.
+        self.is_wrapped = bool(self._wrappers) or self.is_sharded
+        self.switches = [switch for root in dict.fromkeys((model, *self._wrappers)) for switch in sync_switches(root)]
+        self._group = self._group_of(model)
+        self._device = communication_device(model, self._group) if self._has_others else torch.device("cpu")
+
+    def _group_of(self, model: nn.Module) -> Any:
+        meshes = {parameter.device_mesh for parameter in model.parameters() if is_sharded(parameter)}  # type: ignore[attr-defined]
+        groups = {wrapper.process_group for wrapper in self._wrappers}
+        groups |= {mesh.get_group() if mesh.ndim == 1 else None for mesh in meshes}
+        return groups.pop() if len(groups) == 1 else None
+
+    @property
+    def are_in_step(self) -> bool:
+        return self._has_others and self.is_wrapped and not any(map(is_joining, self._wrappers))
+
+    @property
+    def is_leader(self) -> bool:
+        return not self.are_in_step or dist.get_rank(self._group) == 0
+
+    def why_no_extra_pass(self) -> str | None:
+        """Why the ranks cannot make a forward and a backward pass more than the loop does."""
+        if any(map(has_stateful_hook, self._wrappers)):
+            return "DDP's communication hook keeps state"
+        if self._has_others and not self.are_in_step:
+            return (
+                "the other ranks may not be in this step" if self.is_wrapped else "neither DDP nor FSDP2 ties the ranks"
+            )
+        return None
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.are_in_step:
+            dist.all_reduce(values := values.to(self._device, copy=True), group=self._group)
+        return values
+
+    def gather(self, value: Result) -> list[Result]:
+        return on_every_rank(lambda: value, self._device, self._group) if self.are_in_step else [value]

@@ -1,0 +1,94 @@
+"""Tells which samples of the data set a batch holds, by watching what each `DataLoader` hands out."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
+from threading import get_ident
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from peat_lightning.step.patching import around
+from peat_lightning.support import torch_names as names
+from peat_lightning.support.tensors import is_plain, same_bits, spread_sample
+
+#: Loaders run ahead of the step by a batch or two, and a step may accumulate hundreds.
+_AHEAD, _MOST_BATCHES = 4, 2048
+_MOST_TENSORS, _DEEPEST, _ELEMENTS = 8, 4, 256
+
+
+class Delivery(NamedTuple):
+    #: One for each row, or a single one if the loader makes no batches.
+    indices: list[int]
+    is_batched: bool
+    #: The shape and some values of each tensor. A batch is known by them after it has moved to another device.
+    marks: list[tuple[torch.Size, Tensor]]
+
+    def likeness(self, tensors: Iterable[Tensor]) -> int:
+        alike = [(tensor, values) for tensor in tensors for shape, values in self.marks if tensor.shape == shape]
+        return sum(same_bits(found := spread_sample(t, _ELEMENTS), values.to(found)) for t, values in alike)
+
+
+class Samples:
+    def __init__(self) -> None:
+        self._asked: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
+        self._deliveries: deque[Delivery] = deque(maxlen=_MOST_BATCHES)
+        self._thread = get_ident()
+        #: How many batches the training thread has taken from any loader.
+        self.taken = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._thread = get_ident()
+        with (
+            around(names.LoaderIterator, names.NEXT_INDEX, self._ask),
+            around(names.LoaderIterator, "__next__", self._take),
+        ):
+            yield
+
+    def _ask(self, next_index: Callable[[Any], Any], iterator: Any) -> Any:
+        index = self._asked.setdefault(iterator, {})[names.task_being_sent(iterator)] = next_index(iterator)
+        return index
+
+    def _take(self, take: Callable[[Any], Any], iterator: Any) -> Any:
+        batch = take(iterator)
+        self.taken += get_ident() == self._thread
+        index = self._asked.get(iterator, {}).pop(names.task_received(iterator), None)
+        index = index.tolist() if isinstance(index, Tensor) or hasattr(index, "__array_interface__") else index
+        indices = index if isinstance(index, list | tuple) else [index]
+        if names.delivers_in_order(iterator) and indices and all(isinstance(i, Integral) for i in indices):
+            marks = [(t.shape, spread_sample(t, _ELEMENTS).clone()) for t in _tensors_in(batch, 0)[:_MOST_TENSORS]]
+            self._deliveries.append(Delivery([*map(int, indices)], indices is index, marks))
+        return batch
+
+    def end_step(self) -> None:
+        while len(self._deliveries) > _AHEAD:
+            self._deliveries.popleft()
+
+    def recent(self) -> list[Delivery]:
+        return list(self._deliveries)
+
+
+def delivery_of(tensors: Iterable[Tensor], deliveries: Iterable[Delivery]) -> Delivery | None:
+    """The one that these tensors came from. None if none is like them, or if two different ones are equally so."""
+    tensors = [tensor for tensor in tensors if is_plain(tensor)]
+    scored = [(delivery.likeness(tensors), delivery) for delivery in deliveries]
+    most = max((score for score, _ in scored), default=0)
+    best = [delivery for score, delivery in scored if score == most > 0]
+    return best[0] if best and all(other.indices == best[0].indices for other in best) else None
+
+
+def _tensors_in(batch: Any, depth: int) -> list[Tensor]:
+    if isinstance(batch, Tensor):
+        return [batch] if is_plain(batch) and batch.numel() else []
+    parts = (
+        batch.values()
+        if isinstance(batch, Mapping)
+        else batch[:_MOST_TENSORS]
+        if isinstance(batch, list | tuple)
+        else ()
+    )
+    return [tensor for part in parts for tensor in _tensors_in(part, depth + 1)] if depth < _DEEPEST else []
