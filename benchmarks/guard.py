@@ -1,6 +1,6 @@
 """What a `Guard` costs a clean run of the ResNet and T5 recipes, and what it says of pretrained T5-small in FP16.
 
-The time inside the guard's own code is held against the rest of the same run. Its hooks and its replays count.
+The time inside the guard's own code is held against the rest of the same run. Its hooks and its audits count.
 """
 
 import argparse
@@ -17,8 +17,12 @@ import transformers
 from peat_lightning.recipes import resnet, t5
 
 from peat_lightning import Guard, attach
-from peat_lightning.runtime.guard.passes import Passes
+from peat_lightning.runtime.guard.audit import Auditor
+from peat_lightning.runtime.guard.history import FAR_OUT, History
+from peat_lightning.runtime.guard.passes import Passes, _Layers
 from peat_lightning.runtime.guard.session import GuardSession
+from peat_lightning.step.events import _Taps
+from peat_lightning.step.samples import Samples
 from tables import show
 from timing import now
 
@@ -26,47 +30,64 @@ EPOCHS = 4
 RECIPES = {"ResNet-18": (resnet, "cifar10"), "T5-small": (t5, "conll2003")}
 
 
+#: Each way into the guard's code. A number is the place of an argument that leads back out, to the run's own work.
+ENTRANCES = {
+    GuardSession: dict.fromkeys(("plans", "before_backward", "before_update", "end_step")) | {"call": 1},
+    Passes: {"before_backward": None},
+    _Layers: {"after_forward": None},
+    _Taps: {"on_step": None, "backward": 1, "total_norm": 1, "clip_by_norm": 1},
+    Auditor: {"_compare": None},
+    Samples: {"_take": 1},
+}
+
+
 class Clock:
     def __init__(self):
-        self.inside, self.depth, self.ticks = 0.0, 0, []
+        self.inside, self.ticks = 0.0, []
+        self._is_inside, self._since = False, now()
 
-    def timed(self, function):
+    def _switch(self, is_inside):
+        moment, was_inside = now(), self._is_inside
+        self.inside += (moment - self._since) * was_inside
+        self._is_inside, self._since = is_inside, moment
+        return was_inside
+
+    def timed(self, function, exit_at=None, *, is_inside=True):
         def run(*args, **kwargs):
-            start, self.depth = now(), self.depth + 1
+            if exit_at is not None:
+                args = (*args[:exit_at], self.timed(args[exit_at], is_inside=False), *args[exit_at + 1 :])
+            was_inside = self._switch(is_inside)
             try:
                 return function(*args, **kwargs)
             finally:
-                self.depth -= 1
-                self.inside += 0 if self.depth else now() - start
-                self.ticks += [start] if function.__name__ == "end_step" else []
+                self._switch(was_inside)
+                if getattr(function, "__name__", "") == "end_step":
+                    self.ticks.append((self._since, self.inside))
 
         return run
 
 
 def cost(name, options):
     (recipe, data), clock, folder = RECIPES[name], Clock(), Path(tempfile.mkdtemp())
-    guard, watching = Guard(folder / "guard"), Passes.watching
-
-    @contextlib.contextmanager
-    def timed_watching(passes):
-        clock.timed((context := watching(passes)).__enter__)()
-        yield
-        clock.timed(context.__exit__)(None, None, None)
-
-    own = [(GuardSession, name) for name in ("_entered", "_check", "_settle", "end_step")] + [(Passes, "_note_output")]
+    guard, sizes, how_far_out = Guard(folder / "guard"), [], History.how_far_out
     flags = ["--data", str(options.data / data), "--out", str(folder / "run"), "--epochs", str(EPOCHS)]
     with contextlib.ExitStack() as inside:
-        for owner, method in own:
-            inside.enter_context(patch.object(owner, method, clock.timed(getattr(owner, method))))
-        inside.enter_context(patch.object(Passes, "watching", timed_watching))
+        for owner, methods in ENTRANCES.items():
+            for method, exit_at in methods.items():
+                inside.enter_context(patch.object(owner, method, clock.timed(getattr(owner, method), exit_at)))
+        inside.enter_context(
+            patch.object(History, "how_far_out", lambda *a: sizes.append(how_far_out(*a)) or sizes[-1])
+        )
         inside.enter_context(patch("peat_lightning.recipes.options.callbacks", lambda *_, **__: [guard]))
         inside.enter_context(contextlib.redirect_stdout(sys.stderr))
         recipe.main([*flags, "--limit", str(options.steps * recipe.parse(flags).batch_size // EPOCHS)])
-    counts, total = guard.counts, clock.ticks[-1] - clock.ticks[0]
-    row = {"recipe": name, "steps": counts.steps, "trips": counts.trips, "incidents": len(guard.incidents)}
-    return row | {
-        "replayed (target 1%)": f"{counts.replayed / counts.steps:.2%}",
-        "time (target 1.02x)": f"{total / (total - clock.inside):.3f}x",
+    counts, total = guard.counts, clock.ticks[-1][0] - clock.ticks[0][0]
+    ours = clock.ticks[-1][1] - clock.ticks[0][1]
+    return {"recipe": name, "steps": counts.steps, "audited": counts.audited, "replayed": counts.replayed} | {
+        "incidents": len(guard.incidents),
+        f"largest against all before it (lost at {FAR_OUT:g}x)": f"{max(sizes):.2f}x",
+        "ms in a step": f"{1000 * ours / (counts.steps - 1):.1f}",
+        "time (target 1.01x)": f"{total / (total - ours):.4f}x",
     }
 
 
