@@ -1,4 +1,4 @@
-"""One bad step for each of the six causes, in a plain loop under a `Guard`."""
+"""Each cause that has a name, in a plain loop under a `Guard`."""
 
 import tempfile
 
@@ -36,7 +36,7 @@ class Model(nn.Module):
 
 
 def micro_batch(x, classes, trouble):
-    F.cross_entropy(model(x, trouble), classes).backward()
+    F.cross_entropy(model(x, trouble), classes, label_smoothing=0.01).backward()
 
 
 torch.manual_seed(0)
@@ -46,7 +46,8 @@ flip = Fault("bitflip", layers="head", phase="weight_grad", operand="output", bi
 TROUBLE = {160: "input", 170: "math", 180: "overflow", 190: "kernel", 199: "data"}
 
 with attach(model, [guard, PEATCallback(flip)], optimizer=optimizer, log_dir=f"{folder}/logs") as run:
-    for step in range(200):
+    for step in range(230):
+        optimizer.param_groups[0]["lr"] = 0.3 if step < 205 else 10  # which is far too high
         classes = torch.randint(4, (16,))
         x = F.one_hot(classes, 8) * 2 + 0.1 * torch.randn(16, 8)
         if TROUBLE.get(step) == "input":

@@ -72,7 +72,7 @@ def test_an_example_passes(example, words, tmp_path):
 
 def test_the_guards_example_shows_each_cause(tmp_path):
     rows = python(ROOT / "examples/guard_causes.py", cwd=tmp_path).stdout.splitlines()[1:]
-    assert [row.split()[1] for row in rows] == ["transient", "input", "math", "overflow", "kernel", "data"]
+    assert [row.split()[1] for row in rows] == ["transient", "input", "math", "overflow", "kernel", "data", "diverged"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

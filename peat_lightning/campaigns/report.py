@@ -141,7 +141,7 @@ def _guard_parts(table: pd.DataFrame, clean: Sequence[Record]) -> Iterator[page.
     yield page.heading("With and without the guard")
     yield page.text(
         f"Of {len(fired)} runs, {harmed[0]} were harmed without the guard, and {harmed[1]} with it. It repaired "
-        f"{repaired}. In the clean runs, {sum(run.trips for run in clean)} of {steps} steps tripped it."
+        f"{repaired}. In the clean runs, {sum(run.trips for run in clean)} of {steps} steps were spikes or lost."
     )
     counts = {
         title: fired[column].value_counts().reindex(OUTCOMES[:-1], fill_value=0) for title, column in columns.items()
