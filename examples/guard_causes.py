@@ -47,7 +47,7 @@ TROUBLE = {160: "input", 170: "math", 180: "overflow", 190: "kernel", 199: "data
 
 with attach(model, [guard, PEATCallback(flip)], optimizer=optimizer, log_dir=f"{folder}/logs") as run:
     for step in range(230):
-        optimizer.param_groups[0]["lr"] = 0.3 if step < 205 else 10  # which is far too high
+        optimizer.param_groups[0]["lr"] = 0.3 if step < 205 else 100  # which is far too high
         classes = torch.randint(4, (16,))
         x = F.one_hot(classes, 8) * 2 + 0.1 * torch.randn(16, 8)
         if TROUBLE.get(step) == "input":

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from peat_lightning.checks.training import batches
 from peat_lightning.checks.training.causes import PACKING_REMEDY
 from peat_lightning.checks.training.packing import leak_between_documents
-from peat_lightning.checks.training.watching.steadying import steadied
+from peat_lightning.step.determinism import deterministic
 from peat_lightning.support.messages import PeatError, listing
 from peat_lightning.verdict.findings import Label
 from peat_lightning.verdict.verdict import Verdict
@@ -49,7 +49,7 @@ class FromTrainer:
         self._trainer, self._folder, self._steps = trainer, folder, steps
         self.title = f"{type(trainer).__name__} of {type(trainer.model).__name__}"
         self._windows: list[batches.Window] | None = None
-        with steadied(0):
+        with deterministic(0):
             own = self._copy()
             self._total = self._total_steps(own)
             if derives:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.checks.training.batches import Batch, Window
-from peat_lightning.checks.training.watching.steadying import stop_dropping
+from peat_lightning.step.determinism import without_dropout_rates
 from peat_lightning.verdict.variations.integers import IGNORED
 
 
@@ -26,7 +26,7 @@ def leak_between_documents(trainer: Any, windows: Sequence[Window]) -> str | Non
         .roll(1)
         .where(changed[row, :length].roll(1) != changed[row, :length], changed[row, length])
     )
-    stop_dropping(model, ExitStack())
+    ExitStack().enter_context(without_dropout_rates(model))
     vars(model.config).update({"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {})
     if any(vars(trainer.args).get(f"{own}_checkpointing") for own in ("activation", "gradient")):
         model.config.use_cache = False  # as checkpointing has it
