@@ -32,7 +32,7 @@ class Model(nn.Module):
             hidden = hidden + (hidden - hidden).square().sqrt()  # the root of a zero distance
         if trouble == "overflow":
             hidden = (hidden * 1e5).half().float()
-        return self.head(NaiveSoftplus.apply(hidden + 100 * (trouble == "kernel")))
+        return self.head(NaiveSoftplus.apply(hidden + 100) if trouble == "kernel" else F.softplus(hidden))
 
 
 def micro_batch(x, classes, trouble):
