@@ -1,10 +1,12 @@
 """A step that the run would not survive: what is put back, what is proven, and what is said."""
 
+import itertools
 import json
 import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,6 +45,7 @@ def train(net, callbacks, micro_batch, batches, between=lambda: None, keeps=Fals
 
 
 SAVED = ["write_through_data", "move_the_teacher", "move_the_bias", "carry_a_state", "fill_a_queue", "keep_a_minimum"]
+SAVED += ["count_out_of_sight"]
 
 
 def test_a_repair_leaves_each_saved_state_as_in_a_clean_run(any_trainer, guard):
@@ -58,7 +61,7 @@ def test_a_skip_leaves_no_nan_in_any_state(any_trainer, guard):
     assert not any(tensor.isnan().any() for tensor in (*fitted.state.values(), *fitted.net.carried, *fitted.net.queue))
 
 
-@pytest.mark.parametrize("effect", ["draw_from_every_generator", "take_from_an_iterator", "count_out_of_sight"])
+@pytest.mark.parametrize("effect", ["draw_from_every_generator", "take_from_an_iterator"])
 def test_a_repeat_that_may_have_begun_elsewhere_is_not_kept_and_blames_no_device(lightning, guard, effect):
     fitted = fit(lightning, guard, flip("first", bit=None), net=built([effect]))
     assert [row[:2] + row[3:] for row in rows(guard)] == [(BAD, "unknown", "skipped")]
@@ -383,3 +386,165 @@ def test_a_folder_from_before_incidents_had_samples_opens():
     assert list(load_file(Path(row.folder, "batch.safetensors"))) == ["0/x"]
     assert json.loads(peat("info", folder, "--json").out)["incidents"][0]["op"] == "log"
     assert peat("info", Path(row.folder, "call")).code == 0
+
+
+def batches(spoilt_at=BAD):
+    data = seeded(lambda: torch.randn(STEPS, BATCH, 32))
+    data[spoilt_at, 1] = torch.nan
+    return data
+
+
+class EveryEighth:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.calls % 8 == 0
+
+
+@pytest.mark.parametrize("what", ["object", "generator", "iterator"])
+def test_a_rare_branch_is_not_taken_for_a_faulty_device(guard, what):
+    net, counter, rng, stream = (
+        seeded(lambda: nn.Linear(32, 3)),
+        EveryEighth(),
+        np.random.default_rng(1),
+        itertools.count(1),
+    )
+    is_due = {"object": counter, "generator": lambda: rng.random() < 0.2, "iterator": lambda: next(stream) % 8 == 0}[
+        what
+    ]
+
+    def micro_batch(x):
+        y = net(x)
+        (y.sum() + ((y - y).square().sqrt().sum() if is_due() else 0)).backward()
+
+    train(net, [guard], micro_batch, torch.randn(STEPS, BATCH, 32))
+    assert set(guard.incidents["cause"]) == {"unknown" if what == "iterator" else "math"}
+
+
+class Counting(torch.optim.Optimizer):
+    """As D-Adaptation does, it counts each step, and divides by a sum over the gradients."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"count": 0})
+
+    def step(self, closure=None):
+        loss = closure() if closure else None
+        (group,) = self.param_groups
+        group["count"] += 1
+        size = 1 / sum(p.grad.abs().sum().item() for p in group["params"] if p.grad is not None)
+        for parameter in group["params"]:
+            parameter.data -= size * parameter.grad
+        return loss
+
+
+def test_a_skipped_step_never_enters_the_optimizer(any_trainer, guard, monkeypatch):
+    made = []
+    monkeypatch.setattr(torch.optim, "SGD", lambda parameters, **_: made.append(Counting(parameters)) or made[0])
+    if any_trainer.kind == "transformers":
+        monkeypatch.setattr("transformers.Trainer.get_optimizer_cls_and_kwargs", lambda *_: (_counting(made), {}))
+    fit(any_trainer, guard, data=spoilt())
+    assert (made[0].param_groups[0]["count"], guard.counts.steps, len(rows(guard))) == (STEPS - 1, STEPS, 1)
+
+
+def test_a_skipped_step_leaves_the_optimizer_around_it_too(guard):
+    class Masking(torch.optim.Optimizer):
+        def __init__(self, optimizer):
+            self.optimizer, self.finished = optimizer, 0
+            super().__init__(optimizer.param_groups, {})
+
+        def step(self):
+            self.optimizer.step()
+            self.finished += 1
+
+    net = seeded(lambda: nn.Linear(32, 3))
+    with attach(net, guard, optimizer=(optimizer := Masking(torch.optim.SGD(net.parameters())))) as run:
+        for x in batches():
+            run.call(lambda x: net(x).sum().backward(), x)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (optimizer.finished, guard.counts.steps, [row[0] for row in rows(guard)]) == (STEPS - 1, STEPS, [BAD])
+
+
+def _counting(made):
+    class Flat(Counting):
+        def __init__(self, groups):
+            super().__init__([p for group in groups for p in group["params"]])
+            self.param_groups[0]["lr"] = 1.0
+            made.append(self)
+
+    return Flat
+
+
+@pytest.mark.parametrize("where", ["inside the backward pass", "outside the model"])
+def test_no_nan_reaches_another_optimizer(guard, where):
+    net, head = seeded(lambda: nn.Linear(32, 3)), nn.Linear(3, 1)
+    other = torch.optim.SGD([head.weight])
+
+    def step(*_):
+        other.step()
+        other.zero_grad()
+
+    head.weight.register_post_accumulate_grad_hook(step) if "inside" in where else None
+    train(
+        net, [guard], lambda x: head(net(x)).sum().backward(), batches(), step if "outside" in where else lambda: None
+    )
+    assert (head.weight.isfinite().all(), any(where in text for text in guard.incidents["message"])) == (True, True)
+
+
+def test_weights_that_a_bad_first_batch_has_set_are_put_back(guard):
+    net = seeded(lambda: nn.Linear(32, 3))
+    net.register_buffer("is_set", torch.tensor(False))
+
+    def micro_batch(x):
+        if not net.is_set:
+            net.bias.data = -net(x).detach().mean(0)
+            net.is_set.fill_(True)
+        net(x).square().mean().backward()
+
+    train(net, [guard], micro_batch, batches(0))
+    assert (net.bias.isfinite().all(), len(rows(guard))) == (True, 1)
+
+
+@pytest.mark.cpu_only
+def test_fp64_gradients_beyond_fp32_are_sound(guard):
+    net = seeded(lambda: nn.Linear(32, 3)).double()
+    with attach(net, guard, optimizer=(optimizer := torch.optim.Adam(net.parameters()))) as run:
+        for x in torch.randn(4, BATCH, 32).double():
+            run.call(lambda x: (net(x).square().mean() * 1e40).backward(), x)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert rows(guard) == []
+
+
+@pytest.mark.parametrize(("how", "named"), [("sorted", [12, 13, 14, 15]), ("zipped", [13]), ("masked", [13])])
+def test_no_good_sample_is_named_for_a_bad_one(guard, how, named):
+    net, x, y = seeded(lambda: nn.Linear(32, 3)), torch.randn(24, 32), torch.randn(24, 3)
+    x[13], y[::4, 0] = torch.nan, torch.nan if how == "masked" else 0
+    collate = (lambda samples: torch.utils.data.default_collate(samples[::-1])) if how == "sorted" else None
+    loader = DataLoader(TensorDataset(y, x), BATCH, collate_fn=collate)
+    others = DataLoader(TensorDataset(*torch.randn(3, 48, 5)), BATCH, sampler=range(24, 48))
+
+    def micro_batch(batch):
+        labels, inputs = batch[0]
+        (net(inputs) - labels)[~labels.isnan()].square().mean().backward()
+
+    train(net, [guard], micro_batch, zip(loader, others if how == "zipped" else range(6), strict=True))
+    assert guard.incidents["samples"].tolist() == [named]
+
+
+def test_a_nan_in_a_complex_input_is_an_input(guard):
+    net = seeded(lambda: nn.Linear(16, 3))
+    train(
+        net,
+        [guard],
+        lambda x: net(x.abs()).sum().backward(),
+        torch.view_as_complex(batches().view(STEPS, BATCH, 16, 2)),
+    )
+    assert [row[1] for row in rows(guard)] == ["input"]
+
+
+def test_a_loss_that_is_meant_to_rise_has_not_diverged():
+    assert not diverges([1 - step / 40 for step in range(36)] + [0.1 + step / 100 for step in range(800)])
+    trend, ramp = Trend(), [(1.0, 64)] * 50 + [(4.0, 256)] * 150
+    assert not any(trend.learn(*step) or trend.has_diverged() for step in ramp)

@@ -70,6 +70,10 @@ class Run(ABC):
         """As `tensorboard`, but it starts no run."""
         return self.tensorboard()
 
+    def wrapped_optimizers(self) -> Sequence[Any]:
+        """As the loop calls them."""
+        return self.optimizers()
+
     def wrapped_model(self) -> nn.Module:
         """As the trainer calls it, inside DDP."""
         return self.model

@@ -37,6 +37,13 @@ class Rescaling(NamedTuple):
 CLIP_BY_NORM, CLIP_BY_VALUE, UNSCALE = "clip by norm", "clip by value", "unscale"
 
 
+class Cancelled(BaseException):
+    """Raised in `before_update`, by a listener that also stands around the optimizer's step to catch it."""
+
+    #: What the step's closure returned.
+    loss: Any = None
+
+
 class Listener:
     """Only what a subclass defines is watched for."""
 
@@ -212,7 +219,11 @@ class _Taps:
                 with replaced(self, "_is_deaf", True), self._listener.inside_update(optimizer):
                     return closure()
             has_run, loss = True, closure()
-            self._listener.before_update(optimizer)
+            try:
+                self._listener.before_update(optimizer)
+            except Cancelled as cancelled:
+                cancelled.loss = loss
+                raise
             return loss
 
         return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})

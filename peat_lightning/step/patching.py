@@ -87,7 +87,9 @@ class Around(Override[Wrapper]):
     """Calls the method through its members."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _through(self.members, self.__wrapped__, args, kwargs)
+        # Torch may put its hooks around an optimizer's `step` in mid-run, in the class.
+        method = self.__wrapped__ if self.was_on_instance else getattr(type(self.owner), self.name).__get__(self.owner)
+        return _through(self.members, method, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         # A scheduler looks for a mark of its own on the optimizer's `step`.

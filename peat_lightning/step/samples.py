@@ -1,7 +1,7 @@
 """Tells which samples of the data set a batch holds, by watching what each `DataLoader` hands out."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from threading import get_ident
@@ -23,7 +23,10 @@ _MOST_TENSORS, _DEEPEST, _ELEMENTS = 8, 4, 256
 class Delivery(NamedTuple):
     #: One for each row, or a single one if the loader makes no batches.
     indices: list[int]
-    is_batched: bool
+    #: Whether row 0 is known to be the first sample. A collate function may sort them, or put time first.
+    keeps_order: bool
+    #: Tells one data set from another.
+    source: int
     #: The shape and some values of each tensor. A batch is known by them after it has moved to another device.
     marks: list[tuple[torch.Size, Tensor]]
 
@@ -61,7 +64,9 @@ class Samples:
         indices = index if isinstance(index, list | tuple) else [index]
         if names.delivers_in_order(iterator) and indices and all(isinstance(i, Integral) for i in indices):
             marks = [(t.shape, spread_sample(t, _ELEMENTS).clone()) for t in _tensors_in(batch, 0)[:_MOST_TENSORS]]
-            self._deliveries.append(Delivery([*map(int, indices)], indices is index, marks))
+            dataset, collate = names.sources_of(iterator)
+            is_ordered = indices is index and _keeps_order(collate)
+            self._deliveries.append(Delivery([*map(int, indices)], is_ordered, id(dataset), marks))
         return batch
 
     def end_step(self) -> None:
@@ -72,13 +77,20 @@ class Samples:
         return list(self._deliveries)
 
 
-def delivery_of(tensors: Iterable[Tensor], deliveries: Iterable[Delivery]) -> Delivery | None:
-    """The one that these tensors came from. None if none is like them, or if two different ones are equally so."""
-    tensors = [tensor for tensor in tensors if is_plain(tensor)]
-    scored = [(delivery.likeness(tensors), delivery) for delivery in deliveries]
-    most = max((score for score, _ in scored), default=0)
-    best = [delivery for score, delivery in scored if score == most > 0]
-    return best[0] if best and all(other.indices == best[0].indices for other in best) else None
+def deliveries_of(tensors: Mapping[str, Tensor], name: str | None, deliveries: Sequence[Delivery]) -> list[Delivery]:
+    """Those that these tensors came from, or only the named one if it is known. Of each loader, the most alike."""
+    if name and name in tensors and len(found := deliveries_of({name: tensors[name]}, None, deliveries)) == 1:
+        return found
+    plain = [tensor for tensor in tensors.values() if is_plain(tensor)]
+    scored = [(delivery.likeness(plain), delivery) for delivery in deliveries]
+    most = {own.source: max(score for score, other in scored if other.source == own.source) for own in deliveries}
+    best = (delivery for score, delivery in scored if score == most[delivery.source] > 0)
+    return list({(delivery.source, *delivery.indices): delivery for delivery in best}.values())
+
+
+def _keeps_order(collate: Any) -> bool:
+    collate = getattr(collate, "data_collator", collate)  # Hugging Face's Trainer wraps it
+    return str(getattr(collate, "__module__", "")).startswith(("torch.utils.data.", "transformers."))
 
 
 def _tensors_in(batch: Any, depth: int) -> list[Tensor]:

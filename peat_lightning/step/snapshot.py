@@ -1,24 +1,30 @@
 """The Python state that a step can reach, and the tensors in it, kept so that they can be put back.
 
-Nobody can rewind arbitrary Python. This covers modules, the containers and records that they hold, and the variables
-of the user's functions. Whoever relies on it must still prove that nothing else has changed.
+Nobody can rewind arbitrary Python. This covers modules, the containers, records and generators that they hold, objects
+of the user's own classes, and the variables of the user's functions. Whoever relies on it must still prove that nothing
+else has changed.
 """
 
 import dataclasses
+import random
+import threading
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from operator import is_
+from queue import Queue
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from peat_lightning.step.distributed import is_sharded, local
-from peat_lightning.support.code import is_users
+from peat_lightning.support.code import is_installed, is_users
 from peat_lightning.support.tensors import checksum, is_plain, spread_sample
 from peat_lightning.support.torch_names import MODULE_TABLES, is_ddp, tables_of, version_of
 
@@ -87,6 +93,31 @@ def variables_of(function: FunctionType) -> Iterator[tuple[Any, Table]]:
     )
 
 
+def _generator_table(generator: Any) -> Table:
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    if isinstance(generator, np.random.Generator):
+        read, write = (
+            partial(getattr, generator.bit_generator, "state"),
+            partial(setattr, generator.bit_generator, "state"),
+        )
+    elif isinstance(generator, random.Random):
+        read, write = generator.getstate, generator.setstate
+    else:
+        read, write = generator.get_state, generator.set_state
+    return Table(lambda: {0: _Opaque(read())}, lambda entries: write(entries[0].value) if entries else None)
+
+
+class _Opaque:
+    """Keeps a generator's state from being taken for a container of the user's."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+_OF_THREADS = (threading.Thread, threading.Event, threading.Condition, type(threading.Lock()), Queue)
+
+
 @cache
 def _way_into(kind: Any) -> str | None:
     """Other objects, such as a logger or a thread, are not ours to rewind."""
@@ -96,11 +127,14 @@ def _way_into(kind: Any) -> str | None:
         "list": list | deque,
         "tuple": tuple,
         "record": SimpleNamespace | Namespace,
+        "generator": (torch.Generator, np.random.Generator, np.random.RandomState, random.Random),
     }
     if issubclass(kind, dict):
         return "dict" if kind.__getitem__ is dict.__getitem__ else None
+    if issubclass(kind, (random.SystemRandom, Dataset, type, *_OF_THREADS)):
+        return None
     way = next((way for way, bases in ways.items() if issubclass(kind, bases)), None)
-    return way or ("record" if dataclasses.is_dataclass(kind) else None)
+    return way or ("record" if dataclasses.is_dataclass(kind) else None if is_installed(kind.__module__) else "object")
 
 
 class Reach:
@@ -175,6 +209,11 @@ class Reach:
             elif way == "tensor":
                 if tensors is not None and is_plain(value) and not value.requires_grad and value.numel() <= _SMALL:
                     tensors.append(value)
+            elif way == "generator":
+                self._tables.setdefault(id(value), _generator_table(value))
+            elif way == "object":
+                if not any(isinstance(part, _OF_THREADS) for part in getattr(value, "__dict__", {}).values()):
+                    self._add_dict(getattr(value, "__dict__", {}), depth, tensors)
             elif way != "list":
                 self._add_dict(value if way == "dict" else getattr(value, "__dict__", {}), depth, tensors)
             elif id(value) not in self._tables and (isinstance(value, list) or len(value) <= _MOST_ITEMS):
@@ -207,7 +246,8 @@ def changes_between(before: Contents, after: Contents) -> Contents:
 
 
 def _is_code(value: Any) -> bool:
-    return callable(value) and not isinstance(value, nn.Module)
+    kind: Any = type(value)
+    return callable(value) and str(_way_into(kind)) not in ("module", "object")
 
 
 class Copies:

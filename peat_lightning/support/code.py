@@ -4,6 +4,7 @@ import ast
 import sys
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -17,6 +18,13 @@ def is_users(module: str) -> bool:
     package = module.partition(".")[0]
     is_library = package in _LIBRARIES or (package in sys.stdlib_module_names and package != "__main__")
     return not is_library or module.startswith("peat_lightning.recipes.")
+
+
+@cache
+def is_installed(module: str) -> bool:
+    """Whether it is a library's, and no part of the user's own project."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not is_users(module) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def parsed(source: str, line: int) -> ast.stmt:

@@ -252,6 +252,11 @@ def stepping_optimizers() -> list[Any]:
     return [frame.f_locals["self"] for frame in frames]
 
 
+def hooks_after_step(optimizer: Any) -> list[Any]:
+    every = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+    return [*getattr(optimizer, "_optimizer_step_post_hooks", {}).values(), *every.values()]
+
+
 def unscale_again(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
     """The public call refuses a second time in one step."""
     inverse = scaler._scale.double().reciprocal().float()
@@ -356,6 +361,11 @@ def task_being_sent(iterator: Any) -> int:
 
 def task_received(iterator: Any) -> int:
     return getattr(iterator, "_rcvd_idx", 1) - 1
+
+
+def sources_of(iterator: Any) -> tuple[Any, Any]:
+    """A loader's data set and its collate function."""
+    return iterator._dataset, iterator._collate_fn
 
 
 def delivers_in_order(iterator: Any) -> bool:

@@ -40,7 +40,7 @@ class LoopRun(Run):
         self.total_epochs = math.ceil(total_steps / steps_per_epoch) if total_steps and steps_per_epoch else None
         scaler = scaler or _own_scaler(optimizer)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._log_dir, self._wrapped = log_dir, model
+        self._log_dir, self._wrapped, self._given_optimizer = log_dir, model, optimizer
         self._writer: SummaryWriter | None = None
 
     def position(self, step: int, micro_batch: int) -> Position:
@@ -68,6 +68,9 @@ class LoopRun(Run):
 
     def open_tensorboard(self) -> Any:
         return self.tensorboard() if self._writer or self._log_dir else None
+
+    def wrapped_optimizers(self) -> list[Any]:
+        return [self._given_optimizer] * self.has_optimizer
 
     def wrapped_model(self) -> nn.Module:
         return self._wrapped

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from peat_lightning.runtime.guard.batches import MicroBatch, copied, data_variables
 from peat_lightning.runtime.guard.passes import Passes
-from peat_lightning.runtime.guard.readings import Statistics, norms, total
+from peat_lightning.runtime.guard.readings import Statistics, norms, total, wide_dtype
 from peat_lightning.runtime.guard.returned import Returned
 from peat_lightning.runtime.run import Run
 from peat_lightning.step.distributed import Ranks, local, whole
 from peat_lightning.step.events import CLIP_BY_NORM, Rescaling, parameters_of
 from peat_lightning.step.snapshot import Contents, Copies, Reach, changes_between, marks_of
 from peat_lightning.step.state import Circumstances
+from peat_lightning.support.tensors import is_plain, is_real
 
 #: The most that is copied of a model's buffers, and of the weights that its forward pass moves, in each step.
 MOST_STATE_BYTES = 2**28
@@ -34,8 +35,15 @@ class Habits:
     moving: set[int] = field(default_factory=set)
     #: Changes that showed only by value. Most steps are not compared so, and are taken to make them too.
     hidden_edits: set[str] = field(default_factory=set)
+    #: The batch's tensors that held a NaN in a sound step, as masked labels do.
+    harmless: set[str] = field(default_factory=set)
+    is_first_step: bool = True
     variables: dict[str, Any] = field(default_factory=dict)
     returned: Returned = field(default_factory=Returned)
+
+
+def _is_small(parameter: Tensor) -> bool:
+    return is_plain(parameter) and parameter.numel() <= 2**16
 
 
 class Attempt:
@@ -45,10 +53,13 @@ class Attempt:
         self.reach = Reach(run.model, run.keepers_of_logs(), has_shards=ranks.is_sharded)
         self.trained = list({id(p): p for optimizer in habits.optimizers for p in parameters_of(optimizer)}.values())
         self.device = (self.trained[0] if self.trained else torch.empty(0)).device
+        #: Of the readings.
+        self.dtype = wide_dtype(self.trained)
         self.statistics = Statistics(self.reach.modules, self.device)
         self.reach.add_function(function if run.is_plain_loop else None)
         self.start = self._last_contents = self.reach.read()
-        moving = [parameter for parameter in self.reach.parameters if id(parameter) in habits.moving]
+        # A first step may set small weights from its batch, as ActNorm does.
+        moving = [p for p in self.reach.parameters if id(p) in habits.moving or (habits.is_first_step and _is_small(p))]
         self.copies = Copies([*self.reach.state, *moving], MOST_STATE_BYTES)
         self._tensors = [*(self.reach.parameters or self.trained), *self.reach.state]
         self._note_gradients_at_start()
@@ -59,7 +70,7 @@ class Attempt:
         #: Why it cannot be run again; and the changes, made outside its calls, that a repeat would lack.
         self.obstacle: str | None = None
         self.edits: set[str] = set()
-        self.has_updated = self.was_eager = False
+        self.has_updated = self.was_eager = self.was_intercepted = False
         self._weight_marks: list[Any] | None = None
         self._gradient_marks: list[Any] | None = None
         if any(isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in self.reach.modules) and any(
@@ -101,6 +112,11 @@ class Attempt:
             self.habits.moving |= {id(tensor) for tensor, old, new in marks if old != new}
         self._gradient_marks = self._marks_of_gradients()
         self.habits.returned.keep(returned)
+
+    def note_harmless_inputs(self) -> None:
+        """The step was sound."""
+        tensors = (item for batch in self.batches for item in batch.tensors().items())
+        self.habits.harmless |= {name for name, t in tensors if is_real(t) and not t.isfinite().all()}
 
     def was_abandoned(self) -> bool:
         """A loop may drop its gradients and go on, or hand over calls that train nothing."""
@@ -154,11 +170,14 @@ class Attempt:
     ) -> Tensor:
         """This rank's part of a `Reading`. `scale` is the loss scale that the gradients still carry."""
         device, norm = self.device, self._norm_left_by_clip(parameters) if is_first_run else None
-        norm = norms([p.grad for p in parameters], device).norm() if norm is None else norm.to(device, torch.float32)
+        norm = norms([p.grad for p in parameters], device).norm() if norm is None else norm.to(device, self.dtype)
         square = (norm if scale is None else norm / scale.to(device).reshape(())).square()
-        clips = [local(clip.norm).float().square() for clip in self._clips_of(parameters) if clip.norm is not None]
-        unclipped, statistic = total(clips, device) if clips else square, self.statistics.largest().float()
-        return torch.stack([torch.ones_like(square), total(losses, device), square, unclipped, statistic])
+        clips = [
+            local(clip.norm).to(self.dtype).square() for clip in self._clips_of(parameters) if clip.norm is not None
+        ]
+        unclipped, statistic = total(clips, device) if clips else square, self.statistics.largest()
+        parts = torch.ones_like(square), total(losses, device), square, unclipped, statistic
+        return torch.stack([part.to(self.dtype) for part in parts])
 
     def _clips_of(self, parameters: Iterable[Tensor]) -> list[Rescaling]:
         wanted = set(map(id, parameters))

@@ -13,7 +13,7 @@ from torch import Tensor
 from peat_lightning.runtime.guard.naming import Finding, kind_of, place_in
 from peat_lightning.step.distributed import local
 from peat_lightning.support import torch_names as names
-from peat_lightning.support.tensors import fp64_device
+from peat_lightning.support.tensors import as_real, fp64_device
 
 
 class Place(NamedTuple):
@@ -61,7 +61,9 @@ class Origin:
 
 def floats_in(tree: Any) -> list[Tensor]:
     tensors = (
-        local(leaf.detach()) for leaf in names.tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_nested
+        as_real(local(leaf.detach()))
+        for leaf in names.tree_leaves(tree)
+        if isinstance(leaf, Tensor) and not leaf.is_nested
     )
     return [
         t for t in tensors if t.is_floating_point() and t.itemsize > 1 and t.layout == torch.strided and not t.is_meta
@@ -108,6 +110,8 @@ def _usual_reason(op: str, guilty: Guilty) -> str:
     floats = floats_in(guilty.args) or [torch.ones(())]
     first, has_zero = floats[0], any((tensor == 0).any() for tensor in floats)
     is_number_zero = any(type(arg) in (int, float) and arg == 0 for arg in guilty.args[1:2])
+    if first.dtype == torch.float16 and has_zero and op.startswith(("div", "recip", "sqrt", "rsqrt", "log")):
+        return ", from a 0 in FP16, where an eps below 6e-8 is 0 too; use a larger one, or keep this op in FP32"
     if "softmax" in op and (first == -math.inf).all(-1).any():
         return ", since a row is fully masked; let each row keep one position, or mask with finfo.min"
     if "nll" in op and _are_all_ignored(guilty):

@@ -32,9 +32,9 @@ class Divergence:
     def is_under_way(self) -> bool:
         return self.trend.high_for >= _ON_ITS_WAY
 
-    def before_update(self, optimizer: Any, loss: float) -> None:
+    def before_update(self, optimizer: Any, loss: float, size: int) -> None:
         is_first, self._optimizer = self._optimizer is None, optimizer
-        self.trend.learn(loss)
+        self.trend.learn(loss, size)
         if not self.trend.high_for:
             self._updates.clear()
         if is_first or (0 < self.trend.high_for <= _MEASURED and not self.is_reported):

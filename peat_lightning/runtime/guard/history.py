@@ -25,6 +25,9 @@ WINDOW = 16
 #: It must also lie so many of its own deviations higher, since the loss of a small batch may begin low by chance.
 #: Fewer do if an update was large, which is evidence of its own.
 _DEVIATIONS, _DEVIATIONS_AFTER_A_LARGE_UPDATE, _EARLY = 7, 3, 3 * WINDOW
+#: A slow rise may be meant, as when a value function's targets grow. So it must be by the first factor within a
+#: window, or end at the second, unless an update was large.
+_SUDDEN, _EXPLODED = 1.7, 100
 #: A loss below this is no sign of divergence, whatever it began at. A policy's loss begins at 0, and grows.
 _LEAST_LOSS = 0.1
 
@@ -72,12 +75,16 @@ class Trend:
         self.high_for = 0
         #: False for a loss that can be negative, or that another loss plays against. Its size says nothing.
         self.is_meaningful = True
+        self._sizes: deque[int] = deque(maxlen=_RECENT)
+        #: The loss and the batch's size just before that rise, and whether it was sudden.
+        self._before, self._size_before, self._was_sudden = math.inf, 0.0, False
 
     @property
     def latest(self) -> float:
         return self._losses[-1]
 
-    def learn(self, loss: float) -> None:
+    def learn(self, loss: float, size: int = 0) -> None:
+        """`size` is the number of elements in the batch."""
         self.is_meaningful &= not loss < 0
         if not self.is_meaningful:
             self.high_for = 0
@@ -92,12 +99,25 @@ class Trend:
                 self.best = min(self.best, median(self._window()))
             is_high = loss > max(2 * self.best, (self.best + self._first) / 2, _LEAST_LOSS)
             self.high_for = self.high_for + 1 if is_high else 0
+            self._note_rise(size)
+
+    def _note_rise(self, size: int) -> None:
+        if self.high_for == 1:
+            self._before, self._size_before = median(self._window()[:-1]), median(self._sizes)
+        self._sizes.append(size)
+        if self.high_for == WINDOW:
+            self._was_sudden = median(self._window()) > _SUDDEN * self._before
+            if median(list(self._sizes)[-WINDOW:]) > _SUDDEN * self._size_before:  # a summed loss grows with its batch
+                self._first, self.best, self.high_for = self.latest, median(self._window()), 0
+                self._losses = deque(self._window(), maxlen=_RECENT)
 
     def _window(self) -> list[float]:
         return list(self._losses)[-WINDOW:]
 
     def has_diverged(self, *, was_update_large: bool = False) -> bool:
         if self.high_for < WINDOW or (self.high_for < _RECENT and min(self._window()) <= 2 * self._first):
+            return False
+        if not (was_update_large or self._was_sudden or min(self._window()) > _EXPLODED * self._first):
             return False
         # From one step to the next, so that a steady rise is no noise.
         logs = [math.log(loss) for loss in self._losses][-self.high_for :]

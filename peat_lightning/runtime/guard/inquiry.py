@@ -89,16 +89,14 @@ class Inquiry:
         if (origin := origins.behind or next(iter(origins.made), None)) is None:
             gradients = (local(parameter.grad) for parameter in self._attempt.trained if parameter.grad is not None)
             if all(gradient.isfinite().all() for gradient in gradients) and self._has_huge_gradient():
-                return Finding(
-                    "overflow", None, "the gradient is finite, but its square overflows FP32", phase="backward"
-                )
+                return Finding("overflow", None, "the gradient is finite, but its square overflows", phase="backward")
             return Finding("unknown", None, f"{what}, and no op was seen to make it so")
         self.guilty = origin.guilty
         # FSDP2 reduces into other memory, where the trail is lost.
         return origin.finding(2 if origins.behind else 1)
 
     def _has_huge_gradient(self) -> bool:
-        return math.hypot(*self._attempt.gradient_norms().values()) ** 2 > torch.finfo(torch.float32).max
+        return math.hypot(*self._attempt.gradient_norms().values()) > math.sqrt(torch.finfo(self._attempt.dtype).max)
 
     def _doubts(self) -> Iterator[str]:
         """Reasons why a repeat may not have begun where the first run did."""
@@ -110,6 +108,8 @@ class Inquiry:
     def _other_losses(self, repeat: Sequence[Passes]) -> str | None:
         """A fault explains another loss only in a micro-batch whose forward pass it struck."""
         for batch, again in zip(self._attempt.batches, repeat, strict=True):
+            if batch.passes.nodes != again.nodes and not self._attempt.was_intercepted:
+                return "it ran other ops, so something that it reads has changed"
             first, second = _losses([batch.passes]), _losses([again])
             if first == second or _struck(batch.passes.layers.outputs, again.layers.outputs):
                 continue

@@ -29,6 +29,8 @@ class Finding(NamedTuple):
     row_count: int = 0
     samples: Sequence[int] = ()
     rank: int | None = None
+    #: The name of the batch's tensor that is spoilt.
+    tensor: str | None = None
 
 
 class Names:
@@ -98,7 +100,11 @@ def only_unwatched(what: str, *, is_compiled: bool) -> Finding:
 
 def spoilt_input(name: str, tensor: Tensor, micro_batch: int, *, is_one_of_several: bool) -> Finding | None:
     """Zeros and -inf alone are an attention mask."""
-    if not is_real(tensor) or tensor.isfinite().all() or ((tensor == 0) | (tensor == -math.inf)).all():
+    if (
+        not (is_real(tensor) or tensor.is_complex())
+        or tensor.isfinite().all()
+        or ((tensor == 0) | (tensor == -math.inf)).all()
+    ):
         return None
     rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()[:, 0].tolist() if tensor.dim() else []
     where = (f", in row {rows[0]}" if rows else "") + f" of micro-batch {micro_batch}" * is_one_of_several
@@ -112,6 +118,7 @@ def spoilt_input(name: str, tensor: Tensor, micro_batch: int, *, is_one_of_sever
         micro_batch,
         rows,
         len(tensor) if rows else 0,
+        tensor=name,
     )
 
 

@@ -39,7 +39,7 @@ class Origins(names.DispatchMode, Listener):
     def __init__(self, attempt: Attempt, known: Names, journal: Journal) -> None:
         super().__init__()
         self._batches, self._layers, self._journal, self._is_ours = attempt.batches, known.modules, journal, False
-        self._micro_batch = 0
+        self._micro_batch, self._harmless = 0, attempt.habits.harmless
         self._tainted: dict[StorageWeakRef, Origin] = {}
         self.made: list[Origin] = []
         #: The first of those that reached a gradient or a statistic.
@@ -56,12 +56,16 @@ class Origins(names.DispatchMode, Listener):
             for tensor in _spoilt(parameter):
                 detail = f"{known.of_tensor(parameter)} held {kind_of(tensor)} before the step began"
                 detail += ", so go back to a checkpoint"
+                detail += ", and keep the weights in FP32: an optimizer's eps may be 0 in FP16" * (
+                    tensor.dtype == torch.float16
+                )
                 self._begin_as_given(tensor, Finding("input", None, detail), Place(known.of_owner(parameter)))
 
     @contextmanager
     def following(self, micro_batch: int, arguments: Arguments) -> Iterator[None]:
         self._micro_batch = micro_batch
-        for name, tensor in self._batches[micro_batch].tensors(arguments).items():
+        tensors = self._batches[micro_batch].tensors(arguments).items()
+        for name, tensor in sorted(tensors, key=lambda item: item[0] in self._harmless):
             if finding := spoilt_input(name, tensor, micro_batch, is_one_of_several=len(self._batches) > 1):
                 self._begin_as_given(tensor, finding, Place())
         with ExitStack() as inside:

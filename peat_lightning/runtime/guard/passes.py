@@ -13,7 +13,7 @@ from peat_lightning.runtime.guard.readings import unscaled
 from peat_lightning.runtime.run import Run
 from peat_lightning.step.distributed import local
 from peat_lightning.step.events import Listener, listening
-from peat_lightning.support.torch_names import in_backward_pass, in_function_transform, tables_of
+from peat_lightning.support.torch_names import in_backward_pass, in_function_transform, next_node_number, tables_of
 
 #: A layer, the norm of a tensor of its, and that tensor's number of elements.
 Size = tuple[nn.Module, Tensor, int]
@@ -29,16 +29,21 @@ class Passes(Listener):
     def __init__(self, run: Run) -> None:
         self._run = run
         self.losses: list[Tensor] = []
+        #: How many nodes autograd had made before each backward pass. Another count shows another branch.
+        self.nodes: list[int] = []
+        self._first_node = 0
         self.layers = _Layers(sees_own_gradients=run.world_size > 1)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """A hook would change what the compiler fuses, and so the run's roundings."""
+        self._first_node = next_node_number()
         with listening(self), nullcontext() if self._run.compiled else listening(self.layers), self.layers.hooks:
             yield
 
     def before_backward(self, losses: list[Tensor]) -> None:
         self.losses += [unscaled(loss, self._run.scaler()) for loss in losses]
+        self.nodes.append(next_node_number() - self._first_node)
 
 
 class _Layers(Listener):

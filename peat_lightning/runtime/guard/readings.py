@@ -34,24 +34,28 @@ def read_together(values: Tensor, ranks: Ranks) -> Reading:
     return Reading(loss / max(count, 1), math.sqrt(gradient), math.sqrt(unclipped), statistic)
 
 
+def wide_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
+    return torch.float64 if any(t.dtype in (torch.float64, torch.complex128) for t in tensors) else torch.float32
+
+
 def norms(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
-    """Of this rank's shares, in FP32. None counts as zeros."""
+    """Of this rank's shares, in FP32 or wider. None counts as zeros."""
     zero, present = torch.zeros((), device=device), [local(tensor) for tensor in tensors if tensor is not None]
     with torch.no_grad():
         found = iter(norms_of(present) if present else ())
     each = [zero if tensor is None else next(found) for tensor in tensors]
     each = each if len({norm.device for norm in each}) < 2 else [norm.to(device) for norm in each]
-    return torch.stack(each).to(device, torch.float32) if each else zero.expand(0).float()
+    return torch.stack(each).to(device, wide_dtype(present)) if each else zero.expand(0).float()
 
 
 def unscaled(loss: Tensor, scaler: Any) -> Tensor:
     """`get_scale` would wait for the device."""
-    loss = local(loss).float()
+    loss = local(loss).to(wide_dtype([loss]))
     return loss if scaler is None else loss / scaler.scale(torch.ones_like(loss))
 
 
 def total(values: Sequence[Tensor], device: torch.device) -> Tensor:
-    zero = torch.zeros((), dtype=torch.float32, device=device)
+    zero = torch.zeros((), dtype=wide_dtype(values), device=device)
     return torch.stack([value.to(zero) for value in values]).sum() if values else zero
 
 

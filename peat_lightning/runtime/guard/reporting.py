@@ -11,7 +11,7 @@ from peat_lightning.runtime.guard.incidents import Incidents
 from peat_lightning.runtime.guard.naming import Finding
 from peat_lightning.runtime.session import Session
 from peat_lightning.step.distributed import Ranks
-from peat_lightning.step.samples import Samples, delivery_of
+from peat_lightning.step.samples import Samples, deliveries_of
 from peat_lightning.support.messages import listing, log, warn
 from peat_lightning.support.names import printable
 
@@ -34,11 +34,11 @@ class Incident(NamedTuple):
 
 def _with_samples(finding: Finding, batches: Sequence[MicroBatch], samples: Samples) -> Finding:
     chosen = batches if finding.micro_batch is None else [batches[finding.micro_batch]]
-    found = [delivery_of(batch.tensors().values(), samples.recent()) for batch in chosen]
-    if not found or None in found:
+    found = [deliveries_of(batch.tensors(), finding.tensor, samples.recent()) for batch in chosen]
+    if not found or any(len(deliveries) != 1 for deliveries in found):  # an index means nothing without its loader
         return finding
-    indices, rows = [index for delivery in found if delivery for index in delivery.indices], finding.rows
-    if rows and found[0] and found[0].is_batched and finding.row_count == len(indices):
+    indices, rows = [index for (delivery,) in found for index in delivery.indices], finding.rows
+    if rows and found[0][0].keeps_order and finding.row_count == len(indices):
         indices = [indices[row] for row in rows]
     words = f"; {'that is sample' if len(indices) == 1 else 'see samples'} {listing(indices, most=8)} of the data set"
     return finding._replace(samples=indices, message=finding.message + words * (finding.cause in _OF_THE_BATCH))

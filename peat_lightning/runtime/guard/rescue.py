@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
 def spoilt_batch(attempt: Attempt) -> Finding | None:
     several = len(attempt.batches) > 1
     tensors = ((i, name, t) for i, batch in enumerate(attempt.batches) for name, t in batch.tensors().items())
+    tensors = (each for each in tensors if each[1] not in attempt.habits.harmless)
     return next(
         filter(None, (naming.spoilt_input(name, t, i, is_one_of_several=several) for i, name, t in tensors)), None
     )

@@ -1,6 +1,7 @@
 """A `Guard` at work in one run. It reads each step just before its update, and acts only if the run would be lost."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -13,10 +14,11 @@ from torch import Tensor
 
 from peat_lightning.runtime.guard.attempt import Attempt, Habits
 from peat_lightning.runtime.guard.audit import Auditor
+from peat_lightning.runtime.guard.cancelling import Canceller
 from peat_lightning.runtime.guard.history import History
 from peat_lightning.runtime.guard.incidents import Incidents
 from peat_lightning.runtime.guard.naming import Finding
-from peat_lightning.runtime.guard.readings import Reading, read_together, unscaled
+from peat_lightning.runtime.guard.readings import Reading, norms, read_together, unscaled
 from peat_lightning.runtime.guard.reporting import KEPT, SKIPPED, Reporter
 from peat_lightning.runtime.guard.rescue import Rescue, spoilt_batch
 from peat_lightning.runtime.guard.skipping import take_back
@@ -69,7 +71,7 @@ class GuardSession(Session, Listener):
         self._number, self._skips, self._overflows = run.first_step, 0, 0
         self._events: ExitStack | None = None
         self._is_calling = self._is_rescuing = False
-        self._after_step = ExitStack()
+        self._after_step, self._canceller, self._thread = ExitStack(), Canceller(), threading.get_ident()
         self._begin_step(expects_calls=False)
 
     def _begin_step(self, *, expects_calls: bool = True) -> None:
@@ -79,7 +81,7 @@ class GuardSession(Session, Listener):
         self._losses: list[Tensor] = []
         #: The parameters whose gradients have been judged since the last backward pass.
         self._judged: set[int] = set()
-        self._has_updated = self._was_audited = False
+        self._has_updated = self._was_audited = self._has_told_of_another = False
         self._skipped: Finding | None = None
         if not self.run.is_plain_loop:
             self._stop_listening()
@@ -93,6 +95,8 @@ class GuardSession(Session, Listener):
         if self._events is None:
             self._events = ExitStack()
             self._events.enter_context(listening(self))
+            for optimizer in self.run.wrapped_optimizers():
+                self._canceller.cover(optimizer, self._events)
 
     def _stop_listening(self) -> None:
         events, self._events = self._events, None
@@ -145,6 +149,7 @@ class GuardSession(Session, Listener):
             earlier, self._losses = None, []  # its copies are freed before new ones are made
         attempt = earlier or self._new_attempt(function)
         attempt.was_eager |= is_eager()
+        attempt.was_intercepted |= len(self.peers()) > 1
         inside.enter_context(attempt.enter(function, args, kwargs).passes.watching())
         self._attempt = attempt
         if self._is_audited() and not self._auditor.is_shared:
@@ -172,20 +177,37 @@ class GuardSession(Session, Listener):
                 self._attempt.after_rescaling(rescaling)
 
     def before_update(self, optimizer: Any) -> None:
-        if self._is_rescuing or in_backward_pass():
+        if self._is_rescuing:
             return
+        is_skipped = False
         with self.guard(_FAILED, unless=RunStopped):
             parameters = parameters_of(optimizer)
             # A fused optimizer is handed the word that the gradients overflowed, and skips the step itself.
             overflowed = getattr(optimizer, "found_inf", None)
-            if self._is_ours(optimizer, parameters) and (overflowed is None or not local(overflowed).item()):
+            if (overflowed is not None and local(overflowed).item()) or self._judged.issuperset(map(id, parameters)):
+                return
+            if not in_backward_pass() and self._is_ours(optimizer, parameters):
                 self._judged |= set(map(id, parameters))
-                self._judge(optimizer, parameters)
+                is_skipped = self._judge(optimizer, parameters)
+            elif in_backward_pass() or threading.get_ident() == self._thread:
+                self._withhold_nans(parameters)
+        if is_skipped:
+            self._canceller.cancel()
+
+    def _withhold_nans(self, parameters: Sequence[Tensor]) -> None:
+        """For an optimizer that steps inside the backward pass, or that trains something beside the model."""
+        if not parameters or norms([p.grad for p in parameters], parameters[0].device).isfinite().all():
+            return
+        for parameter in parameters:
+            parameter.grad = None
+        if not (self._has_told_of_another or self._skipped):
+            where = "inside the backward pass" if in_backward_pass() else "for weights outside the model"
+            message = f"a gradient is not finite, and was withheld from an optimizer that steps {where}"
+            self._reporter.report_alone(Finding("unknown", None, message), SKIPPED)
+        self._has_told_of_another = True
 
     def _is_ours(self, optimizer: Any, parameters: Sequence[Tensor]) -> bool:
         """A loop may step other optimizers than the one that ends its step."""
-        if self._judged.issuperset(map(id, parameters)):
-            return False
         if id(optimizer) not in self._histories:
             known = (*self.run.model.parameters(), *(p for o in self._habits.optimizers for p in parameters_of(o)))
             if set(map(id, known)).isdisjoint(map(id, parameters)):
@@ -195,7 +217,8 @@ class GuardSession(Session, Listener):
                 self._attempt.trained = list({id(p): p for p in (*self._attempt.trained, *parameters)}.values())
         return True
 
-    def _judge(self, optimizer: Any, parameters: list[Tensor]) -> None:
+    def _judge(self, optimizer: Any, parameters: list[Tensor]) -> bool:
+        """Returns whether the update is to be skipped."""
         attempt = self._attempt = self._attempt or self._new_attempt(None)
         history, scale = self._histories[id(optimizer)], getattr(optimizer, "grad_scale", None)
         if self._is_calling:
@@ -204,21 +227,26 @@ class GuardSession(Session, Listener):
             attempt.look_for_edits()
         if self.run.is_plain_loop and not attempt.batches and self.run.rank == 0:
             self._reporter.warn_once(_NO_CALLS)
-        reading = self._read(attempt, parameters, scale)
+        reading, action = self._read(attempt, parameters, scale), KEPT
         # In a run that is diverging, a large gradient is no accident that a repeat could mend.
         if history.is_lost(reading) and not (reading.is_finite and self._symptoms.divergence.is_under_way):
-            if self._rescue(attempt, parameters, reading, history, scale, may_adopt=True) == KEPT and reading.is_finite:
+            action = self._rescue(attempt, parameters, reading, history, scale, may_adopt=True)
+            if action == KEPT and reading.is_finite:
                 history.learn(reading)
         else:
             if not self._has_updated:
-                self._symptoms.divergence.before_update(optimizer, reading.loss)
+                size = sum(tensor.numel() for batch in attempt.batches for tensor in batch.tensors().values())
+                self._symptoms.divergence.before_update(optimizer, reading.loss, size)
+            if attempt.by_value:
+                attempt.note_harmless_inputs()
             self._counts.trips += self._symptoms.watch(attempt, reading, history, self._losses)
         attempt.has_updated, attempt.before_clip = True, None
         self._has_updated, self._overflows, self._losses = True, 0, []
+        return action == SKIPPED
 
     def _read(self, attempt: Attempt, parameters: Sequence[Tensor], scale: Tensor | None) -> Reading:
         """Even after an error of ours, this rank joins the others' sum."""
-        values = torch.zeros(5, dtype=torch.float32, device=attempt.device)
+        values = torch.zeros(5, dtype=attempt.dtype, device=attempt.device)
         with self.guard(_FAILED):
             values = attempt.measure(parameters, scale, self._losses, is_first_run=not self._is_rescuing)
         return read_together(values, self._ranks)
@@ -233,7 +261,8 @@ class GuardSession(Session, Listener):
         *,
         may_adopt: bool,
     ) -> str:
-        self._symptoms.report(is_lost=True)
+        is_the_batchs = self._symptoms.divergence.is_under_way and any(self._ranks.gather(bool(spoilt_batch(attempt))))
+        self._symptoms.report_spikes() if is_the_batchs else self._symptoms.report(is_lost=True)
         rescue = Rescue(self, attempt, history, partial(self._read, attempt, parameters, scale))
         self._after_step.callback(rescue.gradients.hand_back)
         self._is_rescuing = True
@@ -290,7 +319,7 @@ class GuardSession(Session, Listener):
         skipped = self._skipped
         self._skips = self._skips + 1 if skipped else 0
         self._counts.steps, self._counts.audited = self._counts.steps + 1, self._counts.audited + self._was_audited
-        self._number += 1
+        self._number, self._habits.is_first_step = self._number + 1, False
         self._samples.end_step()
         self._begin_step(expects_calls=bool(attempt and attempt.batches))
         if skipped and self._skips >= MOST_SKIPS:
