@@ -67,7 +67,8 @@ def test_the_triton_example(tmp_path):
 def test_an_example_passes(example, words, tmp_path):
     pytest.importorskip("liger_kernel" if example == "liger_model" else "torch")
     ran = python(ROOT / f"examples/{example}.py", cwd=tmp_path)
-    assert (ran.returncode, ran.stdout[:4], words in ran.stdout) == (0, "PASS", True), ran.stdout + ran.stderr[-3000:]
+    passes = "\nPASS  " in f"\n{ran.stdout}"  # DeepSpeed prints a line of its own, if it is installed
+    assert (ran.returncode, passes, words in ran.stdout) == (0, True, True), ran.stdout + ran.stderr[-3000:]
 
 
 def test_the_guards_example_shows_each_cause(tmp_path):

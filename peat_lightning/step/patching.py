@@ -88,7 +88,8 @@ class Around(Override[Wrapper]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Torch may put its hooks around an optimizer's `step` in mid-run, in the class.
-        method = self.__wrapped__ if self.was_on_instance else getattr(type(self.owner), self.name).__get__(self.owner)
+        of_class = None if self.was_on_instance else getattr(type(self.owner), self.name, None)
+        method = self.__wrapped__ if of_class is None else of_class.__get__(self.owner)
         return _through(self.members, method, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
