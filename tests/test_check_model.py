@@ -454,3 +454,11 @@ def test_a_new_models_ones_and_zeros_hide_no_bug(start, offset, autocast):
     assert (verdict.status, blamed(verdict)) == ("fail", {"1"}), str(verdict)
     assert "2 parameters of all ones or zeros were given random values" in str(verdict)
     assert same_bits(wrong.state_dict(), build(True).state_dict())
+
+
+def test_a_forward_that_closes_over_its_module_runs_the_copys_weights():
+    """Accelerate leaves such a closure on a model that it has trained in mixed precision."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+    inner = model.forward
+    model.forward = lambda x: inner(x).float()
+    assert blamed(check_model(model, scaled("0"), args=(torch.randn(4, 8),))) == {"0"}

@@ -1,12 +1,14 @@
 """`check_training` on a Hugging Face Trainer alone."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import transformers
 
 from peat_lightning import PeatError, assert_training, check_training
+from zoo.heirs import HEIRS
 from zoo.hugging_face import packing, padded, trainer_of
 
 pytestmark = pytest.mark.cpu_only
@@ -92,3 +94,79 @@ def test_lora():
 def test_a_built_trainer_cannot_be_launched():
     with pytest.raises(PeatError, match="pass a function that builds and trains it"):
         check_training(trainer_of(LLAMA), processes=2)
+
+
+def test_a_forward_that_closes_over_the_model_runs_the_copy():
+    trainer = trainer_of(LLAMA)
+    forward = trainer.model.forward
+    trainer.model.forward = functools.wraps(forward)(lambda **inputs: forward(**inputs))
+    assert_training(trainer)
+    assert all(parameter.grad is None for parameter in trainer.model.parameters())
+
+
+def test_a_trainer_that_a_function_closes_over_or_builds():
+    trainer = trainer_of(LLAMA)
+    assert_training(lambda: trainer.train())
+    assert (trainer.optimizer, trainer.state.global_step) == (None, 0)
+    verdict = check_training(lambda: trainer_of("BertForSequenceClassification").train())
+    assert "which is your accumulation count" in str(verdict)
+
+
+def test_a_pass_says_whether_packing_was_probed():
+    def train(with_mask):
+        return lambda: trainer_of(LLAMA, packing(with_mask), gradient_accumulation_steps=1, max_steps=3).train()
+
+    assert "packing was not probed" in str(assert_training(trainer_of(LLAMA), steps=1))
+    assert "packed documents do not see each other" in str(assert_training(train(False), reference=train(False)))
+    assert "packed documents see each other" in str(assert_training(train(True), reference=train(True)))
+
+
+def test_several_gpus_do_not_become_data_parallel():
+    trainer = trainer_of(LLAMA)
+    trainer.args._n_gpu = 2
+    assert_training(trainer, steps=1)
+    assert trainer.args.n_gpu == 2
+
+
+#: What a plain measurement says of those that do not pass. `benchmarks/heirs_sweep.py` makes it.
+FAILING = {
+    **dict.fromkeys(("GOLD", "IWOPD"), "factor"),
+    **dict.fromkeys(("DPO with sft", "CPO", "ORPO"), "mean_of_means"),
+    **dict.fromkeys(("KTO", "SentenceTransformer, in-batch negatives"), "depends_on_split"),
+}
+QUICK = ("GRPO", "DPO with sft", "SentenceTransformer, by cosine")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in HEIRS])
+def test_the_trainers_of_trl_and_of_sentence_transformers(name):
+    verdict = check_training(HEIRS[name]())
+    expected = ("fail", [FAILING[name]]) if name in FAILING else ("pass", [])
+    assert (verdict.status, [finding.kind for finding in verdict.findings[:1]]) == expected, str(verdict)
+
+
+def test_callbacks_that_need_an_evaluation_or_the_real_loader():
+    class Sizing(transformers.TrainerCallback):
+        def on_train_begin(self, *_, train_dataloader, **__):
+            assert train_dataloader.total_batch_size == 2
+
+    def train():
+        trainer = trainer_of(LLAMA, metric_for_best_model="loss")
+        trainer.args.eval_strategy, trainer.eval_dataset = "steps", trainer.train_dataset
+        trainer.add_callback(transformers.EarlyStoppingCallback())
+        trainer.add_callback(Sizing())
+        trainer.train()
+
+    assert_training(train)
+
+
+def test_a_subclass_with_its_own_loss_gets_advice_that_works_there():
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, *_, **__):
+            return model(inputs["input_ids"]).logits[:, 0].square().mean()
+
+    (trainer := trainer_of(LLAMA)).__class__ = Own
+    assert "compute_loss_func" not in str(verdict := check_training(trainer))
+    assert "model_accepts_loss_kwargs = False" in str(verdict)
+    trainer.model_accepts_loss_kwargs = False
+    assert_training(trainer)

@@ -174,7 +174,7 @@ def test_each_side_is_stopped_and_gets_the_first_weights():
             passes.append(step)
 
     assert_training(endless, reference=training(), steps=2)
-    assert passes == [0, 1]
+    assert passes == [*range(8), 0]  # as many as the reference has, and then one with another seed
 
 
 def test_a_model_and_an_optimizer_that_the_sides_close_over_are_left_as_they_were():

@@ -336,7 +336,7 @@ def test_l_bfgs_calls_its_closure_as_often_as_it_likes(lightning, tmp_path):
 def test_a_healthy_step_never_sets_a_generator(any_trainer, tmp_path, monkeypatch):
     """After that, cuDNN would seed its LSTM's dropout anew."""
     calls = []
-    monkeypatch.setattr("peat_lightning.step.state._set_state", lambda *given: calls.append(given))
+    monkeypatch.setattr("peat_lightning.step.state.set_random_state", lambda *given: calls.append(given))
     fit(any_trainer, guard := Guard(tmp_path / "guard", audit_every=1))
     assert (calls, guard.counts.audited) == ([], STEPS)
 

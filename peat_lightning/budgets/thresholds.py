@@ -38,3 +38,9 @@ FURTHER, KINK = 16, 512
 OPTIMIZER_STEPS = 4
 #: No gradient is judged whose limit is this share of itself.
 BLIND_SHARE = 0.5
+#: A cheap run goes on for so many steps past the judged ones, for its rates, its averages and a resume. That is about a
+#: second of a tiny model. The second number limits the products of weights and rows in all of them.
+LATER_STEPS, LATER_WORK = 32, 2e9
+#: Two sets of random first weights differ in scale if their moments lie so many standard errors apart. A model has
+#: hundreds of tensors, and some have only a few elements.
+FIRST_ERRORS = 8

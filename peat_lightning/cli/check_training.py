@@ -3,15 +3,18 @@
 import json
 import runpy
 import shlex
+import shutil
 import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from peat_lightning.checks.training.check import checked_settings, compare
+from peat_lightning.checks.training.running.side import Side, run_side
 from peat_lightning.checks.training.trace import Plan, Trace, save_trace
-from peat_lightning.checks.training.watching.side import Side, run_side
 from peat_lightning.cli.check import EXIT_CODES, show
 from peat_lightning.cli.outputs import Outputs
 from peat_lightning.cli.request import Answer
@@ -34,7 +37,8 @@ class Script:
             words = shlex.split(command)
         except ValueError as error:
             raise PeatError(f"{command!r} is not a valid command ({error}); quote it as a shell would") from None
-        words = words[bool(words) and Path(words[0]).name.startswith("python") and not words[0].endswith(".py") :]
+        if words and Path(words[0]).name.startswith("python") and not words[0].endswith(".py"):
+            _require_this_python(words.pop(0))
         if words[:1] == ["-m"] and words[1:]:
             return cls(words[1:], is_module=True)
         if words and words[0] in ("torchrun", "accelerate", "deepspeed"):
@@ -55,12 +59,25 @@ class Script:
         (runpy.run_module if self.is_module else runpy.run_path)(self.words[0], run_name="__main__")
 
 
-def run_check_training(candidate: str, reference: str, report: Path | None, as_json: bool, **given: Any) -> int:
-    scripts, settings = (Script.of(candidate), Script.of(reference)), checked_settings(**given)
+def _require_this_python(word: str) -> None:
+    """Environments may share one binary through links, so the folder tells them apart."""
+    found, own = shutil.which(word), Path(sys.executable)
+    is_own = found and Path(found).absolute().parent.samefile(own.parent) and Path(found).samefile(own)
+    if not is_own and word not in ("python", "python3"):
+        raise PeatError(
+            f"{word!r} is not the Python that runs this check, {sys.executable}, in which both scripts run; "
+            "leave it out of the command"
+        )
+
+
+def run_check_training(candidate: str, reference: str | None, report: Path | None, as_json: bool, **given: Any) -> int:
+    ours, theirs = Script.of(candidate), None if reference is None else Script.of(reference)
+    settings, title = checked_settings(**given), repr(candidate) + f" against {reference!r}" * bool(theirs)
     (outputs := Outputs(None, report, None, as_json)).check()
-    shared = [__name__, *(module for script in scripts for module in script.slow_imports())]
-    runner = partial(_in_a_process, shared, settings[-1])
-    verdict = compare(f"{candidate!r} against {reference!r}", scripts[0], scripts[1], *settings, runner)
+    shared = [__name__, *(module for script in (ours, theirs) if script for module in script.slow_imports())]
+    # An import may start CUDA, as flash-attn's does, and no process that is forked after that can use it.
+    runner = partial(_in_a_process, [] if torch.accelerator.is_available() else shared, settings.timeout)
+    verdict = compare(title, ours, theirs, settings, runner)
     if report:
         outputs.save(verdict.profile, verdict)
     document = json.dumps(verdict.to_dict() | outputs.files, indent=2, default=str)

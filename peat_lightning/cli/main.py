@@ -174,10 +174,15 @@ def check(
 @app.command()
 def check_training(
     candidate: Annotated[str, Argument(metavar="COMMAND", help='A script with its flags: "train.py --accumulate 4".')],
-    reference: Annotated[str, Option(metavar="COMMAND", help="The plain run, on the same global batches.")],
+    reference: Annotated[
+        str | None,
+        Option(
+            metavar="COMMAND", help="The plain run, on the same global batches. A script with a Trainer needs none."
+        ),
+    ] = None,
     processes: Annotated[int, Option(help="Run the first script in so many processes, as torchrun would.")] = 1,
     steps: Annotated[int, Option(help="How many optimizer steps are judged.")] = 3,
-    allow: Annotated[list[str] | None, Option(help="A waiver: buffers, tf32, bf16 or fp16.")] = None,
+    allow: Annotated[list[str] | None, Option(help="A waiver that a verdict names, such as bf16.")] = None,
     timeout: Annotated[float, Option(help="The seconds with no pass after which a script counts as hung.")] = 600,
     report: Report = None,
     json: Json = False,

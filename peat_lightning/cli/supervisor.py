@@ -22,7 +22,9 @@ def supervise(job: Callable[[Tell], Any], timeout: float, shared: Sequence[str] 
     The `shared` modules are imported once, for all the jobs that follow.
     """
     torch = sys.modules.get("torch")
-    has_threads = torch is not None and (torch.get_num_threads() > 1 or torch.cuda.is_initialized())
+    has_threads = torch is not None and (
+        torch.get_num_threads() > 1 or torch.cuda.is_initialized() or torch.accelerator.is_available()
+    )
     method = "spawn" if sys.platform != "linux" else "forkserver" if shared else "spawn" if has_threads else "fork"
     context: Any = multiprocessing.get_context(method)
     if method == "forkserver":

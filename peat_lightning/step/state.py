@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def seeded_state(device: torch.device) -> RandomState:
     return tuple(torch.Generator(own).manual_seed(0).get_state() for own in devices)
 
 
-def _set_state(state: RandomState, device: torch.device) -> None:
+def set_random_state(state: RandomState, device: torch.device) -> None:
     torch.set_rng_state(state[0])
     for module, own in zip(_accelerators(device), state[1:], strict=False):
         module.set_rng_state(own, device)
@@ -52,10 +53,10 @@ def own_randomness(device: torch.device, state: RandomState | None = None) -> It
     before = random_state(device)
     try:
         if state is not None:
-            _set_state(state, device)
+            set_random_state(state, device)
         yield
     finally:
-        _set_state(before, device)
+        set_random_state(before, device)
 
 
 class Generators:
@@ -68,7 +69,7 @@ class Generators:
     def put_back(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        _set_state(self._torch, self._device)
+        set_random_state(self._torch, self._device)
 
 
 class Circumstances:
@@ -97,12 +98,14 @@ def process_restored() -> Iterator[None]:
     """What one run sets for the whole process would reach the next, and then the user."""
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     generators, flags, dtype = Generators(device or torch.device("cpu")), read_flags(), torch.get_default_dtype()
+    folder = Path.cwd()
     had_group, states = dist.is_initialized(), [copy.copy(state) for state in _accelerates_states()]
     modes = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     try:
         with restored(os.environ), Patches(nn.Module()).noted():
             yield
     finally:
+        os.chdir(folder)
         generators.put_back()
         write_flags(flags)
         torch.set_default_dtype(dtype)

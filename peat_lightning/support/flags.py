@@ -90,6 +90,14 @@ def full_fp32(device: torch.device | None = None) -> Iterator[None]:
         write_flags(before)
 
 
+def convolutions_allow_tf32() -> bool:
+    return any("cudnn" in flag for flag, _ in _narrowings_of_fp32(torch.device("cuda")))
+
+
+def forbid_tf32_in_convolutions() -> None:
+    _CUDNN_TF32.write(False)
+
+
 def narrowing_flags(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
     """Those that are on and bear on this dtype, each with the precision that it lets PyTorch's kernels work in."""
     if dtype == torch.float32:

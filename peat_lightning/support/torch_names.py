@@ -375,3 +375,9 @@ def delivers_in_order(iterator: Any) -> bool:
 def generator_address(generator: torch.Generator) -> int:
     """The dispatcher hands the same generator over in a new Python object each time."""
     return generator._cdata  # type: ignore[attr-defined]
+
+
+#: What `torch.save` writes through. It opens its path in C.
+FILE_WRITER = torch._C.PyTorchFileWriter
+#: The method that makes a `DataLoader`'s iterator.
+GET_ITERATOR = "_get_iterator"

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from peat_lightning.support.copying import rebind_closures
 from peat_lightning.support.messages import PeatError, one_line
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.support.torch_names import by_plain_name, is_compiled_function, is_compiled_module, plain_name
@@ -18,9 +19,11 @@ World = Callable[[], AbstractContextManager[Any]]
 
 def copy_of(model: nn.Module) -> nn.Module:
     try:
-        return copy.deepcopy(model)
+        copied = copy.deepcopy(model, memo := dict[int, Any]())
     except Exception as error:
         raise PeatError(f"the model cannot be copied ({one_line(error)}); make copy.deepcopy work on it") from error
+    rebind_closures(memo)
+    return copied
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -1,6 +1,8 @@
-"""What one run of a side is asked, and what it leaves behind. Only the reference stores whole tensors, on disk."""
+"""What one run of a side is asked, and the plain data that it leaves behind."""
 
 import math
+import sys
+from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,9 +11,20 @@ import xxhash
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from peat_lightning.step.determinism import Randomness
+
 #: The gradient before clipping, the gradient that the optimizer reads, the weights after the step, and the buffers.
 GRADIENT, READ, UPDATE, BUFFER = STAGES = "gradient", "optimizer's gradient", "update", "buffer"
-REFERENCE = "reference"
+REFERENCE, CANDIDATE = "reference", "candidate"
+#: What a derived check adds to a step's own batches.
+UNEVEN, SHORT = "uneven label counts", "a short last window"
+#: Sketches of the inputs of each model, of its first layer, and of the first layer in each micro-batch alone. One of
+#: those is the same under any wrapper.
+PLACES = ("model", "layer", "first")
+#: For each row of the last layer that has a gradient: its micro-batch, that gradient's norm, and a sketch of the row.
+HEAD = "head"
+LIGHTNING, HUGGING_FACE = "Lightning", "Hugging Face"
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class Noise(NamedTuple):
@@ -23,36 +36,138 @@ class Noise(NamedTuple):
     least_step: float = 0.0
 
 
+class Series(NamedTuple):
+    """The terms on which runs are compared with one run of the reference."""
+
+    steps: int
+    #: Whether dropout and shuffling stay on.
+    is_as_written: bool
+    freezes_batch_norm: bool = False
+    triggers: tuple[str, ...] = ()
+
+
+class Purpose(Enum):
+    JUDGED = "its steps"
+    ROUNDING = "other roundings"
+    UNCHANGED = "once more"
+    OTHER_DRAWS = "other random numbers"
+    OTHER_SEED = "another seed"
+    COUPLING = "whether its loss compares samples"
+    PACKING = "whether packed documents see each other"
+    BATCHES = "its first batches"
+    #: Nothing of ours is in it, so that what it raises is its own.
+    UNWATCHED = "unwatched"
+
+
+class Run(NamedTuple):
+    series: Series
+    side: str
+    purpose: Purpose = Purpose.JUDGED
+    noise: Noise | None = None
+
+    @property
+    def is_the_reference(self) -> bool:
+        return (self.side, self.purpose) == (REFERENCE, Purpose.JUDGED)
+
+    @property
+    def reference(self) -> "Run":
+        return Run(self.series, REFERENCE)
+
+
 class Plan(NamedTuple):
     folder: Path
-    run: str
-    steps: int
-    noise: Noise | None = None
-    #: Whether forward passes draw other random numbers than the reference's did.
-    reseeds: bool = False
+    run: Run
+    #: Whether both sides are made from the candidate's Trainer, and on how many ranks the candidate runs.
+    derives: bool = False
+    processes: int = 1
     most_scale: float = math.inf
 
     def path(self, rank: int, *key: object) -> Path:
-        return self.folder / f"{self.run}-{rank}-{xxhash.xxh128_hexdigest(repr(key).encode())}"
+        return self.folder / f"{rank}-{_digest(self.run, key)}"
+
+    def tensor_path(self, *key: object) -> Path:
+        """Of a tensor of the reference's. Only those of the latest series are kept."""
+        return self.folder / "reference" / _digest(key)
+
+    @property
+    def batches_path(self) -> Path:
+        return self.folder / _digest("batches", self.run.series.steps, self.run.series.triggers)
 
     @property
     def reference(self) -> "Plan":
-        return Plan(self.folder, REFERENCE, self.steps)
+        return self._replace(run=self.run.reference)
+
+
+def _digest(*key: object) -> str:
+    return xxhash.xxh128_hexdigest(repr(key).encode())
 
 
 class Distance(msgspec.Struct):
     """One tensor against the reference's, in norms. For an update, `size` and `along` are of the change."""
 
     size: float
-    #: The spacing of the tensor's dtype, and the norm of what was rounded to it.
+    #: The spacing of the coarser of the two dtypes, and the norm of what was rounded to it.
     step: float
     rounded: float
     apart: float = 0.0
     #: The dot product of the difference with the reference's tensor.
     along: float = 0.0
+    #: Of an update, whether no element moved.
     is_zero: bool = False
+    #: The spacing of this side's own dtype.
+    own_step: float = 0.0
     #: Equal on ranks that agree.
     digest: int = 0
+
+
+class Moments(msgspec.Struct):
+    """A mean and a standard deviation, each with its own standard error."""
+
+    mean: float
+    mean_error: float
+    deviation: float
+    deviation_error: float
+
+
+class Start(msgspec.Struct):
+    """A tensor as this side made it, before anything was copied over it."""
+
+    digest: int
+    #: If it differs from the reference's by more than rounding: its moments, and the reference's.
+    moments: tuple[Moments, Moments] | None = None
+
+
+class Pull(msgspec.Struct):
+    """How far an average went towards its weight in one step. For an EMA that is one less its decay."""
+
+    share: float
+    #: As shares of the same way: what rounding may add, and how far it went in other directions.
+    rounding: float
+    aside: float
+
+
+class Average(msgspec.Struct):
+    """Tensors that follow the weights, such as an EMA or a teacher."""
+
+    name: str
+    #: The class that keeps it, and its decay and the like.
+    keeper: str = ""
+    settings: dict[str, float] = {}
+    #: By step, and then by the parameter that is followed.
+    pulls: dict[int, dict[str, Pull]] = {}
+    #: Whether it ever moved to values that the weights never had.
+    is_averaging: bool = False
+
+
+class Forecast(msgspec.Struct):
+    """What a copy of a scheduler does when it runs on."""
+
+    parameters: list[str]
+    #: How often it is stepped in a step. At 0, as for one that goes by epochs, `rates` count its own steps.
+    pace: int
+    #: The last step that its own settings speak of.
+    horizon: int
+    rates: dict[int, float]
 
 
 class Step(msgspec.Struct):
@@ -71,14 +186,63 @@ class Step(msgspec.Struct):
     #: Whether gradients were there before the first backward pass, or gone before a later one.
     is_stale: bool = False
     is_cleared: bool = False
-    #: Whether a row's positions began anew, and whether it came with an attention mask.
+    #: Whether the model got tokens, whether a row held several documents, and whether that had an attention mask.
+    has_tokens: bool = False
     is_packed: bool = False
     has_mask: bool = False
+    #: Whether the model got blends of the batch's samples.
+    is_mixed: bool = False
+    #: A collective that was given a part of the loss, and that autograd does not see.
+    collective: str = ""
+    #: Of the samples and of the last layer's rows, in the format of safetensors.
+    sketches: bytes = b""
+
+
+class Setup(msgspec.Struct):
+    """As it was seen, and not as it was asked for."""
+
+    trainer: str = ""
+    #: Whether a subclass of the Trainer computes the loss.
+    has_own_loss: bool = False
+    wrappers: list[str] = []
+    device: str = ""
+    #: The coarsest format that it computed in, or kept its weights in.
+    precision: str = "fp32"
+    asks_for_fsdp: bool = False
+    recomputes: bool = False
+    is_compiled: bool = False
+    is_deepspeed: bool = False
+    had_an_empty_step: bool = False
+    has_batch_norm: bool = False
+    #: Whether cuDNN's convolutions were allowed TF32, and whether the check took that away from one.
+    allows_tf32: bool = False
+    lost_tf32: bool = False
+    clip: float | None = None
+
+
+class Packing(msgspec.Struct):
+    #: Whether a row's later documents see its first.
+    leak: bool
+    has_full_mask: bool
+
+
+class Derivation(msgspec.Struct):
+    #: For each step, what was added to its batches.
+    triggers: list[list[str]]
+    accumulation: int
+    #: Whether a step has several micro-batches, on all ranks together.
+    is_split: bool
+    left_out: list[str]
 
 
 class Trace(msgspec.Struct):
     rank: int = 0
     steps: list[Step] = []
+    #: The steps after the judged ones, of which only the settings were kept; and whether the run ended by itself.
+    later: list[Step] = []
+    has_ended: bool = False
+    #: The first of those steps to follow a resume or a reload.
+    reloads_at: int | None = None
     #: Under the reference's names, where they have one there. A tied tensor is under each of its names.
     shapes: dict[str, tuple[int, ...]] = {}
     buffers: dict[str, tuple[int, ...]] = {}
@@ -88,21 +252,28 @@ class Trace(msgspec.Struct):
     optimized: set[str] = set()
     loose: set[str] = set()
     unmatched: list[str] = []
-    #: A digest of each parameter as this side made it.
-    first_digests: dict[str, int] = {}
-    #: The coarsest format that it computed in.
-    precision: str = "fp32"
-    has_batch_norm: bool = False
+    starts: dict[str, Start] = {}
+    #: Keys that `load_state_dict` looked for, and did not find.
+    missing_keys: list[str] = []
+    averages: list[Average] = []
+    forecasts: list[Forecast] = []
+    setup: Setup = msgspec.field(default_factory=Setup)
+    randomness: Randomness = msgspec.field(default_factory=Randomness)
+    derivation: Derivation | None = None
+    packing: Packing | None = None
     draws_numbers: bool = False
     is_resumed: bool = False
-    is_deepspeed: bool = False
     #: The loss scale at which a step was skipped, and the backward passes that no step followed.
     overflowed: float | None = None
     leftover: int = 0
+    #: How many processes its Trainer would have started for itself.
+    wants_ranks: int = 0
     #: Why it could not be watched to its end, and the traceback or the stack if it raised or hung.
     obstacle: str | None = None
     failure: str | None = None
     stack: str = ""
+    #: Whether the failure is an exception that may be of our making.
+    may_be_ours: bool = False
 
 
 def save_trace(trace: Trace, plan: Plan) -> None:

@@ -19,7 +19,7 @@ from peat_lightning.checks.training.trace import (
     load_tensor,
     save_tensor,
 )
-from peat_lightning.checks.training.watching.models import FIRST
+from peat_lightning.checks.training.watching.starts import FIRST
 from peat_lightning.step.distributed import digest
 from peat_lightning.support.tensors import as_real
 
@@ -31,7 +31,7 @@ class Measurer:
     def stored(self, step: int, stage: str, name: str) -> Tensor | None:
         name = self._reference.ties.get(name, name) if self._reference else name
         key = (FIRST, name) if step < 0 else (step, stage, name)
-        return load_tensor(self._plan.reference.path(0, *key))
+        return load_tensor(self._plan.tensor_path(*key))
 
     def measure(self, step: int, stage: str, name: str, own: Tensor | None) -> tuple[Distance | None, Tensor | None]:
         """Also the reference's tensor. A gradient that is None counts as zeros."""
@@ -47,25 +47,33 @@ class Measurer:
         found = Distance(
             known.size if known else 0.0, max(map(_step_of, (own, theirs))), known.rounded if known else 0.0
         )
+        found.own_step, found.is_zero = _step_of(own), stage == UPDATE and not found.size
         found.digest = digest(own) if torch.distributed.is_initialized() else 0
         if not _are_equal(own, theirs):
             before = self.stored(step - 1, stage, name) if stage == UPDATE else None
             difference, change = _less(own, theirs), _less(theirs, before)
-            found.apart, found.along = _norm(difference), float(torch.dot(difference, change))
+            found.apart, found.along = _norm(difference), float(torch.dot(difference, change.to(difference)))
             found.is_zero = not (own if before is None else _less(own, before.to(own))).any()
         return found, theirs
 
     def _store(self, step: int, stage: str, name: str, own: Tensor) -> Distance:
-        path, unclipped = self._plan.path(0, step, stage, name), self._plan.path(0, step, GRADIENT, name)
-        earlier = load_tensor(unclipped) if stage == READ else None
-        if earlier is not None and _are_equal(own, earlier.to(own.device)):
+        """What has not changed, such as a frozen weight, takes no more room."""
+        path, before = self._plan.tensor_path(step, stage, name), (FIRST, name) if not step else (step - 1, stage, name)
+        alike = self._plan.tensor_path(*(step, GRADIENT, name) if stage == READ else before)
+        earlier = None if stage == GRADIENT else load_tensor(alike)
+        if is_equal := earlier is not None and _are_equal(own, earlier.to(own.device)):
             path.unlink(missing_ok=True)
-            path.hardlink_to(unclipped)
+            path.hardlink_to(alike)
         else:
             save_tensor(own, path)
-        norm = _norm(_less(own, None))
-        size = _norm(_less(own, self.stored(step - 1, stage, name))) if stage == UPDATE else norm
-        return Distance(size, _step_of(own), norm)
+        size = norm = _norm(_less(own, None))
+        if stage == UPDATE:
+            size = (
+                0.0
+                if is_equal
+                else _norm(_less(own, earlier if earlier is not None and earlier.shape == own.shape else None))
+            )
+        return Distance(size, _step_of(own), norm, is_zero=not size, own_step=_step_of(own))
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -1,23 +1,16 @@
-"""Finds a side's models, gives their tensors the reference's names, and the reference's first values."""
+"""Finds a side's models, and gives their tensors the reference's names."""
 
-import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from pathlib import Path
-from traceback import walk_stack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from peat_lightning.checks.training.trace import Plan, Trace, load_tensor, save_tensor
-from peat_lightning.step import distributed
-from peat_lightning.step.determinism import without_dropout_rates
-from peat_lightning.support.tensors import same_bits
-from peat_lightning.support.torch_names import is_batch_norm, plain_name, reshard
+from peat_lightning.checks.training.trace import Trace
+from peat_lightning.checks.training.watching.reachable import frames_of_the_side, variables_in
+from peat_lightning.support.torch_names import plain_name, reshard
 
 Shapes = Mapping[str, tuple[int, ...]]
-FIRST = "first"
 
 
 class _Root(NamedTuple):
@@ -29,23 +22,38 @@ class _Root(NamedTuple):
 
 
 class Models:
-    def __init__(self, plan: Plan, trace: Trace, reference: Trace | None, undo: ExitStack) -> None:
-        self._plan, self._trace, self._reference, self._undo = plan, trace, reference, undo
+    def __init__(self, trace: Trace, reference: Trace | None) -> None:
+        self._trace, self._reference = trace, reference
         self.parameters: dict[str, Tensor] = {}
         #: A module may put another tensor in a buffer's place.
         self._buffers: dict[str, tuple[nn.Module, str]] = {}
         self._roots: list[_Root] = []
         self._is_settled: dict[nn.Module, bool] = {}
-        self._restored: set[int] = set()
 
     def buffers(self) -> Iterator[tuple[str, Tensor]]:
         found = ((name, getattr(module, key, None)) for name, (module, key) in self._buffers.items())
         return ((name, buffer) for name, buffer in found if buffer is not None)
 
-    def meet(self, module: nn.Module, *, trains: bool, has_stepped: bool) -> None:
+    def distinct(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, tensor) for name, tensor in self.parameters.items() if name not in self._trace.ties)
+
+    def roots(self) -> list[nn.Module]:
+        return [root.module for root in self._roots]
+
+    def place_of(self, buffer: str) -> tuple[nn.Module, str] | None:
+        return self._buffers.get(buffer)
+
+    def is_loadable(self, name: str) -> bool:
+        place = self._buffers.get(name)
+        return place is None or place[1] not in vars(place[0]).get("_non_persistent_buffers_set", ())
+
+    def is_new(self, module: nn.Module, *, trains: bool, has_stepped: bool) -> bool:
         known = self._is_settled.get(module)
-        if known or (not trains and (known is not None or has_stepped)) or next(module.parameters(), None) is None:
-            return
+        is_old = known or (not trains and (known is not None or has_stepped))
+        return not is_old and next(module.parameters(), None) is not None
+
+    def meet(self, module: nn.Module, *, trains: bool, has_stepped: bool) -> tuple[nn.Module, list[str]]:
+        """The whole model, and the names of those of its tensors that begin here."""
         root, variable = _owner_of(module)
         reshard(root)
         parameters, buffers = _tensors_of(root)
@@ -64,12 +72,16 @@ class Models:
         self.parameters |= {names[name]: tensor for name, tensor in parameters.items() if name in names}
         self._buffers |= {names[name]: place for name, place in buffers.items() if name in names}
         self._trace.is_resumed |= resumed is not None
-        self._trace.has_batch_norm |= any(is_batch_norm(part) and part.training for part in root.modules())
-        self._undo.enter_context(without_dropout_rates(root))
-        if not resumed:
-            self._begin([names[name] for name in (*shapes, *buffers) if name in names])
+        return root, [] if resumed else self._tied([names[name] for name in (*shapes, *buffers) if name in names])
 
-    def add_loose(self, tensors: list[Tensor]) -> None:
+    def _tied(self, names: list[str]) -> list[str]:
+        tensors, first = self.parameters | dict(self.buffers()), dict[int, str]()
+        for name in names:
+            if first.setdefault(id(tensors[name]), name) != name:
+                self._trace.ties[name] = first[id(tensors[name])]
+        return names
+
+    def add_loose(self, tensors: list[Tensor]) -> list[str]:
         """An optimizer's tensors that lie in no module. They have been used by now, so only a seed made them equal."""
         known = {id(tensor) for tensor in self.parameters.values()}
         loose = [tensor for tensor in tensors if id(tensor) not in known and not self._trace.is_resumed]
@@ -77,13 +89,19 @@ class Models:
         names = self._named({name: tuple(tensor.shape) for name, tensor in own.items()}, {}, None)
         self.parameters |= {names[name]: tensor for name, tensor in own.items()}
         self._trace.loose |= {*names.values()}
-        if self._begin(list(names.values())):
-            self._trace.obstacle = "tensors that lie in no module begin with different values on each side; seed them"
+        return list(names.values())
 
     def _forget(self, root: _Root) -> None:
         self._roots.remove(root)
         for name in root.names.values():
-            for table in (self.parameters, self._buffers, self._trace.shapes, self._trace.buffers, self._trace.ties):
+            for table in (
+                self.parameters,
+                self._buffers,
+                self._trace.shapes,
+                self._trace.buffers,
+                self._trace.ties,
+                self._trace.starts,
+            ):
                 table.pop(name, None)
         self._trace.unmatched = [name for name in self._trace.unmatched if name not in root.names.values()]
 
@@ -104,61 +122,12 @@ class Models:
                 trace.unmatched += [names[name]] if self._reference and own[name] not in found else []
         return names
 
-    def _begin(self, names: list[str]) -> bool:
-        """Whether any had other values than the reference's."""
-        trace, buffers, first, differs = self._trace, dict(self.buffers()), dict[int, str](), False
-        for name in names:
-            tensor = buffers[name] if name in buffers else self.parameters[name]
-            if first.setdefault(id(tensor), name) != name:
-                trace.ties[name] = first[id(tensor)]
-                continue
-            values, path = distributed.whole(tensor), self._plan.reference.path(0, FIRST, name)
-            if self._reference is None:
-                save_tensor(values, path)
-            elif (
-                wanted := load_tensor(self._plan.reference.path(0, FIRST, self._reference.ties.get(name, name)))
-            ) is None:
-                continue
-            else:
-                if name not in buffers and self._plan.run == "candidate":
-                    trace.first_digests[name] = distributed.digest(values)
-                is_other = not same_bits(values, wanted.to(values))
-                if is_other or name in self._reference.ties:
-                    save_tensor(values, path := self._plan.path(trace.rank, FIRST, name))
-                # No state dict would replace a table that the module builds for itself.
-                is_loadable = name not in buffers or _is_persistent(*self._buffers[name])
-                if is_loadable and (is_other or distributed.is_sharded(tensor)):
-                    distributed.overwrite(tensor, wanted)
-                distributed.overwrite_master(tensor, wanted)
-                differs |= is_other
-            if id(tensor) not in self._restored and not distributed.is_sharded(tensor):
-                self._restored.add(id(tensor))
-                self._undo.callback(_restore, tensor, self._buffers.get(name), path)
-        return differs
-
-
-def _restore(tensor: Any, place: tuple[nn.Module, str] | None, path: Path) -> None:
-    """A side may close over a model that its next run, and the user, will need as it was."""
-    tensor, values = tensor if place is None else getattr(*place, None), load_tensor(path)
-    if tensor is not None and values is not None and values.shape == tensor.shape and not tensor.is_inference():
-        tensor.grad = None
-        distributed.overwrite(tensor, values)
-
-
-def _is_persistent(module: nn.Module, key: str) -> bool:
-    return key in module.state_dict(keep_vars=True)
-
 
 def _owner_of(module: nn.Module) -> tuple[nn.Module, str]:
     """The largest model that holds it, among the callers' variables. A `training_step` calls only its parts."""
     found = [(module, type(module).__name__)]
-    for frame, _ in walk_stack(inspect.currentframe()):
-        if str(frame.f_globals.get("__name__")).startswith(__package__):
-            if frame.f_code.co_name == "run_side":
-                break
-            continue
-        named = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
-        for name, value in (named | dict(frame.f_locals)).items():
+    for frame in reversed(frames_of_the_side()):
+        for name, value in variables_in(frame).items():
             if issubclass(type(value), nn.Module) and any(part is module for part in value.modules()):
                 found.append((value, type(value).__name__ if name == "self" else name))
     return max(found[::-1], key=lambda own: sum(1 for _ in own[0].modules()))

@@ -6,11 +6,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import load
 from torch import Tensor
 
-from peat_lightning.checks.training.trace import Plan, Trace, load_tensor
-from peat_lightning.checks.training.watching.samples import HEAD, PLACES
-from peat_lightning.checks.training.watching.shaking import step_of
+from peat_lightning.checks.training.trace import HEAD, PLACES, Trace
+from peat_lightning.checks.training.watching.rounding_noise import step_of
 
 _MOST_QUERIES = 512
 
@@ -37,13 +37,12 @@ class Head(NamedTuple):
 
 
 class Evidence:
-    def __init__(self, plan: Plan, reference: Trace, ranks: Sequence[Trace], step: int) -> None:
-        self._plan, self._ranks, self._step = plan, ranks, step
-        self._rounding = max(step_of(trace.precision) for trace in (reference, *ranks))
+    def __init__(self, reference: Trace, ranks: Sequence[Trace], step: int) -> None:
+        self._theirs, *self._ours = (load(trace.steps[step].sketches) for trace in (reference, *ranks))
+        self._rounding = max(step_of(trace.setup.precision) for trace in (reference, *ranks))
 
     def _parts(self, place: str) -> tuple[Tensor | None, list[Tensor]]:
-        ours = (load_tensor(self._plan.path(trace.rank, self._step, place)) for trace in self._ranks)
-        return load_tensor(self._plan.reference.path(0, self._step, place)), [own for own in ours if own is not None]
+        return self._theirs.get(place), [own[place] for own in self._ours if place in own]
 
     def saw_other_samples(self) -> bool:
         """Ranks that split a layer, and not the batch, all see the same rows."""
@@ -72,6 +71,22 @@ class Evidence:
             for count in own[:, 0].unique(return_counts=True)[1].tolist()
         ]
 
+    def are_coupled(self) -> bool | None:
+        """Of a run whose first sample was changed: whether nearly all other rows got another gradient by it."""
+        theirs, ours = self._parts(HEAD)
+        if theirs is None or not len(theirs) or not ours:
+            return None
+        rows = ours[0][:: len(ours[0]) // _MOST_QUERIES + 1]
+        nearest = _distances(rows, theirs).min(1)
+        is_same = nearest.values <= 1e-5 * theirs[:, 2:].norm(dim=1).mean()
+        moved = (rows[:, 1] / theirs[nearest.indices, 1] - 1).abs()[is_same] > 1e-6
+        return None if is_same.all() or len(moved) < 2 else bool(moved.float().mean() > 0.7)
+
+    @property
+    def resolution(self) -> float:
+        """The least share by which two rows' gradients are seen to differ."""
+        return max(1e-3, 4 * self._rounding)
+
     def head(self) -> Head:
         theirs, ours = self._parts(HEAD)
         batches = [own[own[:, 0] == index] for own in ours for index in own[:, 0].unique()]
@@ -80,17 +95,21 @@ class Evidence:
         most = max(_MOST_QUERIES // len(batches), 8)
         near, size, ratios = [], theirs[:, 2:].std(0, correction=0).norm(), []
         for rows in (own[:: len(own) // most + 1] for own in batches):
-            nearest = torch.cdist(rows[:, 2:], theirs[:, 2:], compute_mode="donot_use_mm_for_euclid_dist").min(1)
+            nearest = _distances(rows, theirs).min(1)
             near.append(nearest.values <= max(1e-3, 8 * self._rounding) * size)
             ratios.append(rows[:, 1] / theirs[nearest.indices, 1])
         if torch.cat(near).float().mean() < 0.8:
             return Head(Parting.FORWARD)
-        weights, close = [float(own.median()) for own in ratios], max(1e-3, 4 * self._rounding)
+        weights, close = [float(own.median()) for own in ratios], self.resolution
         deviations = torch.cat([own / weight - 1 for own, weight in zip(ratios, weights, strict=True)]).abs()
         if (deviations > close).float().mean() > 0.3:
             return Head(Parting.LOSS)
         is_even = max(weights) <= (1 + close) * min(weights)
         return Head(Parting.BACKWARD if is_even else Parting.WEIGHTS, list(map(len, batches)), weights)
+
+
+def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
+    return torch.cdist(ours[:, 2:], theirs[:, 2:], compute_mode="donot_use_mm_for_euclid_dist")
 
 
 def _distinct(parts: list[Tensor]) -> list[Tensor]:

@@ -2,36 +2,49 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from peat_lightning.checks.training.evidence import Evidence, Head, Parting
-from peat_lightning.checks.training.judging import Judged, differing_settings, norm_of, total
-from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, Trace
-from peat_lightning.checks.training.watching.shaking import step_of
+from peat_lightning.checks.training.judging.evidence import Evidence, Head, Parting
+from peat_lightning.checks.training.judging.limits import Judged, differing_settings, norm_of, total
+from peat_lightning.checks.training.judging.points import Cause, here_and_there
+from peat_lightning.checks.training.judging.records import Pair
+from peat_lightning.checks.training.trace import BUFFER, GRADIENT, HUGGING_FACE, LIGHTNING, READ, Purpose
+from peat_lightning.checks.training.watching.rounding_noise import step_of
 from peat_lightning.support.messages import listing
 
-_BY_TOKENS = (
-    "sum each micro-batch's loss, and divide by the number of labels in the whole step, on all ranks; "
-    "in a Hugging Face "
-    "Trainer that is num_items_in_batch, so pass a compute_loss_func that divides by it"
-)
-_BY_THE_COUNT = (
-    "divide each micro-batch's loss by that count; a Hugging Face Trainer does so if you set "
-    "trainer.model_accepts_loss_kwargs = False, and a compute_loss_func that divides by num_items_in_batch is exact"
-)
+_BY_TOKENS = "sum each micro-batch's loss, and divide by the number of labels in the whole step, on all ranks"
+_BY_TERMS = "divide each term's sum by its count in the whole step, on all ranks; or do not accumulate"
+_BY_THE_COUNT = "divide each micro-batch's loss by that count"
+_BY_THE_WINDOW = "divide by the micro-batches that the step really has"
+#: How a remedy is carried out in each Trainer.
+IN_A_TRAINER = {
+    (
+        HUGGING_FACE,
+        _BY_TOKENS,
+    ): "in this Trainer that is num_items_in_batch, so pass a compute_loss_func that divides by it",
+    (HUGGING_FACE, _BY_THE_COUNT): "this Trainer does so if you set trainer.model_accepts_loss_kwargs = False, "
+    "and a compute_loss_func that divides by num_items_in_batch is exact",
+    (LIGHTNING, _BY_TOKENS): "training_step does not know that number, so divide the sum by the batch's "
+    "rows times a fixed number of labels for each row",
+    (
+        LIGHTNING,
+        _BY_THE_WINDOW,
+    ): "Lightning does not, so set limit_train_batches to a multiple of accumulate_grad_batches",
+}
+#: A subclass's own `compute_loss` calls no `compute_loss_func`.
+IN_ITS_OWN_LOSS = {
+    _BY_TOKENS: "in this Trainer's compute_loss that is num_items_in_batch",
+    _BY_THE_COUNT: "this Trainer does so if you set trainer.model_accepts_loss_kwargs = False, "
+    "and a compute_loss that divides a sum by num_items_in_batch is exact",
+}
 PACKING_REMEDY = "give position_ids and no attention_mask or cache, or a mask that keeps the documents apart"
-
-
-class Cause(NamedTuple):
-    kind: str
-    message: str
-    remedy: str = ""
+BATCH_NORM = "BatchNorm normalises each micro-batch alone, so it really does depend on how the batch is split"
 
 
 class Difference:
     """The tensors of one stage of one step, of which some are over their limit."""
 
-    def __init__(self, judged: Sequence[Judged], reference: Trace, ranks: Sequence[Trace], evidence: Evidence) -> None:
+    def __init__(self, judged: Sequence[Judged], pair: Pair, evidence: Evidence) -> None:
+        reference, ranks, self._pair = pair.reference, pair.ranks, pair
         self._all, self._reference, self._ranks, self._evidence = judged, reference, ranks, evidence
         self.over = sorted((each for each in judged if each.is_over), key=lambda each: -each.used)
         self._worst = worst = self.over[0]
@@ -100,19 +113,57 @@ class Difference:
         if ours.clips > max(theirs.clips, 1) and ours.backwards > 1:
             message = f"{subject} is {self._percent_off()}: it is clipped after each micro-batch"
             yield Cause("clipping", message, "clip once, after the last backward pass of the step")
-        if ours.is_cleared and not (theirs.is_cleared or self._trace.is_deepspeed):  # ZeRO keeps its own sums
+        if ours.is_cleared and not (theirs.is_cleared or self._trace.setup.is_deepspeed):  # ZeRO keeps its own sums
             message = (
                 f"{subject} is {self._percent_off()}: it is cleared between micro-batches, so only the last counts"
             )
             yield Cause("lost_gradient", message, "call zero_grad once for each optimizer step")
+        yield from self._of_a_collective(subject)
         if self._is_a_factor() and self._rest > 0.05 and self._evidence.head().parting is Parting.WEIGHTS:
             yield from self._of_the_passes(f"{subject} is {self._percent_off()}")  # a wide limit hides the rest
         if self._is_a_factor():
             yield self._factor_cause(f"{self._factor:.3f}" if self._factor > 0.05 else f"{self._factor:.3g}", 0.005)
         yield from self._of_the_passes(f"{subject} is {self._percent_off()}")
 
+    def _of_a_collective(self, subject: str) -> Iterator[Cause]:
+        ranks, name = len(self._ranks), self._ours.collective
+        is_shared = math.isclose(self._factor * ranks, 1, rel_tol=0.01) and self._is_a_factor()
+        if (
+            name
+            and ranks > 1
+            and (is_shared or not (self._is_a_factor() or self._evidence.head().parting is Parting.WEIGHTS))
+        ):
+            size = f"{self._factor:.3f} times the reference's" if is_shared else self._percent_off()
+            message = (
+                f"{subject} is {size}: dist.{name} is outside autograd, so no gradient comes back from the other ranks"
+            )
+            remedy = f"use torch.distributed.nn.functional.{name.removesuffix('_into_tensor')}, which autograd sees"
+            yield Cause("collective", message, remedy)
+
+    def _of_the_loss(self, start: str, parting: Parting) -> Iterator[Cause]:
+        """A derived reference has the same loss, so there only the split can be the cause."""
+        is_coupled = Evidence(self._reference, [self._pair.again(Purpose.COUPLING)], self._worst.step).are_coupled()
+        if is_coupled:
+            message = f"{start}: the loss compares samples, as a contrastive one does, "
+            message += "so it really does depend on how the batch is split"
+            yield Cause(
+                "depends_on_split", message, "compute the loss on the outputs of the whole batch, or do not split it"
+            )
+        elif parting is Parting.LOSS and self._pair.derivation and is_coupled is not None:
+            yield Cause(
+                "mean_of_means", f"{start}: a term of the loss is a mean of means over the micro-batches", _BY_TERMS
+            )
+        elif parting is Parting.LOSS:
+            yield Cause("mismatch", f"{start}{_WHERE[parting]}: it is another loss, or a term of it is a mean of means")
+
     def _of_the_passes(self, start: str) -> Iterator[Cause]:
         ours, theirs, head = self._ours, self._theirs, self._evidence.head()
+        own, other = self._trace.buffers, self._reference.buffers
+        if head.parting in (Parting.LOSS, Parting.WEIGHTS) and (lone := sorted(own.keys() ^ other.keys())):
+            side = "candidate" if lone[0] in own else "reference"
+            yield Cause(
+                "buffer", f"{start}: the loss differs, and only the {side} has the buffer {listing(lone, most=3)}"
+            )
         if head.parting in (Parting.FORWARD, Parting.UNKNOWN):
             yield from self._of_batch_norm(start)
             if ours.is_packed or ours.rows * len(self._ranks) < theirs.rows:
@@ -128,35 +179,34 @@ class Difference:
             if head.parting is Parting.WEIGHTS:
                 yield cause._replace(message=f"{cause.message}; the loss is also a mean of means", remedy=_BY_TOKENS)
             yield from [cause] * (head.parting is not Parting.FORWARD)
+        is_faint = head.parting is Parting.BACKWARD and self._apart < 4 * self._evidence.resolution * self._size
+        if self._is_split and (head.parting in (Parting.LOSS, Parting.WEIGHTS) or is_faint):
+            yield from self._of_the_loss(start, head.parting)
         if head.parting is Parting.WEIGHTS:
             yield mean_of_means(start, head, len(self._ranks))
-        if head.parting is Parting.LOSS and self._is_split:
-            message = (
-                f"{start}: the model's outputs are the same, and the loss is not. A contrastive loss, or any that "
-            )
-            message += "compares samples, really does depend on how the batch is split"
-            yield Cause("depends_on_split", message, "gather the outputs of the whole batch before the loss")
         if head.parting is Parting.FORWARD and self._is_split:
             message = f"{start}: the forward pass gives different outputs, so samples probably influence each other"
             yield Cause("samples_interact", message, "look for statistics over the batch, and for unmasked padding")
-        rounding = step_of(self._reference.precision) / 2
+        rounding = step_of(precision := self._reference.setup.precision) / 2
         is_slight = all(
             own.found.apart < min(rounding * math.sqrt(theirs.terms), 0.15) * own.found.size for own in self.over
         )
-        if head.parting is Parting.BACKWARD and is_slight and self._reference.precision != "fp32":
-            message = f"{start}, probably since a kernel keeps a long sum in {self._reference.precision}"
-            yield Cause("imprecise", message, "check it in FP32, and keep the weights of norms in FP32")
-        yield Cause("mismatch", start + _WHERE[head.parting], _LOOK[head.parting])
+        if head.parting is Parting.BACKWARD and is_slight and precision != "fp32":
+            message = f"{start}, probably since a kernel keeps a long sum in {precision}"
+            yield Cause("imprecise", message, "check it in FP32, and keep the weights of norms in FP32", "imprecise")
+        parting = Parting.UNKNOWN if is_faint else head.parting  # the sketches are too coarse to clear the forward pass
+        yield Cause("mismatch", start + _WHERE[parting], _LOOK[parting])
 
     def _factor_cause(self, printed: str, within: float) -> Cause:
         count, ranks, scale = self._ours.backwards / max(self._theirs.backwards, 1), len(self._ranks), self._ours.scale
         noise = total(each.limit for each in self.over) / (self._size or 1) / 2
         full = max(step.backwards for step in self._trace.steps)
+        full = max(full, self._pair.derivation.accumulation) if self._pair.derivation else full
         known = [
             (
                 self._ours.backwards / full,
                 f"a short window of {self._ours.backwards} that is divided by {full}",
-                "divide by the micro-batches that the step really has",
+                _BY_THE_WINDOW,
             ),
             (
                 count,
@@ -170,7 +220,11 @@ class Difference:
                 "divide the loss by both",
             ),
             (scale, "the loss scale", "call scaler.unscale_(optimizer) before you clip, and step through the scaler"),
-            (1 / count, "one over your accumulation count", "the loss is divided twice; most trainers do it for you"),
+            (
+                1 / count,
+                "one over your accumulation count",
+                "the loss is divided twice, or by a count that holds each label so many times",
+            ),
             (
                 1 / ranks,
                 "one over the number of ranks",
@@ -221,10 +275,7 @@ class Difference:
             differing_settings(self._ours, self._theirs, worst.name),
             f"the gradients are right, and {subject} is not",
         )
-        said = {
-            key: f"{_shown(ours)} here and {_shown(theirs)} in the reference"
-            for key, (ours, theirs) in differing.items()
-        }
+        said = {key: here_and_there(*values) for key, values in differing.items()}
         if "lr" in said and worst.step:
             remedy = "step the scheduler once for each optimizer step, and save its state with a checkpoint"
             yield Cause("schedule", f"{start}: the schedule's learning rate is {said['lr']}", remedy)
@@ -246,15 +297,16 @@ class Difference:
         yield Cause("mismatch", f"the gradients are right, and {subject} is {size}", remedy)
 
     def _of_batch_norm(self, start: str) -> Iterator[Cause]:
-        if self._trace.has_batch_norm and self._is_split:
-            why = "BatchNorm normalises each micro-batch alone, so it really does depend on how the batch is split"
+        if self._trace.setup.has_batch_norm and self._is_split and not self._pair.series.freezes_batch_norm:
             remedy = "across ranks use SyncBatchNorm; under accumulation, put it in eval mode or use GroupNorm"
-            yield Cause("depends_on_split", f"{start}: {why}", remedy)
+            yield Cause("depends_on_split", f"{start}: {BATCH_NORM}", remedy)
 
     def _of_buffer(self) -> Iterator[Cause]:
         message = f"the buffer {listing([each.name for each in self.over], most=3)} differs"
         yield from self._of_batch_norm(message)
-        remedy = "checkpointing runs BatchNorm twice, so keep it outside, or in eval mode" * self._trace.has_batch_norm
+        remedy = (
+            "checkpointing runs BatchNorm twice, so keep it outside, or in eval mode" * self._trace.setup.has_batch_norm
+        )
         yield Cause("buffer", f"the weights are right, and {message}", remedy)
 
 
@@ -263,10 +315,6 @@ def mean_of_means(start: str, head: Head, ranks: int) -> Cause:
     message = f"{start}: the loss is probably a mean of means. "
     message += f"Micro-batches with {counts} labels count {weights} times as much as they should"
     return Cause("mean_of_means", message, _BY_TOKENS)
-
-
-def _shown(value: object) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 _WHERE = {

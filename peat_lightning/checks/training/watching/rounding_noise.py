@@ -15,9 +15,11 @@ _SPARE = 2**16
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-def precision_of(tensor: Tensor) -> str:
+def precision_of(tensor: Tensor, *, in_convolution: bool = False) -> str:
+    """Convolutions have a switch of their own."""
     flags = narrowing_flags(tensor.device, tensor.dtype) if tensor.dtype == torch.float32 else {}
-    return _NAMES.get(tensor.dtype) or next(iter(flags.values()), "fp32")
+    narrow = (precision for flag, precision in flags.items() if in_convolution or "matmul" in flag)
+    return _NAMES.get(tensor.dtype) or next(narrow, "fp32")
 
 
 def step_of(precision: str) -> float:

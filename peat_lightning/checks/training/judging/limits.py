@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from peat_lightning.budgets.budget import FP32_UNIT
 from peat_lightning.budgets.thresholds import BLIND_SHARE, FURTHER, KINK, MARGIN, OPTIMIZER_STEPS
 from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, STAGES, UPDATE, Distance, Step, Trace
@@ -32,15 +34,17 @@ class Judged(NamedTuple):
 class Spread(NamedTuple):
     """Runs of the reference with other roundings."""
 
+    #: The spacing of the precision that is judged.
+    step: float
     draws: Sequence[Trace]
     #: Those that were moved further, to find kinks.
     further: Sequence[Trace] = ()
 
-    def limit(self, step: int, stage: str, name: str, found: Distance, terms: int) -> float:
+    def limit(self, step: int, stage: str, name: str, found: Distance, terms: int, *, is_forced: bool) -> float:
         rounding = found.step / 2 * found.rounded
-        if stage == UPDATE:  # it was made from the reference's own gradient and weights
+        if stage == UPDATE and is_forced:  # it was made from the reference's own gradient and weights
             return MARGIN * (rounding + OPTIMIZER_STEPS * found.step * found.size)
-        near, far = (_widest(traces, step, stage, name) for traces in self)
+        near, far = (_widest(traces, step, stage, name) for traces in (self.draws, self.further))
         far = 2 * far if far > KINK * found.step * found.size else MARGIN * far / FURTHER
         # Moving its terms does not show how a running sum rounds, which grows with their number.
         summing = min(found.step / 2, FP32_UNIT) * math.sqrt(terms) * found.rounded
@@ -63,7 +67,7 @@ def judge(reference: Trace, ranks: Sequence[Trace], spread: Spread) -> list[Judg
             if stage in (GRADIENT, READ):
                 judged = _with_common_factor(judged, index, stage, spread)
         # Under ZeRO, what the optimizer reads is only known from the reference's gradient.
-        if not ranks[0].is_deepspeed and _is_only_normalised(reference, index, theirs, judged):
+        if not ranks[0].setup.is_deepspeed and _is_only_normalised(reference, index, theirs, judged):
             judged = [
                 each for each in judged if (each.step, each.stage) != (index, GRADIENT) or not _was_read(each, ranks)
             ]
@@ -85,7 +89,10 @@ def _with_common_factor(judged: list[Judged], step: int, stage: str, spread: Spr
     least = total(each.limit for each in own) / (total(each.found.size for each in own) or 1) / MARGIN
     if abs(_lean([each.found for each in own])) <= max(least, *(MARGIN * abs(_lean(found)) for found in drawn), 0):
         return judged
-    return [each._replace(is_plainly_wrong=each.found.size > 0) if each in own else each for each in judged]
+    return [
+        each._replace(is_plainly_wrong=each.found.size > 0) if (each.step, each.stage) == (step, stage) else each
+        for each in judged
+    ]
 
 
 def _was_read(each: Judged, ranks: Sequence[Trace]) -> bool:
@@ -97,9 +104,13 @@ def _on_rank(trace: Trace, reference: Trace, index: int, stage: str, name: str, 
     if (found := ours.stages[stage].get(name)) is None:
         return
     is_idle = name not in ours.settings and their_name in theirs.settings and found.is_zero
-    if stage == UPDATE and (name in ours.unforced or their_name in theirs.unforced) and not is_idle and found.size:
+    is_unforced = (name in ours.unforced or their_name in theirs.unforced) and not is_idle and found.size > 0
+    # What moves with no gradient, as a teacher does, is as steady as a buffer.
+    if stage == UPDATE and is_unforced and (name in ours.with_gradient or their_name in theirs.with_gradient):
         return
-    limit = spread.limit(index, stage, their_name, found, theirs.terms)
+    own = theirs.stages[stage].get(their_name)
+    found = replace(found, step=min(found.step, max(spread.step, own.own_step if own else 0.0)))
+    limit = spread.limit(index, stage, their_name, found, theirs.terms, is_forced=not is_unforced)
     if stage == UPDATE:
         is_wrong = is_idle or bool(hidden_setting(ours, theirs, name, found, limit))
     else:
@@ -109,27 +120,38 @@ def _on_rank(trace: Trace, reference: Trace, index: int, stage: str, name: str, 
 
 def differing_settings(ours: Step, theirs: Step, name: str) -> dict[str, tuple[object, object]]:
     own, other = ours.settings.get(name, {}), theirs.settings.get(name, {})
-    return {key: (own[key], other[key]) for key in own if key in other and not _is_close(own[key], other[key])}
+    return {
+        key: (own[key], other[key])
+        for key in own
+        if key in other and key != "is_torchs" and not _is_close(own[key], other[key])
+    }
 
 
 def _is_close(first: object, second: object) -> bool:
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-5)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_is_close, first, second))
     return first == second
 
 
 def hidden_setting(ours: Step, theirs: Step, name: str, found: Distance, limit: float) -> str | None:
-    """Another rate or decay in the same optimizer, whose effect in one step lies below the weights' rounding."""
+    """One that differs, though its effect in one step lies below the weights' rounding.
+
+    A rate or a decay whose effect would have shown, and did not, has another meaning in each optimizer.
+    """
     differing = differing_settings(ours, theirs, name)
-    if "optimizer" in differing or name not in theirs.with_gradient:
+    if name not in theirs.with_gradient:
         return None
     rate = theirs.settings.get(name, {}).get("lr") or 0.0
-    rates, decays = (differing.get(key, (0.0, 0.0)) for key in ("lr", "weight_decay"))
+    rates, decays = ([own or 0.0 for own in differing.get(key, (0.0, 0.0))] for key in ("lr", "weight_decay"))
     effects = {
         "lr": abs(rates[0] - rates[1]) / rate * found.size if rate else 0.0,  # type: ignore[operator]
         "weight_decay": abs(decays[0] - decays[1]) * rate * found.rounded,  # type: ignore[operator]
     }
-    return next((key for key, effect in effects.items() if key in differing and effect <= 2 * limit and rate), None)
+    hidden = [key for key, effect in effects.items() if key in differing and effect <= 2 * limit]
+    others = [key for key in differing if key not in (*effects, "optimizer", "has_state") and "lr" not in differing]
+    return next(iter(hidden + others), None)
 
 
 def total(values: Iterator[float]) -> float:

@@ -1,0 +1,1 @@
+"""Derives the plain run from the Lightning or Hugging Face `Trainer` that a side starts."""

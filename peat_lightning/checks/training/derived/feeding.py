@@ -1,0 +1,80 @@
+"""One run collects a Trainer's first batches. Each later run is fed with them: in micro-batches, or in one piece."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import cloudpickle
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from peat_lightning.checks.training.derived.batches import Collector, Part, Window, window_of, with_uneven_labels
+from peat_lightning.checks.training.trace import REFERENCE, SHORT, UNEVEN, Derivation, Purpose
+from peat_lightning.checks.training.watching.watcher import Watcher
+
+
+class Source(NamedTuple):
+    """What a Trainer tells of its data."""
+
+    epoch: Callable[[], Iterable[Any]]
+    #: The micro-batches in a step, and in the short window that is to be tried, or 0.
+    accumulation: int
+    short: int
+    #: What the later runs must know besides.
+    notes: Any = None
+    padding: int = 0
+    #: Whether an epoch has room for a full window.
+    has_full: bool = True
+    can_lose_labels: bool = True
+
+
+class Feeding:
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher, self._plan = watcher, watcher.plan
+        purpose = self._plan.run.purpose
+        self.is_collecting = purpose is Purpose.BATCHES
+        self.is_on = self._plan.derives and purpose is not Purpose.UNWATCHED
+        self.is_plain = self.is_on and self._plan.run.side == REFERENCE
+        #: Whether the candidate runs on ranks, and this run stands in for them all.
+        self.joins_ranks = self.is_plain and self._plan.processes > 1
+
+    def collect(self, source: Callable[[], Source], left_out: Iterable[str]) -> NoReturn:
+        self.watcher.is_paused = self.watcher.has_begun = True
+        series, rank, collector = self._plan.run.series, self.watcher.trace.rank, Collector()
+        with collector.noting():
+            own = source()
+            sizes = [own.accumulation] * series.steps
+            if SHORT in series.triggers and own.short and (series.steps > 1 or not own.has_full):
+                sizes = [*sizes[1:], own.short] if own.has_full else [own.short]
+            ranks = _of_all_ranks(collector.windows(own.epoch, sizes))
+        windows = [window_of(parts, collector.collate, own.padding) for parts in zip(*ranks, strict=True)]
+        windows[-1].triggers.extend([SHORT] * (sizes[-1] != own.accumulation))
+        if UNEVEN in series.triggers and own.can_lose_labels:
+            windows[1:2] = map(with_uneven_labels, windows[1:2])
+        if not rank:
+            self._plan.batches_path.write_bytes(cloudpickle.dumps((windows, own.notes)))
+        is_split = own.accumulation * len(ranks) > 1
+        self.watcher.trace.derivation = Derivation(
+            [window.triggers for window in windows], own.accumulation, is_split, [*left_out]
+        )
+        self.watcher.stop()
+
+    def loader(self) -> tuple[DataLoader, Any]:
+        """Also the source's notes."""
+        windows: list[Window]
+        windows, notes = cloudpickle.loads(self._plan.batches_path.read_bytes())
+        self.watcher.samples.known_document = windows[0].document if self.is_plain else None
+        batches = list(self._batches(windows))
+        return DataLoader(batches, batch_size=None, collate_fn=copy.deepcopy), notes  # type: ignore[arg-type]
+
+    def _batches(self, windows: list[Window]) -> Iterator[Any]:
+        for window in windows:
+            yield from [window.whole] if self.is_plain else window.parts[self.watcher.trace.rank % len(window.parts)]
+
+
+def _of_all_ranks(own: list[list[Part]]) -> list[list[list[Part]]]:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return [own]
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, cloudpickle.dumps(own))
+    return [cloudpickle.loads(each) for each in gathered]

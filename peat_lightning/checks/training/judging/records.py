@@ -1,0 +1,117 @@
+"""The traces that a check has so far. Asking for one that it lacks raises `Missing`, and the check then records it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from peat_lightning.budgets.thresholds import FURTHER, TRAINING_DRAWS
+from peat_lightning.checks.training.judging.limits import Spread
+from peat_lightning.checks.training.trace import (
+    CANDIDATE,
+    REFERENCE,
+    SHORT,
+    UNEVEN,
+    Derivation,
+    Noise,
+    Purpose,
+    Run,
+    Series,
+    Trace,
+)
+from peat_lightning.checks.training.watching.rounding_noise import step_of
+
+PRECISIONS = ("tf32", "bf16", "fp16")
+#: What a derived check adds to the user's batches, with the waiver that leaves it out.
+TRIGGERS = {UNEVEN: "uneven_labels", SHORT: "short_window"}
+WAIVERS = ("batch_norm", "buffers", "lost_updates", *TRIGGERS.values(), *PRECISIONS)
+
+
+class Missing(BaseException):
+    """No `Exception`, since it is no error."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+
+class Stopped(BaseException):
+    """A run that the verdict needs raised or hung."""
+
+    def __init__(self, run: Run, trace: Trace) -> None:
+        self.run, self.trace = run, trace
+
+
+class OtherDraws(BaseException):
+    """Two runs with dropout and shuffling on did not draw the same masks and orders."""
+
+
+class Records(NamedTuple):
+    #: For each run, the trace of each of its ranks.
+    traces: Mapping[Run, Sequence[Trace]]
+    steps: int
+    allow: tuple[str, ...]
+    #: Whether there is no reference but what is derived from the candidate's Trainer.
+    derives: bool
+    has_ranks: bool
+
+    def with_traces(self, run: Run, traces: Sequence[Trace]) -> "Records":
+        return self._replace(traces={**self.traces, run: traces}, has_ranks=self.has_ranks or len(traces) > 1)
+
+    def __call__(self, run: Run) -> Sequence[Trace]:
+        if run not in self.traces:
+            raise Missing(run)
+        if failed := next((trace for trace in self.traces[run] if trace.failure), None):
+            raise Stopped(run, failed)
+        return self.traces[run]
+
+
+class Pair(NamedTuple):
+    """The two sides, on the terms of one series."""
+
+    records: Records
+    series: Series
+
+    def traces(self, side: str, purpose: Purpose = Purpose.JUDGED, noise: Noise | None = None) -> Sequence[Trace]:
+        traces = self.records(run := Run(self.series, side, purpose, noise))
+        if self.series.is_as_written and not run.is_the_reference and purpose in (Purpose.JUDGED, Purpose.ROUNDING):
+            draws = self.reference.randomness.draws
+            if any(trace.randomness.draws != draws for trace in traces) or (draws and len(traces) > 1):
+                raise OtherDraws
+        return traces
+
+    @property
+    def reference(self) -> Trace:
+        return self.traces(REFERENCE)[0]
+
+    @property
+    def ranks(self) -> Sequence[Trace]:
+        return self.traces(CANDIDATE)
+
+    @property
+    def scout(self) -> Trace:
+        """The run that collected the first batches of the candidate's Trainer."""
+        series = self.series._replace(is_as_written=True, freezes_batch_norm=False)
+        return self.records(Run(series, CANDIDATE, Purpose.BATCHES))[0]
+
+    @property
+    def derivation(self) -> Derivation | None:
+        return self.scout.derivation if self.records.derives else None
+
+    @property
+    def precision(self) -> str:
+        """The one that is judged."""
+        allowed = (own for own in self.records.allow if own in PRECISIONS)
+        return max([self.reference.setup.precision, *allowed], key=step_of)
+
+    def again(self, purpose: Purpose, noise: Noise | None = None) -> Trace:
+        return self.traces(REFERENCE, purpose, noise)[0]
+
+    def spread(self, precision: str) -> Spread:
+        """As if nothing were finer than `precision`."""
+        noises = (Noise(seed, 1.0, step_of(precision)) for seed in range(1, TRAINING_DRAWS + 1))
+        return Spread(step_of(precision), [self.again(Purpose.ROUNDING, noise) for noise in noises])
+
+    def widened(self, spread: Spread) -> Spread:
+        """In half precision every draw already flips many a kink, and a larger one would leave nothing."""
+        is_fine = self.precision == "fp32"
+        noises = (Noise(0, sign * (FURTHER if is_fine else 1.0), spread.step) for sign in (1, -1))
+        more = [self.again(Purpose.ROUNDING, noise) for noise in noises]
+        return spread._replace(further=more) if is_fine else spread._replace(draws=[*spread.draws, *more])

@@ -1,0 +1,195 @@
+"""Chooses the terms on which the two sides are compared, and applies each rule in turn."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from peat_lightning.checks.training.judging.averages import averages
+from peat_lightning.checks.training.judging.causes import BATCH_NORM, PACKING_REMEDY
+from peat_lightning.checks.training.judging.dropout import dropout_rates, recomputed_masks
+from peat_lightning.checks.training.judging.later import forecasts, later_settings, lengths
+from peat_lightning.checks.training.judging.limits import Judged
+from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Unseen, doubt
+from peat_lightning.checks.training.judging.records import TRIGGERS, OtherDraws, Pair, Records, Stopped
+from peat_lightning.checks.training.judging.starts import first_values, ranks_at_the_start
+from peat_lightning.checks.training.judging.steps import Steps, obstacle_in
+from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, Purpose, Run, Series, Trace
+from peat_lightning.support.messages import PeatError
+from peat_lightning.verdict.findings import NOTE, SEVERITIES, Finding
+
+
+class Ruling(NamedTuple):
+    pair: Pair
+    points: list[Point]
+    judged: Sequence[Judged] = ()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return sorted(
+            (own for own in self.points if isinstance(own, Finding)), key=lambda own: SEVERITIES.index(own.severity)
+        )
+
+    @property
+    def is_a_pass(self) -> bool:
+        return all(finding.severity == NOTE for finding in self.findings)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return not self.is_a_pass and self.findings[0].severity == "inconclusive"
+
+    def plus(self, *points: Point) -> "Ruling":
+        return self._replace(points=[*self.points, *points])
+
+    def waived_by(self, waivers: tuple[str, ...]) -> "Ruling":
+        return self._replace(
+            points=[replace(own, waivers=waivers) if isinstance(own, Finding) else own for own in self.points]
+        )
+
+
+def rule(records: Records) -> Ruling:
+    triggers = tuple(trigger for trigger, waiver in TRIGGERS.items() if records.derives and waiver not in records.allow)
+    ruling = _with_what_fits(Pair(records, Series(records.steps, False, "batch_norm" in records.allow, triggers)))
+    ruling = _looking_further(ruling) if ruling.is_a_pass else _with_waivers(ruling)
+    return ruling.plus(*lengths(ruling.pair)) if ruling.is_a_pass else ruling
+
+
+def _with_what_fits(pair: Pair) -> Ruling:
+    """Not every loss can ignore a label, and some Trainers carry a short window over into the next epoch."""
+    ruling = _as_written_first(pair)
+    if ruling.is_in_doubt and (misfits := _triggers_at(pair, ruling.findings[0].step)):
+        rest = tuple(trigger for trigger in pair.series.triggers if trigger != misfits[0])
+        ruling = _with_what_fits(pair._replace(series=pair.series._replace(triggers=rest)))
+        return ruling.plus(Unseen(f"{misfits[0]} (this Trainer could not be given that)"))
+    return ruling
+
+
+def _triggers_at(pair: Pair, step: int | None) -> list[str]:
+    if step is None or not pair.derivation:
+        return []
+    return pair.derivation.triggers[step % len(pair.derivation.triggers)]  # a short epoch comes again
+
+
+def _as_written_first(pair: Pair) -> Ruling:
+    """Dropout and shuffling are switched off only if the sides cannot draw alike, or to name a difference."""
+    written = None
+    with suppress(OtherDraws):
+        if not pair.records.has_ranks and not _is_known_to_split(pair):
+            written = _ruling(own := pair._replace(series=pair.series._replace(is_as_written=True)))
+            if written.is_a_pass or not written.judged or not own.reference.randomness.draws:
+                return written
+    steady = _ruling(pair)
+    if written and steady.is_a_pass and not written.is_in_doubt:
+        return written.plus(
+            Hint("with dropout and shuffling off they agree, so look at where each of those is applied")
+        )
+    return steady
+
+
+def _is_known_to_split(pair: Pair) -> bool:
+    with suppress(Stopped):
+        return bool(pair.derivation and pair.derivation.is_split)
+    return False
+
+
+def _ruling(pair: Pair) -> Ruling:
+    try:
+        if obstacles := list(_underivable(pair)) or list(obstacle_in(pair.reference, REFERENCE)):
+            return Ruling(pair, obstacles)
+        if obstacles := [point for trace in pair.ranks for point in obstacle_in(trace, CANDIDATE)]:
+            return Ruling(pair, obstacles[:1])
+        steps, points = Steps(pair), list[Point]()
+        rules: list[Callable[[Pair], Iterator[Point]]] = [
+            ranks_at_the_start,
+            first_values,
+            recomputed_masks,
+            dropout_rates,
+        ]
+        rules += [lambda _: steps.differences(), lambda _: steps.gaps(), later_settings, averages, forecasts]
+        for own in rules:
+            if not Ruling(pair, points := [*points, *own(pair)]).is_a_pass:
+                break
+        return Ruling(pair, [*_packing(pair), *points], steps.judged)
+    except Stopped as stopped:
+        return Ruling(pair, list(_crash(pair, stopped.run, stopped.trace)))
+
+
+def _underivable(pair: Pair) -> Iterator[Point]:
+    if pair.records.derives and pair.scout.obstacle:
+        yield doubt(f"in the candidate, {pair.scout.obstacle}")
+    elif pair.records.derives and not pair.derivation:
+        raise PeatError(
+            "there is no reference, and the candidate starts no Trainer of Lightning's or Hugging Face's; "
+            "pass reference= a function of no arguments that trains"
+        )
+
+
+def _packing(pair: Pair) -> Iterator[Point]:
+    """A reference that the user gave may be meant to leak too."""
+    if any(step.is_packed for step in pair.reference.steps):
+        with suppress(Stopped):
+            if (packing := pair.again(Purpose.PACKING).packing) and packing.leak:
+                message = (
+                    "packed documents attend to each other: the later ones' outputs depend on the first one's tokens"
+                )
+                message += "; an attention_mask of all ones turns packing off" * packing.has_full_mask
+                yield from Cause(
+                    "samples_interact", message, PACKING_REMEDY, "fail" if pair.derivation else NOTE
+                ).points(step=0)
+
+
+def _crash(pair: Pair, run: Run, trace: Trace) -> Iterator[Point]:
+    """What is raised only under our watch is no fault of the user's."""
+    derives = pair.records.derives
+    side = CANDIDATE if derives else run.side
+    try:
+        if not (trace.may_be_ours or (derives and run.side == REFERENCE)):
+            raise Stopped(run, trace)
+        pair.records(Run(pair.series, side, Purpose.UNWATCHED))
+    except Stopped as stopped:
+        trace = stopped.trace
+        if side == REFERENCE:
+            place = trace.stack.rstrip().rpartition('  File "')[2].partition("\n")[0].replace('"', "")
+            raise PeatError(f"the reference {trace.failure} (at {place}); it must run, and more than once") from None
+        who = "a rank" if trace.rank < 0 else f"rank {trace.rank}" if pair.records.has_ranks else "the candidate"
+        yield from Cause("crash", f"{who} {trace.failure}").points()
+    else:
+        what = "the plain run could not be derived: it" if derives else f"while it was watched, the {side}"
+        remedy = "pass a reference of your own" if derives else "please report this error of ours"
+        step = None if run.purpose is Purpose.BATCHES else len(trace.steps)
+        yield doubt(f"{what} {trace.failure}. The {side} alone runs well; {remedy}", step)
+    yield from map(Hint, trace.stack.splitlines()[-40:])
+
+
+def _looking_further(ruling: Ruling) -> Ruling:
+    """If a resume or a short window came soon after the judged steps, all steps up to it are judged."""
+    pair = ruling.pair
+    ours, theirs = pair.ranks[0], pair.reference
+    reloads = [trace.reloads_at for trace in (ours, theirs) if trace.reloads_at is not None]
+    counts = [step.backwards for step in (*ours.steps, *ours.later)] + [ours.leftover] * bool(ours.leftover)
+    windows = [index for index, count in enumerate(counts) if count != counts[0]][:1]
+    last = max([*reloads, *windows], default=0)
+    if last < len(theirs.steps) or pair.derivation:
+        return ruling
+    further = _as_written_first(pair._replace(series=pair.series._replace(steps=last + 1, is_as_written=False)))
+    return ruling if further.is_in_doubt and not reloads else further
+
+
+def _with_waivers(ruling: Ruling) -> Ruling:
+    """What really depends on the split, or on what we added to the batches, is taken away. Then the rest is judged."""
+    pair, worst = ruling.pair, ruling.findings[0]
+    if BATCH_NORM in worst.message and not pair.series.freezes_batch_norm:
+        rest = _with_waivers_if_needed(pair._replace(series=pair.series._replace(freezes_batch_norm=True)))
+        ruling = ruling.waived_by(("batch_norm",))
+        return ruling if rest.is_a_pass else ruling.plus(*(own for own in rest.points if not isinstance(own, Unseen)))
+    if ruling.is_in_doubt or worst.kind == "depends_on_split" or not (triggers := _triggers_at(pair, worst.step)):
+        return ruling
+    hint = Hint(f"step {worst.step} was given {' and '.join(triggers)}, which your first batches may lack")
+    differing = [_triggers_at(pair, own.step) for own in ruling.judged if own.is_over]
+    waivers = tuple(dict.fromkeys(TRIGGERS[trigger] for own in (triggers, *differing) for trigger in own))
+    return (ruling.waived_by(waivers) if all(differing) and not worst.waivers else ruling).plus(hint)
+
+
+def _with_waivers_if_needed(pair: Pair) -> Ruling:
+    ruling = _with_what_fits(pair._replace(series=pair.series._replace(is_as_written=False)))
+    return ruling if ruling.is_a_pass else _with_waivers(ruling)

@@ -1,0 +1,80 @@
+"""First values. They may differ only where both sides draw them at random, from the same distribution."""
+
+import math
+from collections.abc import Iterator
+
+from peat_lightning.budgets.thresholds import FIRST_ERRORS
+from peat_lightning.checks.training.judging.points import Cause, Point, here_and_there
+from peat_lightning.checks.training.judging.records import Pair
+from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, Moments, Purpose, Trace
+from peat_lightning.support.messages import listing
+
+_KIND = "first_values"
+#: Fewer elements tell nothing of their distribution.
+_LEAST_ELEMENTS = 8
+
+
+def ranks_at_the_start(pair: Pair) -> Iterator[Point]:
+    first, *others = pair.ranks
+    unequal = [
+        name
+        for name, start in first.starts.items()
+        if name in first.shapes and any(other.starts.get(name, start).digest != start.digest for other in others)
+    ]
+    if unequal:
+        message = f"the ranks disagree from the start on {listing(unequal, most=3)}"
+        remedy = "seed every rank alike before the model is built, or broadcast the weights"
+        yield from Cause("ranks_disagree", message, remedy).points(unequal[:1], 0)
+
+
+def first_values(pair: Pair) -> Iterator[Point]:
+    reference, ours = pair.reference, pair.ranks[0]
+    differing = {
+        name: start.moments
+        for name, start in ours.starts.items()
+        if start.moments and name not in reference.ties and name not in ours.loose  # a broken tie has its own finding
+    }
+    for side, trace, other in ((CANDIDATE, ours, reference), (REFERENCE, reference, ours)):
+        if names := [name for name in differing if _is_missed(name, trace) and not _is_missed(name, other)]:
+            message = f"the {side} did not load {listing(names, most=3)}: its load_state_dict found no such key"
+            remedy = "load with strict=True, and look for a prefix such as 'module.' in the checkpoint's keys"
+            yield from Cause(_KIND, message, remedy).points(names, 0)
+            return
+    if differing and (names := _fixed(pair, REFERENCE, list(differing)) or _fixed(pair, CANDIDATE, list(differing))):
+        yield from _not_by_chance(pair, names[0], listing(names, most=3)).points(names, 0)
+    elif names := [
+        name for name, own in differing.items() if _size(name, ours) >= _LEAST_ELEMENTS and _are_apart(*own)
+    ]:
+        own, theirs = (f"{moments.mean:.2g} ± {moments.deviation:.2g}" for moments in differing[names[0]])
+        message = (
+            f"{listing(names, most=3)} is drawn at another scale: {names[0]!r} begins at {here_and_there(own, theirs)}"
+        )
+        yield from Cause(_KIND, message, "initialise both alike, also after to_empty or sharding").points(names, 0)
+
+
+def _not_by_chance(pair: Pair, name: str, names: str) -> Cause:
+    start = f"{names} begins with other values than in the reference"
+    drawing = [side for side in (CANDIDATE, REFERENCE) if not _fixed(pair, side, [name])]
+    if drawing:
+        return Cause(_KIND, f"{start}: only the {drawing[0]} draws {name!r} at random", "load or fill it on both sides")
+    return Cause(_KIND, f"{start}, whatever the seed is", "give both the same checkpoint and the same constants")
+
+
+def _is_missed(name: str, trace: Trace) -> bool:
+    return any(f".{name}".endswith(f".{key}") or key.endswith(f".{name}") for key in trace.missing_keys)
+
+
+def _fixed(pair: Pair, side: str, names: list[str]) -> list[str]:
+    """Those that another seed leaves as they are."""
+    first, second = (pair.traces(side, purpose)[0].starts for purpose in (Purpose.JUDGED, Purpose.OTHER_SEED))
+    return [name for name in names if name in first and name in second and first[name].digest == second[name].digest]
+
+
+def _size(name: str, trace: Trace) -> int:
+    return math.prod((trace.shapes | trace.buffers)[name])
+
+
+def _are_apart(ours: Moments, theirs: Moments) -> bool:
+    means = abs(ours.mean - theirs.mean) > FIRST_ERRORS * math.hypot(ours.mean_error, theirs.mean_error)
+    errors = math.hypot(ours.deviation_error, theirs.deviation_error)
+    return means or abs(ours.deviation - theirs.deviation) > FIRST_ERRORS * errors

@@ -1,0 +1,133 @@
+"""From a ruling to its verdict, which says what really ran, what was seen, and what was not."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from peat_lightning.budgets.thresholds import BLIND_SHARE
+from peat_lightning.checks.training.judging.evidence import Evidence
+from peat_lightning.checks.training.judging.limits import blind_share
+from peat_lightning.checks.training.judging.points import Hint, Unseen
+from peat_lightning.checks.training.judging.records import Pair
+from peat_lightning.checks.training.judging.ruling import Ruling
+from peat_lightning.checks.training.trace import GRADIENT, READ, REFERENCE, UPDATE, Purpose, Run
+from peat_lightning.profiler.profile import blank_row
+from peat_lightning.support.messages import listing
+from peat_lightning.verdict.findings import Coverage
+from peat_lightning.verdict.verdict import Verdict
+
+
+def verdict_of(title: str, ruling: Ruling) -> Verdict:
+    rows = [
+        blank_row(layer=own.name, step=own.step, output=own.stage, rank=own.rank) | {"budget_used": own.used}
+        for own in ruling.judged
+    ]
+    ranks = max(map(len, ruling.pair.records.traces.values()))
+    hints = tuple(str(point) for point in ruling.points if isinstance(point, Hint))
+    coverage = _coverage(ruling) if ruling.judged else Coverage(stages=(), allowed=ruling.pair.records.allow)
+    return Verdict(title, ruling.findings, coverage, title + f" on {ranks} ranks" * (ranks > 1), hints, rows)
+
+
+def _coverage(ruling: Ruling) -> Coverage:
+    pair, judged = ruling.pair, ruling.judged
+    reference, allow = pair.reference, pair.records.allow
+    steps, names = len({own.step for own in judged}), {own.name for own in judged}
+    parameters, shapes = len(names & reference.shapes.keys()), reference.shapes | reference.buffers
+    share = min(blind_share(judged, GRADIENT), blind_share(judged, READ))
+    percent = np.format_float_positional(100 * share, 2, fractional=False, trim="-")
+    ranks = f" on {len(pair.ranks)} ranks" * (len(pair.ranks) > 1)
+    scope = (
+        f"{steps} steps of {parameters} parameters and {len(names) - parameters} buffers{ranks}",
+        *_what_ran(pair),
+        *(_what_else_was_seen(pair) if ruling.is_a_pass else ()),
+        *[f"a gradient that is {percent}% off would have been caught"] * math.isfinite(share),
+    )
+    unseen = (str(point) for point in ruling.points if isinstance(point, Unseen))
+    return Coverage(
+        calls=steps,
+        judged=steps,
+        elements=sum(math.prod(shapes[own.name]) for own in judged),
+        layers=parameters,
+        device=pair.ranks[0].setup.device,
+        variations=tuple(" and ".join(own) for own in pair.derivation.triggers if own) if pair.derivation else (),
+        allowed=allow,
+        budget_used=max((own.used for own in judged if not (own.is_over and "buffers" in allow)), default=0.0),
+        stages=tuple(dict.fromkeys(own.stage for own in judged)),
+        scope=scope,
+        left_out=tuple(dict.fromkeys((*_not_run(pair), *unseen, *_not_in_the_steps(ruling, steps), *_after(pair)))),
+    )
+
+
+def _what_ran(pair: Pair) -> Iterator[str]:
+    setup, series = pair.ranks[0].setup, pair.series
+    wrappers = [*setup.wrappers, *["torch.compile"] * setup.is_compiled, *["checkpointing"] * setup.recomputes]
+    ran = f"ran in {setup.precision} on {setup.device}" + f" with {' and '.join(wrappers)}" * bool(wrappers)
+    yield ran + f", judged in {pair.precision}" * (pair.precision != setup.precision)
+    off = ["dropout and shuffling off"] * (not series.is_as_written)
+    off += ["BatchNorm in eval mode"] * (series.freezes_batch_norm and setup.has_batch_norm)
+    off += ["cuDNN's TF32 off"] * setup.lost_tf32
+    yield f"with {' and '.join(off)}" if off else "as written"
+
+
+def _what_else_was_seen(pair: Pair) -> Iterator[str]:
+    ours, theirs = pair.ranks[0], pair.reference
+    if later := min(len(ours.later), len(theirs.later)):
+        yield f"the optimizer's settings in {later} more steps"
+    if ours.forecasts and theirs.forecasts and not pair.derivation and not (ours.has_ended and theirs.has_ended):
+        yield "each scheduler run on to its end"
+    if averages := [own.name for own in ours.averages if own.is_averaging and theirs.averages]:
+        yield f"the average {listing(averages, most=2)}"
+    if any(start.moments for start in ours.starts.values()):
+        yield "random first weights were copied from the reference"
+    probes = pair.records.traces.get(Run(pair.series, REFERENCE, Purpose.PACKING), ())
+    if probes and probes[0].packing:
+        yield f"packed documents {'see' if probes[0].packing.leak else 'do not see'} each other"
+    elif any(step.is_packed for step in ours.steps) and not probes:
+        yield "packed documents give what the reference's give apart"
+    elif any(step.has_tokens for step in ours.steps):
+        yield "packing was not probed" + ", as no row shows where a document begins" * (not probes)
+
+
+def _not_run(pair: Pair) -> Iterator[str]:
+    ours, theirs, derivation = pair.ranks[0].setup, pair.reference.setup, pair.derivation
+    if ours.asks_for_fsdp and not any("FSDP" in wrapper for wrapper in ours.wrappers):
+        yield f"FSDP (it was asked for, and {' and '.join(ours.wrappers) or 'a plain model'} ran instead)"
+    if ours.had_an_empty_step:
+        yield "DeepSpeed's empty first step (without ZeRO it makes Adam's first updates up to 26% smaller)"
+    if derivation and not (derivation.is_split or ours.wrappers or ours.is_compiled or ours.recomputes):
+        yield "any other set-up (with no accumulation, ranks, checkpointing or compiling, it is its own plain run)"
+    if derivation and len(pair.ranks) > 1:
+        yield "the learning rate (the ranks took the plain run's)"
+    yield from derivation.left_out if derivation else ()
+    if ours.clip != theirs.clip and not ours.is_deepspeed:
+        limits = (f"{own:g}" if own else "none" for own in (ours.clip, theirs.clip))
+        yield f"the clipping (clip_grad_norm_ has the limits {' and '.join(limits)}, and no step told them apart)"
+
+
+def _not_in_the_steps(ruling: Ruling, steps: int) -> Iterator[str]:
+    reference, ranks = ruling.pair.reference, ruling.pair.ranks
+    counts, windows = [Evidence(reference, ranks, step).counts() for step in range(steps)], ranks[0].steps[:steps]
+    if any(len(own) > 1 for own in counts) and all(len({*own}) <= 1 for own in counts):
+        yield "uneven label counts (the data had none)"
+    if len({step.backwards for step in windows}) == 1 and windows[0].backwards > 1:
+        yield "a short last window (these steps had none)"
+    updated = {own.name for own in ruling.judged if own.stage == UPDATE}
+    if by_hand := {name for step in windows for name in step.unforced & step.with_gradient} - updated:
+        yield f"the updates of {len(by_hand)} parameters (not made from the gradient that their optimizer got)"
+    elif blind_share(ruling.judged, UPDATE) >= BLIND_SHARE:
+        yield "the updates, but for the optimizer's settings (as small as the weights' rounding)"
+    if buffers := [name for name in reference.buffers if name not in ranks[0].buffers]:
+        yield f"{listing(buffers, most=2)} (only the reference has it)"
+
+
+def _after(pair: Pair) -> Iterator[str]:
+    ours, theirs = pair.ranks[0], pair.reference
+    if reloads := [trace.reloads_at for trace in (ours, theirs) if trace.reloads_at is not None]:
+        yield f"a resume or a reload before step {min(reloads)} (give steps={min(reloads) + 1})"
+    elif theirs.has_ended and not ours.has_ended:
+        yield f"the candidate's steps after the first {len(theirs.steps + theirs.later)} (the reference ends there)"
+    elif not (ours.has_ended and theirs.has_ended):
+        yield f"what comes after {len(ours.steps + ours.later)} steps, such as a resume"
+    if ours.later:
+        yield f"the gradients after the first {len(ours.steps)} steps (give more steps=)"

@@ -1,0 +1,1 @@
+"""Makes the runs that the judge asks for, in this process or on ranks."""

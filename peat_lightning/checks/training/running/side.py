@@ -1,0 +1,116 @@
+"""Runs one side in this process, under a watcher, and saves its trace."""
+
+import inspect
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from peat_lightning.checks.training.derived.trainers import in_trainers
+from peat_lightning.checks.training.trace import Plan, Purpose, Trace, load_trace, save_trace
+from peat_lightning.checks.training.watching.taps import Taps
+from peat_lightning.checks.training.watching.watcher import Enough, Watcher
+from peat_lightning.interpreter.launches import Launches
+from peat_lightning.interpreter.running import launching
+from peat_lightning.step.belongings import given_back
+from peat_lightning.step.determinism import seeded
+from peat_lightning.step.events import Listener, listening
+from peat_lightning.step.files.overlay import Overlay
+from peat_lightning.step.files.protecting import protecting
+from peat_lightning.step.outside_patches import everywhere
+from peat_lightning.step.streams import streams_rewound
+from peat_lightning.support.messages import PeatError, one_line
+
+Side = Callable[[], object]
+#: Our own frames, and those of the compiler's switch around each of our patches.
+_OUR_FOLDERS = (
+    Path(__file__).parents[1],
+    Path(inspect.getfile(Listener)).parent,
+    Path(torch.__file__).parent / "_dynamo/eval_frame.py",
+)
+_OTHER_SEED = 7919
+
+
+def overlay_of(plan: Plan) -> Overlay:
+    return Overlay(plan.folder / "files")
+
+
+def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], object] = lambda: None) -> None:
+    """Each rank gets a seed of its own, as unseeded processes have."""
+    trace, overlay, purpose = Trace(rank), overlay_of(plan), plan.run.purpose
+    reference = None if plan.run.is_the_reference or purpose is Purpose.BATCHES else load_trace(plan.reference)
+
+    def on_pass() -> None:
+        overlay.training_begins()
+        on_progress()
+
+    with ExitStack() as undo:
+        watcher = Watcher(plan, trace, reference, undo)
+        try:
+            with suppress(Enough), ExitStack() as inside:
+                inside.enter_context(seeded(rank, _OTHER_SEED * (purpose is Purpose.OTHER_SEED)))
+                inside.enter_context(protecting(overlay))
+                inside.enter_context(everywhere({torch.multiprocessing.start_processes: partial(_refuse, watcher)}))
+                inside.enter_context(streams_rewound())
+                inside.enter_context(given_back(side))
+                inside.enter_context(launching(Launches(), pretend=False))
+                inside.enter_context(in_trainers(watcher))
+                if purpose in (Purpose.UNWATCHED, Purpose.BATCHES):
+                    inside.enter_context(listening(_Counter(watcher, on_pass)))
+                else:
+                    inside.enter_context(Taps(watcher, on_pass).standing_in())
+                _to_its_end(side, watcher)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, _OUR_FOLDERS))]
+            trace.failure, trace.stack = f"raised {one_line(error)[:400]}", "".join(traceback.format_list(own))
+            trace.may_be_ours = purpose is not Purpose.UNWATCHED and watcher.has_begun
+            if isinstance(error, PeatError) and Path(frames[-1].filename).is_relative_to(_OUR_FOLDERS[0]):
+                raise
+    save_trace(trace, plan)
+
+
+def _to_its_end(side: Side, watcher: Watcher) -> None:
+    try:
+        side()
+    except SystemExit as exit:
+        if exit.code:
+            raise RuntimeError(f"it exited with {exit.code!r}") from exit
+    except Exception:
+        watcher.after_an_exception()
+        raise
+    watcher.after_the_end()
+
+
+def _refuse(watcher: Watcher, *_: Any, **__: Any) -> None:
+    """Those processes would train unwatched to their end, and write where they like."""
+    watcher.give_up("it starts processes of its own; pass the function that each of them runs, with processes=")
+
+
+class _Counter(Listener):
+    """Stops a run that is otherwise left alone. The watcher only notes what it must put back."""
+
+    def __init__(self, watcher: Watcher, on_pass: Callable[[], object]) -> None:
+        self._watcher, self._on_pass, self._steps = watcher, on_pass, dict[Optimizer, int]()
+
+    def around_forward(self, call: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with suppress(Exception):  # this run must not fail for our sake
+            self._watcher.keep_for_the_user(module) if not self._watcher.is_paused else None
+        return call(module, *args, **kwargs)
+
+    def before_backward(self, losses: list[Tensor]) -> None:
+        self._on_pass()
+        if self._watcher.plan.run.purpose is Purpose.BATCHES:  # no Trainer has started
+            raise Enough
+        if max(self._steps.values(), default=0) >= self._watcher.wanted_steps:
+            raise Enough
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._watcher.keep_optimizer(optimizer)
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1

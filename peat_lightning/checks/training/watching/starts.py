@@ -1,0 +1,96 @@
+"""A side's first values. They are compared, then replaced by the reference's, and in the end put back for the user."""
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peat_lightning.budgets.thresholds import MARGIN
+from peat_lightning.checks.training.trace import Moments, Plan, Purpose, Start, Trace, load_tensor, save_tensor
+from peat_lightning.checks.training.watching.models import Models
+from peat_lightning.step import distributed
+from peat_lightning.support.tensors import as_real, same_bits, spread_sample
+from peat_lightning.support.torch_names import version_of
+
+FIRST = "first"
+_SAMPLED = 2**20
+
+
+class Starts:
+    def __init__(self, plan: Plan, trace: Trace, reference: Trace | None, undo: ExitStack) -> None:
+        self._plan, self._trace, self._reference, self._undo = plan, trace, reference, undo
+        self._kept: dict[int, Tensor] = {}
+        #: A model is met again after a first validation. What was replaced then is equal only for that reason.
+        self._replaced: dict[tuple[int, int], Start] = {}
+
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._keep(tensor, None, None)
+
+    def _keep(self, tensor: Tensor, place: Any, equal: Path | None) -> None:
+        """A side may close over a model that its next run, and the user, will need as it was."""
+        if id(tensor) in self._kept or distributed.is_sharded(tensor) or torch.nn.parameter.is_lazy(tensor):
+            return
+        self._kept[id(tensor)], path = tensor, self._plan.path(self._trace.rank, FIRST, len(self._kept))
+        if equal is None:
+            save_tensor(distributed.whole(tensor), path)
+            self._undo.callback(path.unlink)
+        self._undo.callback(_restore, tensor, place, equal or path)
+
+    def begin(self, models: Models, names: Sequence[str]) -> bool:
+        """Returns whether any had other values than the reference's."""
+        tensors = models.parameters | dict(models.buffers())
+        starts = {name: self._begin(name, tensors[name], models) for name in names if name not in self._trace.ties}
+        self._trace.starts |= starts
+        return any(start.moments for start in starts.values())
+
+    def _begin(self, name: str, tensor: Tensor, models: Models) -> Start:
+        values, is_noted = distributed.whole(tensor), self._plan.run.purpose in (Purpose.JUDGED, Purpose.OTHER_SEED)
+        path = self._plan.tensor_path(FIRST, self._reference.ties.get(name, name) if self._reference else name)
+        start = Start(distributed.digest(values) if is_noted else 0)
+        if self._reference is None:
+            save_tensor(values, path)
+        wanted = values if self._reference is None else load_tensor(path)
+        is_equal = wanted is not None and same_bits(values, wanted.to(values.device))
+        self._keep(tensor, models.place_of(name), path if is_equal else None)
+        if self._reference is None or wanted is None:
+            return start
+        if not is_equal and not _is_rounding(values, wanted.to(values.device)):
+            start.moments = _moments(values), _moments(wanted)
+        # A table that the module builds for itself keeps its own rounding, which no state dict would replace.
+        if (not is_equal and (start.moments or models.is_loadable(name))) or distributed.is_sharded(tensor):
+            distributed.overwrite(tensor, wanted)
+        distributed.overwrite_master(tensor, wanted)
+        key = id(tensor), 0 if tensor.is_inference() else version_of(tensor)
+        if not is_equal:
+            self._replaced[key] = start
+        return self._replaced.get(key, start)
+
+
+def _restore(tensor: Any, place: Any, path: Path) -> None:
+    tensor, values = tensor if place is None else getattr(place[0], place[1], None), load_tensor(path)
+    if tensor is not None and values is not None and values.shape == tensor.shape and not tensor.is_inference():
+        tensor.grad = None
+        # One that the side had cast has its own values back by now.
+        if values.dtype == tensor.dtype and not same_bits(distributed.whole(tensor), values.to(tensor.device)):
+            distributed.overwrite(tensor, values)
+
+
+def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
+    steps = [torch.finfo(t.dtype).eps for t in (ours, theirs) if t.is_floating_point() or t.is_complex()]
+    ours, theirs = (as_real(tensor).float().nan_to_num().clamp(-1e15, 1e15) for tensor in (ours, theirs))
+    step = max([torch.finfo(torch.float32).eps * MARGIN, *steps]) if steps else 0
+    return bool((ours - theirs).norm() <= step * theirs.norm())
+
+
+def _moments(tensor: Tensor) -> Moments:
+    values = spread_sample(as_real(tensor), _SAMPLED).cpu().double().nan_to_num(0, 0, 0)
+    squares, root = (values - values.mean()).square(), math.sqrt(len(values))
+    deviation = math.sqrt(squares.mean())
+    # Few values show too little of their tails, so they get at least a normal distribution's.
+    error = max(float(squares.std(correction=0)) / (2 * deviation or 1), deviation / math.sqrt(2)) / root
+    return Moments(float(values.mean()), deviation / root, deviation, error)

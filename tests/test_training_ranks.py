@@ -1,0 +1,143 @@
+"""`check_training` on ranks: what really ran, the launcher, and the advice."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+from functools import partial
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from command import peat
+from peat_lightning import assert_training, check_training
+from peat_lightning.checks.training.running import ranks
+from peat_lightning.cli import check_training as command
+from small_training import X, Y, looping, small
+from zoo.hugging_face import trainer_of
+
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
+needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+
+
+def on_ranks(loss, wrap=nn.parallel.DistributedDataParallel):
+    def train():
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := wrap(small())).parameters(), 0.01)
+        for x, y in zip(X.split(8), Y.split(8), strict=True):
+            loss(model, x.chunk(2)[dist.get_rank()], y.chunk(2)[dist.get_rank()]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return train
+
+
+def plain_loss(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+def test_an_all_reduce_outside_autograd_and_its_remedy():
+    def loss(model, x, y, is_seen):
+        from torch.distributed.nn.functional import all_reduce
+
+        own = plain_loss(model, x, y) / 2
+        return all_reduce(own) if is_seen else dist.all_reduce(own) or own
+
+    verdict = check_training(on_ranks(partial(loss, is_seen=False)), reference=looping(), processes=2)
+    assert (verdict.findings[0].kind, "gather" in str(verdict)) == ("collective", False), str(verdict)
+    assert "torch.distributed.nn.functional.all_reduce" in str(verdict)
+    assert_training(on_ranks(partial(loss, is_seen=True)), reference=looping(), processes=2)
+
+
+@pytest.mark.slow
+def test_nothing_listens_beyond_loopback():
+    def loss(model, x, y):
+        family = [psutil.Process(), psutil.Process().parent()]
+        addresses = {own.laddr.ip for p in family for own in p.net_connections() if own.status == psutil.CONN_LISTEN}
+        assert addresses == {"127.0.0.1"}, addresses
+        return plain_loss(model, x, y)
+
+    assert_training(on_ranks(loss), reference=looping(), processes=2)
+
+
+@pytest.mark.slow
+def test_a_rank_that_spins_while_it_waits_is_hung(monkeypatch):
+    def loss(model, x, y):
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1) if dist.get_rank() else None  # busy in one call, as NCCL is
+        return plain_loss(model, x, y)
+
+    monkeypatch.setattr(ranks, "IDLE_SECONDS", 8)
+    verdict = check_training(on_ranks(loss), reference=looping(), processes=2, timeout=3000)
+    assert (verdict.findings[0].kind, "hangs" in str(verdict)) == ("crash", True)
+
+
+def test_slurms_limit_on_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
+    assert ranks._environment(0, 2, 1)["OMP_NUM_THREADS"] == "4"
+
+
+@pytest.mark.slow
+def test_fsdp_that_was_asked_for_and_did_not_run():
+    verdict = assert_training(lambda: trainer_of("LlamaForCausalLM", fsdp="full_shard").train(), processes=2)
+    assert "FSDP (it was asked for, and DDP ran instead)" in verdict.coverage.left_out
+
+
+@pytest.mark.slow
+def test_hugging_faces_trainer_on_ranks_needs_no_reference():
+    def train():
+        trainer_of("LlamaForCausalLM", average_tokens_across_devices=False, gradient_accumulation_steps=1).train()
+
+    assert check_training(train, processes=2).findings[0].kind == "mean_of_means"
+
+
+def in_deepspeed(stage, factor=1.0, **config):
+    def train():
+        import deepspeed
+
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        own = {"train_batch_size": 8, "gradient_accumulation_steps": 2, "zero_optimization": {"stage": stage}}
+        optimizer = torch.optim.AdamW((model := small()).parameters(), 0.01)
+        own |= {"bf16": {"enabled": True}, "gradient_clipping": 0} | config
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=own)[0]
+        for x, y in zip(X.split(2)[dist.get_rank() :: 2], Y.split(2)[dist.get_rank() :: 2], strict=True):
+            engine.backward(factor * F.cross_entropy(engine(x.bfloat16()).float(), y))
+            engine.step()
+
+    return train
+
+
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize("factor", [1, 2])
+@pytest.mark.parametrize(("stage", "config"), [(0, {}), (1, {"data_types": {"grad_accum_dtype": "fp32"}}), (2, {})])
+def test_deepspeed_in_bf16(stage, config, factor):
+    verdict = check_training(in_deepspeed(stage, factor, **config), reference=looping(), processes=2, allow="bf16")
+    assert [finding.kind for finding in verdict.findings[:1]] == ["factor"] * (factor - 1), str(verdict)
+    assert not any("'" in name for name in verdict.profile["layer"])
+
+
+@pytest.mark.parametrize("python", ["/no/such/python", "python3.1"])
+def test_another_interpreter_is_a_usage_error(python):
+    ran = peat("check-training", f"{sys.executable} {__file__}", "--reference", f"{python} {__file__}")
+    assert (ran.code, f"{python!r} is not the Python that runs this check" in ran.err) == (2, True)
+
+
+def test_no_script_is_forked_where_an_import_may_have_started_a_gpu(monkeypatch):
+    class Reached(Exception):
+        pass
+
+    def noting(method):
+        raise Reached(method)
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr("multiprocessing.get_context", noting)
+    with pytest.raises(Reached, match=r"^spawn$"):
+        command.run_check_training(__file__, __file__, None, False, processes=1, steps=3, allow=(), timeout=60)
