@@ -43,6 +43,7 @@ nav:
       - checking-kernels.md
       - checking-models.md
       - checking-training.md
+      - resuming.md
       - my-check-failed.md
       - commands.md
       - ci.md

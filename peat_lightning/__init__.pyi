@@ -7,6 +7,8 @@ from .checks.kernel.check import check_kernel as check_kernel
 from .checks.model.check import assert_model as assert_model
 from .checks.model.check import check_model as check_model
 from .checks.recording import check_recording as check_recording
+from .checks.resume.check import assert_resume as assert_resume
+from .checks.resume.check import check_resume as check_resume
 from .checks.training.check import assert_training as assert_training
 from .checks.training.check import check_training as check_training
 from .detector import classify as classify

@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from peat_lightning.recipes import ner, options
 from transformers import Trainer
+
+from peat_lightning.recipes import ner, options
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -18,9 +19,9 @@ def first_block(args: argparse.Namespace) -> str:
 
 def main(argv: Sequence[str] | None = None, more_callbacks: Sequence[Any] = ()) -> None:
     args = parse(argv)
-    callbacks = [*options.callbacks(args, first_block(args)), *more_callbacks]
+    callbacks = [*options.callbacks(args, first_block(args)), ner.SaveAfterEvaluation(), *more_callbacks]
     trainer = Trainer(**ner.trainer_arguments(args, read_last_sub_token=True), callbacks=callbacks)
-    trainer.train()
+    trainer.train(resume_from_checkpoint=args.checkpoint)
     ner.report(args.out, trainer)
 
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 import transformers
+from seqscore.scoring import score_label_sequences
+
 from peat_lightning.recipes import data, options
 from peat_lightning.recipes.conll import Sentence, read_conll, to_iob2
-from seqscore.scoring import score_label_sequences
 
 DEFAULT_DATA, DEFAULT_REVISION = "eriktks/conll2003", "refs/convert/parquet"
 OPEN_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -134,6 +135,19 @@ def metrics(labels: list[str], prediction: Any) -> dict[str, float]:
     return {"accuracy": tokens.accuracy, "f1": entities.f1}
 
 
+class SaveAfterEvaluation(transformers.TrainerCallback):
+    """An evaluation draws a random number. So a checkpoint of an epoch's last step is written again after it."""
+
+    def __init__(self) -> None:
+        self._saved_at: int | None = None
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._saved_at = state.global_step
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save |= self._saved_at == state.global_step
+
+
 def trainer_arguments(args: argparse.Namespace, *, read_last_sub_token: bool) -> dict[str, Any]:
     """Everything that `transformers.Trainer` needs but the callbacks."""
     training, validation = load_sentences(args.data)
@@ -153,7 +167,9 @@ def trainer_arguments(args: argparse.Namespace, *, read_last_sub_token: bool) ->
         use_cpu=not torch.accelerator.is_available(),
         seed=args.seed,
         eval_strategy="epoch",
-        save_strategy="no",
+        save_strategy="steps" if args.save_every else "no",
+        save_steps=args.save_every or 1,
+        save_total_limit=1,
         logging_steps=5,
         logging_nan_inf_filter=False,
         report_to="tensorboard",

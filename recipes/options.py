@@ -54,6 +54,8 @@ def parser(description: str | None, *, model: str, epochs: int, batch_size: int,
     add("--precision", default="32-true", type=lambda text: PRECISIONS.get(text, text),
         choices=["32-true", "bf16-mixed", "16-mixed", "bf16-true"], help="default: %(default)s")  # fmt: skip
     add("--batch-size", type=positive, default=batch_size, help="default: %(default)s")
+    add("--save-every", type=positive, metavar="STEPS", help="keep a checkpoint in --out (default: none)")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out, if there is one")
     add("--lr", type=float, default=lr, help="default: %(default)s")
 
     add = parser.add_argument_group("the fault").add_argument
@@ -91,9 +93,18 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
     if args.shadow and not args.kernel:
         parser.error("--shadow judges a kernel; add --kernel")
     args.out = args.out or Path("runs", Path(args.model).name, args.fault or ("kernel" if args.kernel else "clean"))
-    if (args.out / "recording" / "manifest.json").exists() and not args.overwrite:
+    if args.resume and args.overwrite:
+        parser.error("--resume continues the recording, and --overwrite replaces it; choose one")
+    args.checkpoint = last_checkpoint(args.out) if args.resume else None
+    if (args.out / "recording" / "manifest.json").exists() and not (args.overwrite or args.checkpoint):
         parser.error(f"{args.out} already holds a recording; choose another --out, or pass --overwrite")
     return args
+
+
+def last_checkpoint(out: Path) -> str | None:
+    """Of either Trainer. Hugging Face's writes its state last, so a folder without that was cut off."""
+    found = [*out.glob("last.ckpt"), *(state.parent for state in out.glob("checkpoint-*/trainer_state.json"))]
+    return str(max(found, key=lambda path: path.stat().st_mtime_ns)) if found else None
 
 
 def callbacks(args: argparse.Namespace, first_block: str) -> list[Any]:

@@ -7,11 +7,14 @@ from typing import Any
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from peat_lightning.recipes import cnns, data, options
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
+
+from peat_lightning.recipes import cnns, data, options
+from peat_lightning.recipes.resumable import KeepPlace, ResumableLoader
 
 
 class Classifier(L.LightningModule):
@@ -61,7 +64,9 @@ def loaders(args: argparse.Namespace) -> tuple[DataLoader, DataLoader, int]:
             return torch.stack([transform(row[image]) for row in rows]), torch.tensor([row[label] for row in rows])
 
         lone_last = train and len(split) % args.batch_size == 1  # BatchNorm cannot train on one example
-        return DataLoader(split, args.batch_size, shuffle=train, collate_fn=collate, drop_last=lone_last)
+        return (ResumableLoader if train else DataLoader)(
+            split, args.batch_size, shuffle=train, collate_fn=collate, drop_last=lone_last
+        )
 
     classes = getattr(training.features[label], "num_classes", None) or max(training[label]) + 1
     return loader(training, train=True), loader(validation, train=False), classes
@@ -84,18 +89,22 @@ def first_block(args: argparse.Namespace) -> str:
 def main(argv: Sequence[str] | None = None, more_callbacks: Sequence[Any] = ()) -> None:
     args = parse(argv)
     callbacks = [*options.callbacks(args, first_block(args)), *more_callbacks]
-    training, validation, classes = loaders(args)
+    if args.save_every:
+        saving = ModelCheckpoint(args.out, "last", every_n_train_steps=args.save_every, enable_version_counter=False)
+        callbacks.append(saving)
     L.seed_everything(args.seed)
+    training, validation, classes = loaders(args)
     trainer = L.Trainer(
-        callbacks=callbacks,
+        callbacks=[*callbacks, KeepPlace()],
         logger=TensorBoardLogger(args.out, name="logs", default_hp_metric=False),
         max_epochs=args.epochs,
         precision=args.precision,
         devices=1,
         log_every_n_steps=min(10, len(training)),
-        enable_checkpointing=False,
+        enable_checkpointing=bool(args.save_every),
     )
-    trainer.fit(Classifier(cnns.build(args.model, classes, args.weights), args.lr), training, validation)
+    module = Classifier(cnns.build(args.model, classes, args.weights), args.lr)
+    trainer.fit(module, training, validation, ckpt_path=args.checkpoint)
     options.report(args.out, {name: trainer.callback_metrics[f"val_{name}"].item() for name in ("loss", "accuracy")})
 
 

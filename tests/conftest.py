@@ -11,6 +11,7 @@ from hypothesis import settings
 import standin
 from harness import TRAINERS, EveryOp, Harness, examples, seeded
 from peat_lightning import Guard, PlaybackRecorder, playback
+from peat_lightning.checks.training.running.servers import serving
 from peat_lightning.ops.registry import OPS
 from peat_lightning.support.flags import read_flags
 
@@ -66,6 +67,13 @@ def nothing_left_behind():
     gc.collect()
     gc.freeze()
     assert switches() == before
+
+
+@pytest.fixture(scope="module")
+def servers():
+    """A module's checks share the processes that import torch and the trainers."""
+    with serving():
+        yield
 
 
 @pytest.fixture(params=TRAINERS)

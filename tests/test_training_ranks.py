@@ -16,11 +16,11 @@ from torch import nn
 from command import peat
 from peat_lightning import assert_training, check_training
 from peat_lightning.checks.training.running import ranks
-from peat_lightning.cli import check_training as command
+from peat_lightning.checks.training.running.servers import Servers
 from small_training import X, Y, looping, small
 from zoo.hugging_face import trainer_of
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("servers")]
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
 
@@ -57,7 +57,7 @@ def test_an_all_reduce_outside_autograd_and_its_remedy():
 @pytest.mark.slow
 def test_nothing_listens_beyond_loopback():
     def loss(model, x, y):
-        family = [psutil.Process(), psutil.Process().parent()]
+        family = [psutil.Process(), *psutil.Process().parents()[:2]]
         addresses = {own.laddr.ip for p in family for own in p.net_connections() if own.status == psutil.CONN_LISTEN}
         assert addresses == {"127.0.0.1"}, addresses
         return plain_loss(model, x, y)
@@ -130,14 +130,10 @@ def test_another_interpreter_is_a_usage_error(python):
     assert (ran.code, f"{python!r} is not the Python that runs this check" in ran.err) == (2, True)
 
 
-def test_no_script_is_forked_where_an_import_may_have_started_a_gpu(monkeypatch):
-    class Reached(Exception):
-        pass
-
-    def noting(method):
-        raise Reached(method)
-
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr("multiprocessing.get_context", noting)
-    with pytest.raises(Reached, match=r"^spawn$"):
-        command.run_check_training(__file__, __file__, None, False, processes=1, steps=3, allow=(), timeout=60)
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_nothing_is_imported_before_a_fork_where_that_may_start_a_gpu(has_gpu, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: has_gpu)
+    monkeypatch.setattr(Servers, "prepare", lambda *_: None)
+    ranks.Launcher(servers := Servers(), 1, 60).prepare(["torch"])
+    servers.close()
+    assert [*servers._imports] == ["torch"] * (not has_gpu)

@@ -44,3 +44,15 @@ LATER_STEPS, LATER_WORK = 32, 2e9
 #: Two sets of random first weights differ in scale if their moments lie so many standard errors apart. A model has
 #: hundreds of tensors, and some have only a few elements.
 FIRST_ERRORS = 8
+
+#: A resume is followed for so many steps, unless two epochs end sooner. A Trainer has those within its own number.
+RESUME_STEPS, RESUME_STEPS_IN_A_TRAINER = 100, 24
+#: A loop's first checkpoints are awaited for so many steps, and so many seconds.
+RESUME_WAITS, RESUME_SECONDS = 500, 120
+#: A device that does not repeat itself runs so many more times. A resumed run may lie so many times as far from the
+#: whole one as the furthest of them. `benchmarks/resumes.py --noise` prints how much of that correct ones use.
+RESUME_REPEATS, RESUME_MARGIN = 3, 10
+#: A new process may add in another order, as DDP does until it has rebuilt its buckets. That is so many roundings.
+RESUME_ROUNDINGS = 4
+#: A model with fewer elements than this runs on for all of that wait, if a counter differs and no step does yet.
+RESUME_SMALL = 10**6

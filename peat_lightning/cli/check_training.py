@@ -6,24 +6,15 @@ import shlex
 import shutil
 import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from peat_lightning.checks.training.check import checked_settings, compare
-from peat_lightning.checks.training.running.side import Side, run_side
-from peat_lightning.checks.training.trace import Plan, Trace, save_trace
 from peat_lightning.cli.check import EXIT_CODES, show
 from peat_lightning.cli.outputs import Outputs
 from peat_lightning.cli.request import Answer
-from peat_lightning.cli.supervisor import Tell, supervise
 from peat_lightning.support.messages import PeatError
-from peat_lightning.verdict.findings import Finding, Label
-
-#: By a word in a script, what is imported once for all its runs.
-_SLOW_IMPORTS = {"torch": "torch._dynamo", "transformers": "transformers.trainer", "lightning": "lightning.pytorch"}
+from peat_lightning.verdict.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -49,10 +40,6 @@ class Script:
             )
         return cls(words, is_module=False)
 
-    def slow_imports(self) -> list[str]:
-        text = b"torch" if self.is_module else Path(self.words[0]).read_bytes()
-        return [module for word, module in _SLOW_IMPORTS.items() if word.encode() in text]
-
     def __call__(self) -> None:
         sys.argv = list(self.words)
         sys.path.insert(0, str(Path.cwd() if self.is_module else Path(self.words[0]).resolve().parent))
@@ -74,23 +61,14 @@ def run_check_training(candidate: str, reference: str | None, report: Path | Non
     ours, theirs = Script.of(candidate), None if reference is None else Script.of(reference)
     settings, title = checked_settings(**given), repr(candidate) + f" against {reference!r}" * bool(theirs)
     (outputs := Outputs(None, report, None, as_json)).check()
-    shared = [__name__, *(module for script in (ours, theirs) if script for module in script.slow_imports())]
-    # An import may start CUDA, as flash-attn's does, and no process that is forked after that can use it.
-    runner = partial(_in_a_process, [] if torch.accelerator.is_available() else shared, settings.timeout)
-    verdict = compare(title, ours, theirs, settings, runner)
-    if report:
+    verdict = compare(title, ours, theirs, settings, are_scripts=True)
+    return finish(verdict, outputs)
+
+
+def finish(verdict: Verdict, outputs: Outputs) -> int:
+    as_json = outputs.as_json
+    if outputs.report:
         outputs.save(verdict.profile, verdict)
     document = json.dumps(verdict.to_dict() | outputs.files, indent=2, default=str)
     show(Answer(verdict.status, document if as_json else "\n".join([str(verdict), *outputs.lines()])), as_json=as_json)
     return EXIT_CODES[verdict.status]
-
-
-def _in_a_process(shared: list[str], timeout: float, side: Side, plan: Plan) -> None:
-    if isinstance(ended := supervise(partial(_job, side, plan), timeout, shared), Finding):
-        save_trace(Trace(failure=ended.message), plan)
-
-
-def _job(side: Side, plan: Plan, tell: Tell) -> None:
-    beat = partial(tell, Label().finding("crash", "fail", "stopped"))
-    beat()
-    run_side(side, plan, on_progress=beat)

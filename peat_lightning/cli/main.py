@@ -198,6 +198,34 @@ def check_training(
 
 
 @app.command()
+def check_resume(
+    command: Annotated[
+        str,
+        Argument(
+            metavar="COMMAND",
+            help='A script with its flags. {folder} stands for an empty folder: "train.py --out {folder}".',
+        ),
+    ],
+    again: Annotated[
+        str | None, Option(metavar="FLAGS", help="Flags that it gets when it starts again, such as --again=--resume.")
+    ] = None,
+    processes: Annotated[int, Option(help="Run it in so many processes, as torchrun would.")] = 1,
+    allow: Annotated[list[str] | None, Option(help="A waiver that a verdict names, such as random_state.")] = None,
+    timeout: Annotated[float, Option(help="The seconds with no pass after which the script counts as hung.")] = 600,
+    report: Report = None,
+    json: Json = False,
+) -> None:
+    """Kill a training script after a checkpoint, start it again, and name all that it lost. It needs no edit.
+
+    Exits 0 for pass, 1 for imprecise or fail, 3 for inconclusive, and 2 for an error.
+    """
+    from peat_lightning.cli.check_resume import run_check_resume
+
+    settings = {"processes": processes, "allow": _listed(allow) or (), "timeout": timeout}
+    raise typer.Exit(run_check_resume(command, again, report, json, **settings))
+
+
+@app.command()
 def selftest(
     device: Annotated[str | None, Option(help="Default: the GPU, if any.")] = None, json: Json = False
 ) -> None:

@@ -11,13 +11,15 @@ from peat_lightning.report.drawing import Picture, grid, label, layer_axis, lege
 from peat_lightning.verdict.verdict import Verdict
 
 _MAX_MAPS, _MAX_STEPS, _MOST_USED = 4, 20, 1e12
-_SHOWN_DECADES = 2
+_SHOWN_DECADES, _MOST_MARKS = 2, 20_000
 
 
 def verdict_figures(verdict: Verdict) -> Iterator[Picture]:
     if verdict._error_maps:
         yield _error_maps(verdict)
-    if verdict.coverage.stages:
+    if verdict._samples:
+        yield _samples_seen(verdict)
+    elif verdict.coverage.stages and len(verdict.profile):
         yield _limit_used(verdict)
     elif verdict.profile["layer"].nunique() > 1:
         yield _budget_used(verdict)
@@ -75,3 +77,25 @@ def _limit_used(verdict: Verdict) -> Picture:
     legend(figure)
     caption = "Each parameter and buffer, in the model's order. Those that are equal to the last bit lie at the bottom."
     return Picture("limit_by_parameter", "Share of the limit along the model", caption, figure)
+
+
+def _samples_seen(verdict: Verdict) -> Picture:
+    """A panel for each resumed run, over the whole one."""
+    (whole_name, whole), *resumed = verdict._samples.items()
+    figure, axes = grid(len(resumed), 1, 2.8)
+    thinning, expected = max(len(whole) // _MOST_MARKS, 1), set(whole)
+    for axis, (name, marks) in zip(axes.flat, resumed, strict=True):
+        series = (
+            (whole, whole_name, "s", "0.8"),
+            ([own for own in marks if own in expected], "resumed, the same sample", ".", "C0"),
+            ([own for own in marks if own not in expected], "resumed, another sample", "x", "C3"),
+        )
+        for own, words, marker, colour in series:
+            shown = [(step, sample) for step, sample in own if not sample % thinning]
+            axis.plot(*np.array(shown).reshape(-1, 2).T, marker, color=colour, markersize=4, label=words)
+        axis.set(title=name, xlabel="step", ylabel="sample")
+        for ticks in (axis.xaxis, axis.yaxis):
+            ticks.set_major_locator(MaxNLocator(integer=True))
+    legend(figure)
+    caption = "Samples are numbered as the whole run first saw them, so its first epoch is a staircase."
+    return Picture("samples_by_step", "Which samples each step saw", caption, figure)

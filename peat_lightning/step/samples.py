@@ -62,12 +62,15 @@ class Samples:
         index = self._asked.get(iterator, {}).pop(names.task_received(iterator), None)
         index = index.tolist() if isinstance(index, Tensor) or hasattr(index, "__array_interface__") else index
         indices = index if isinstance(index, list | tuple) else [index]
-        if names.delivers_in_order(iterator) and indices and all(isinstance(i, Integral) for i in indices):
-            marks = [(t.shape, spread_sample(t, _ELEMENTS).clone()) for t in _tensors_in(batch, 0)[:_MOST_TENSORS]]
-            dataset, collate = names.sources_of(iterator)
-            is_ordered = indices is index and _keeps_order(collate)
-            self._deliveries.append(Delivery([*map(int, indices)], is_ordered, id(dataset), marks))
+        are_known = names.delivers_in_order(iterator) and all(isinstance(i, Integral) for i in indices)
+        self.note(iterator, batch, [*map(int, indices)] if are_known else [], is_batched=indices is index)
         return batch
+
+    def note(self, iterator: Any, batch: Any, indices: list[int], *, is_batched: bool) -> None:
+        if indices:
+            marks = [(t.shape, spread_sample(t, _ELEMENTS).clone()) for t in tensors_in(batch)[:_MOST_TENSORS]]
+            dataset, collate = names.sources_of(iterator)
+            self._deliveries.append(Delivery(indices, is_batched and _keeps_order(collate), id(dataset), marks))
 
     def end_step(self) -> None:
         while len(self._deliveries) > _AHEAD:
@@ -93,7 +96,7 @@ def _keeps_order(collate: Any) -> bool:
     return str(getattr(collate, "__module__", "")).startswith(("torch.utils.data.", "transformers."))
 
 
-def _tensors_in(batch: Any, depth: int) -> list[Tensor]:
+def tensors_in(batch: Any, depth: int = 0) -> list[Tensor]:
     if isinstance(batch, Tensor):
         return [batch] if is_plain(batch) and batch.numel() else []
     parts = (
@@ -103,4 +106,4 @@ def _tensors_in(batch: Any, depth: int) -> list[Tensor]:
         if isinstance(batch, list | tuple)
         else ()
     )
-    return [tensor for part in parts for tensor in _tensors_in(part, depth + 1)] if depth < _DEEPEST else []
+    return [tensor for part in parts for tensor in tensors_in(part, depth + 1)] if depth < _DEEPEST else []

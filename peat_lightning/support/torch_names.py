@@ -18,6 +18,7 @@ from torch._ops import OpOverload
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils.data._utils import fetch
 
 __all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
@@ -366,6 +367,19 @@ def task_received(iterator: Any) -> int:
 def sources_of(iterator: Any) -> tuple[Any, Any]:
     """A loader's data set and its collate function."""
     return iterator._dataset, iterator._collate_fn
+
+
+def sampler_of(iterator: Any) -> Any:
+    return iterator._index_sampler
+
+
+def batches_given(iterator: Any) -> int:
+    """In this epoch."""
+    return iterator._num_yielded
+
+
+#: What makes a batch, from a data set with indices and from a stream.
+FETCHERS = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 
 
 def delivers_in_order(iterator: Any) -> bool:

@@ -23,7 +23,11 @@ def text_of(verdict: Any) -> str:
     if status == "pass":
         share = f"{'at most ' * coverage.is_upper_bound}{coverage.budget_used:.0%}"
         worst = "tensor" if coverage.stages else "element"
-        first += f": the worst {worst} uses {share} of its rounding budget{_STRICTNESS[coverage.strict]}"
+        first += (
+            ""
+            if verdict.reason
+            else f": the worst {worst} uses {share} of its rounding budget{_STRICTNESS[coverage.strict]}"
+        )
         first += f"; not judged: {', '.join(gaps)}" if (gaps := list(_gaps(findings, coverage))) else ""
     if coverage.stages is not None:
         lines = list(_by_cause(findings))

@@ -42,10 +42,12 @@ class Verdict:
     hints: tuple[str, ...] = ()
     _rows: list[dict[str, Any]] = field(default_factory=list, compare=False)
     _error_maps: dict[str, Any] = field(default_factory=dict, compare=False)
-    #: For a kernel that does not pass, in a few words: `wrong on the given call`, `ignores strides`.
+    #: In a few words, why a kernel does not pass, or how a resume does. One is `ignores strides`.
     reason: str = ""
     #: It holds the user's kernel, so no copy of the verdict has it.
     _reproduce: Callable[[Finding, Path, str | None, str], Path] | None = field(default=None, compare=False)
+    #: Of a resume: for the whole run and each resumed one, pairs of a step and a sample that it saw.
+    _samples: dict[str, list[tuple[int, int]]] = field(default_factory=dict, compare=False)
 
     @property
     def status(self) -> str:

@@ -12,8 +12,10 @@ from peat_lightning.checks.training.derived.hugging_face import is_trainer, trai
 from peat_lightning.checks.training.judging.records import WAIVERS, Missing, Records
 from peat_lightning.checks.training.judging.ruling import rule
 from peat_lightning.checks.training.judging.words import verdict_of
-from peat_lightning.checks.training.running.runs import Recorder, Runner
-from peat_lightning.checks.training.running.side import Side, run_side
+from peat_lightning.checks.training.running.ranks import Launcher
+from peat_lightning.checks.training.running.runs import Recorder
+from peat_lightning.checks.training.running.servers import serving
+from peat_lightning.checks.training.running.side import Side
 from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE
 from peat_lightning.ops.function import name_of
 from peat_lightning.support.messages import PeatError, require_integer
@@ -43,8 +45,8 @@ def check_training(
             None is needed if the candidate is a `Trainer`, or runs one.
         processes: The candidate runs in so many, as it would under `torchrun`. The reference runs in this one.
         steps: How many optimizer steps are judged.
-        allow: `"batch_norm"`, `"buffers"`, `"lost_updates"`, `"short_window"`, `"uneven_labels"`, or a precision
-            that the candidate may compute in: `"tf32"`, `"bf16"` or `"fp16"`.
+        allow: `"batch_norm"`, `"buffers"`, `"lost_updates"`, `"short_window"`, `"uneven_labels"`, `"same_samples"`,
+            `"same_noise"`, `"same_order"`, or a precision that the candidate may use: `"tf32"`, `"bf16"` or `"fp16"`.
         timeout: The seconds after which ranks that make no forward or backward pass count as hung.
     """
     settings = checked_settings(processes, steps, allow, timeout)
@@ -76,18 +78,23 @@ class Settings(NamedTuple):
 
 
 def checked_settings(processes: int, steps: int, allow: Choices, timeout: float) -> Settings:
+    counts = require_integer("processes", processes, 1), require_integer("steps", steps, 1)
+    return Settings(*counts, parse_choices("allow", allow, WAIVERS), checked_timeout(timeout))
+
+
+def checked_timeout(timeout: float) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise PeatError(f"timeout={timeout!r} is not valid; give a number of seconds above 0")
-    counts = require_integer("processes", processes, 1), require_integer("steps", steps, 1)
-    return Settings(*counts, parse_choices("allow", allow, WAIVERS), timeout)
+    return timeout
 
 
 def compare(
-    title: str, candidate: Side, reference: Side | None, settings: Settings, runner: Runner = run_side
+    title: str, candidate: Side, reference: Side | None, settings: Settings, *, are_scripts: bool = False
 ) -> Verdict:
     """The judge is asked again after each run that it lacked, so no run is made that the verdict does not need."""
-    with TemporaryDirectory(prefix="peat-") as folder, progress_bar("Checking the training"):
-        recorder = Recorder(candidate, reference, Path(folder).resolve(), settings.processes, settings.timeout, runner)
+    with TemporaryDirectory(prefix="peat-") as folder, serving() as servers, progress_bar("Checking the training"):
+        launcher = Launcher(servers, settings.processes, settings.timeout)
+        recorder = Recorder(candidate, reference, Path(folder).resolve(), launcher, are_scripts=are_scripts)
         records = Records({}, settings.steps, tuple(settings.allow), reference is None, settings.processes > 1)
         while True:
             try:

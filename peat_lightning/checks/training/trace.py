@@ -4,13 +4,14 @@ import math
 import sys
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import xxhash
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from peat_lightning.checks.training.data.records import Fetch, Seen
 from peat_lightning.step.determinism import Randomness
 
 #: The gradient before clipping, the gradient that the optimizer reads, the weights after the step, and the buffers.
@@ -83,22 +84,22 @@ class Plan(NamedTuple):
     most_scale: float = math.inf
 
     def path(self, rank: int, *key: object) -> Path:
-        return self.folder / f"{rank}-{_digest(self.run, key)}"
+        return self.folder / f"{rank}-{name_for(self.run, key)}"
 
     def tensor_path(self, *key: object) -> Path:
         """Of a tensor of the reference's. Only those of the latest series are kept."""
-        return self.folder / "reference" / _digest(key)
+        return self.folder / "reference" / name_for(key)
 
     @property
     def batches_path(self) -> Path:
-        return self.folder / _digest("batches", self.run.series.steps, self.run.series.triggers)
+        return self.folder / name_for("batches", self.run.series.steps, self.run.series.triggers)
 
     @property
     def reference(self) -> "Plan":
         return self._replace(run=self.run.reference)
 
 
-def _digest(*key: object) -> str:
+def name_for(*key: object) -> str:
     return xxhash.xxh128_hexdigest(repr(key).encode())
 
 
@@ -196,6 +197,7 @@ class Step(msgspec.Struct):
     collective: str = ""
     #: Of the samples and of the last layer's rows, in the format of safetensors.
     sketches: bytes = b""
+    seen: Seen = msgspec.field(default_factory=Seen)
 
 
 class Setup(msgspec.Struct):
@@ -208,6 +210,8 @@ class Setup(msgspec.Struct):
     device: str = ""
     #: The coarsest format that it computed in, or kept its weights in.
     precision: str = "fp32"
+    #: Whether ranks may share a batch, since they hold other parts of a layer.
+    splits_the_model: bool = False
     asks_for_fsdp: bool = False
     recomputes: bool = False
     is_compiled: bool = False
@@ -235,8 +239,21 @@ class Derivation(msgspec.Struct):
     left_out: list[str]
 
 
-class Trace(msgspec.Struct):
+class Ending(msgspec.Struct):
+    """What any kind of trace says of how its process fared."""
+
     rank: int = 0
+    #: How many processes its Trainer would have started for itself.
+    wants_ranks: int = 0
+    #: Why it could not be watched to its end, and the traceback or the stack if it raised or hung.
+    obstacle: str | None = None
+    failure: str | None = None
+    stack: str = ""
+    #: The slow libraries that it imported.
+    imports: list[str] = []
+
+
+class Trace(Ending):
     steps: list[Step] = []
     #: The steps after the judged ones, of which only the settings were kept; and whether the run ended by itself.
     later: list[Step] = []
@@ -266,25 +283,33 @@ class Trace(msgspec.Struct):
     #: The loss scale at which a step was skipped, and the backward passes that no step followed.
     overflowed: float | None = None
     leftover: int = 0
-    #: How many processes its Trainer would have started for itself.
-    wants_ranks: int = 0
-    #: Why it could not be watched to its end, and the traceback or the stack if it raised or hung.
-    obstacle: str | None = None
-    failure: str | None = None
-    stack: str = ""
+    fetches: list[Fetch] = []
     #: Whether the failure is an exception that may be of our making.
     may_be_ours: bool = False
+    #: The words of a `PeatError` about the input, from another process.
+    refusal: str = ""
 
 
-def save_trace(trace: Trace, plan: Plan) -> None:
+class Places(Protocol):
+    def path(self, rank: int, *key: object) -> Path: ...
+
+
+Kind = TypeVar("Kind", bound=Ending)
+
+
+def save_trace(trace: Ending, plan: Places) -> None:
     path = plan.path(trace.rank, "trace")
     path.with_suffix(".part").write_bytes(msgspec.msgpack.encode(trace))
     path.with_suffix(".part").rename(path)  # another process waits for it
 
 
-def load_trace(plan: Plan, rank: int = 0) -> Trace | None:
+def load_ending(plan: Places, rank: int, kind: type[Kind]) -> Kind | None:
     path = plan.path(rank, "trace")
-    return msgspec.msgpack.decode(path.read_bytes(), type=Trace) if path.exists() else None
+    return msgspec.msgpack.decode(path.read_bytes(), type=kind) if path.exists() else None
+
+
+def load_trace(plan: Plan) -> Trace | None:
+    return load_ending(plan, 0, Trace)
 
 
 def save_tensor(tensor: Tensor, path: Path) -> None:

@@ -17,8 +17,6 @@ import xxhash
 
 #: A marker for each path that was made, or removed in this view only. And the copy that stands in for a changed file.
 _MADE, _GONE, _COPY = "made", "gone", "copy"
-#: The content of the marker of a temporary file, which its owner removes.
-_TEMPORARY = b""
 #: What a run writes before it trains is a download, or a prepared data set, if it has so many bytes in one place.
 _WORTH_KEEPING = 2**20
 _TICK = 0.01
@@ -70,7 +68,8 @@ class Overlay:
 
     def note_made(self, path: str, *, is_temporary: bool = False) -> None:
         if not self._is_free(path):
-            self._marker(_MADE, path).write_bytes(_TEMPORARY if is_temporary else os.fsencode(path))
+            owner = os.getpid() if is_temporary else 0
+            self._marker(_MADE, path).write_bytes(b"%d %s" % (owner, os.fsencode(path)))
 
     def to_read(self, path: str) -> str:
         if self.is_gone(path):
@@ -145,7 +144,10 @@ class Overlay:
 
         So does a file that was not seen being made, even in a new folder. It may be another job's.
         """
-        made = {Path(os.fsdecode(name)) for marker in (self._folder / _MADE).iterdir() if (name := marker.read_bytes())}
+        markers = [marker.read_bytes().partition(b" ") for marker in (self._folder / _MADE).iterdir()]
+        owners = {Path(os.fsdecode(name)): int(owner) for owner, _, name in markers if name}
+        # A temporary file's owner removes it, unless it was killed.
+        made = {path for path, owner in owners.items() if owner != os.getpid()}
         began = self._began.stat().st_mtime_ns if self._began.exists() else None
         folders = {path for path in made if path.is_dir() and not path.is_symlink()}
         files = {path for path in made if path.is_symlink() or path.is_file()}

@@ -228,7 +228,7 @@ def protecting(overlay: Overlay) -> Iterator[None]:
         try:
             yield
         finally:
-            _await_writers(earlier)
+            await_writers(earlier)
 
 
 @contextmanager
@@ -246,7 +246,7 @@ def _writers_of(calls: _Calls, module: Any) -> Iterator[None]:
         yield
 
 
-def _await_writers(earlier: set[threading.Thread]) -> None:
+def await_writers(earlier: set[threading.Thread]) -> None:
     """A thread that saves a checkpoint must not outlive the protection. One that serves is a daemon, or waits."""
     deadline, quiet = time.monotonic() + _MOST_SECONDS, 0
     while (threads := [t for t in threading.enumerate() if t not in earlier and not t.daemon]) and quiet < 3:

@@ -59,7 +59,7 @@ def train_a_copy(original: Any, *args: Any, **kwargs: Any) -> Any:
             vars(trainer)[name] = value
     rebind_closures(memo)
     _set(trainer.args, _QUIET | {"push_to_hub": False})
-    _on_one_gpu(trainer.args)
+    on_one_gpu(trainer.args)
     trainer.optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # Accelerate wraps it anew
     trainer.create_accelerator_and_postprocess()
     trainer.callback_handler = handler = copy.copy(original.callback_handler)
@@ -77,11 +77,18 @@ def _set(arguments: Any, changes: dict[str, Any]) -> None:
             setattr(arguments, name, type(getattr(arguments, name))(value) if value == "no" else value)
 
 
-def _on_one_gpu(arguments: Any) -> None:
+def on_one_gpu(arguments: Any) -> None:
     """On several it would run `nn.DataParallel`, whose threads cannot be watched. The global batch stays as it is."""
     if (count := arguments.n_gpu) > 1:
         arguments._n_gpu = 1
         arguments.per_device_train_batch_size *= count
+
+
+def without_trackers(trainer: Any) -> None:
+    handler = trainer.callback_handler
+    handler.callbacks = [
+        own for own in handler.callbacks if not type(own).__module__.startswith("transformers.integrations")
+    ]
 
 
 @contextmanager
@@ -96,15 +103,12 @@ def patched(feeding: Feeding, module: Any) -> Iterator[None]:
         if trainer not in built and _OWN not in vars(trainer):
             return train_a_copy(trainer, *args, **kwargs)
         trainer.args = copy.copy(trainer.args)  # the side may close over them
-        _on_one_gpu(trainer.args)
+        on_one_gpu(trainer.args)
         trainer._train_batch_size = trainer.args.train_batch_size
         feeding.watcher.trace.setup.trainer = HUGGING_FACE
         feeding.watcher.trace.setup.has_own_loss = type(trainer).compute_loss is not module.Trainer.compute_loss
         feeding.watcher.trace.setup.asks_for_fsdp |= bool(trainer.args.fsdp)
-        handler = trainer.callback_handler
-        handler.callbacks = [
-            own for own in handler.callbacks if not type(own).__module__.startswith("transformers.integrations")
-        ]
+        without_trackers(trainer)
         if feeding.is_on:
             _derive(trainer, feeding, module.Trainer)
         return train(trainer, *args, **kwargs)

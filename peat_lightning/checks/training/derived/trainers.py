@@ -17,7 +17,7 @@ from peat_lightning.step.outside_patches import everywhere, once_imported
 from peat_lightning.support.torch_names import as_written
 
 #: No run of a check is reported to a tracking service.
-_OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "NEPTUNE_MODE": "debug", "SWANLAB_MODE": "disabled"}
+OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "NEPTUNE_MODE": "debug", "SWANLAB_MODE": "disabled"}
 _OF_CHECKPOINT = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 
@@ -25,7 +25,7 @@ _OF_CHECKPOINT = ("use_reentrant", "preserve_rng_state", "context_fn", "determin
 def in_trainers(watcher: Watcher) -> Iterator[None]:
     """The environment is put back with the rest of the process."""
     feeding = Feeding(watcher)
-    os.environ.update(_OFFLINE)
+    os.environ.update(OFFLINE)
     with ExitStack() as inside:
         inside.enter_context(once_imported("transformers.trainer", partial(hugging_face.patched, feeding)))
         for package in ("lightning.pytorch", "pytorch_lightning"):

@@ -52,9 +52,6 @@ class Evidence:
                 answers.append(any(self._are_alike(torch.cat(own), theirs) for own in (ours, _distinct(ours))))
         return bool(answers) and not any(answers)
 
-    def ranks_saw_the_same(self) -> bool:
-        return any(len(ours) > 1 and len(_distinct(ours)) == 1 for _, ours in map(self._parts, PLACES))
-
     def _are_alike(self, ours: Tensor, theirs: Tensor) -> bool:
         if not ours.is_floating_point():  # padding and packing change the counts of one or two tokens
             own, other = Counter(ours.tolist()), Counter(theirs.tolist())

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from peat_lightning.budgets.thresholds import FURTHER, TRAINING_DRAWS
+from peat_lightning.checks.training.judging import alone
 from peat_lightning.checks.training.judging.limits import Spread
 from peat_lightning.checks.training.trace import (
     CANDIDATE,
@@ -22,7 +23,7 @@ from peat_lightning.checks.training.watching.rounding_noise import step_of
 PRECISIONS = ("tf32", "bf16", "fp16")
 #: What a derived check adds to the user's batches, with the waiver that leaves it out.
 TRIGGERS = {UNEVEN: "uneven_labels", SHORT: "short_window"}
-WAIVERS = ("batch_norm", "buffers", "lost_updates", *TRIGGERS.values(), *PRECISIONS)
+WAIVERS = ("batch_norm", "buffers", "lost_updates", *TRIGGERS.values(), *alone.WAIVERS, *PRECISIONS)
 
 
 class Missing(BaseException):
@@ -86,14 +87,14 @@ class Pair(NamedTuple):
         return self.traces(CANDIDATE)
 
     @property
-    def scout(self) -> Trace:
-        """The run that collected the first batches of the candidate's Trainer."""
+    def scouts(self) -> Sequence[Trace]:
+        """Of the run that collected the first batches of the candidate's Trainer."""
         series = self.series._replace(is_as_written=True, freezes_batch_norm=False)
-        return self.records(Run(series, CANDIDATE, Purpose.BATCHES))[0]
+        return self.records(Run(series, CANDIDATE, Purpose.BATCHES))
 
     @property
     def derivation(self) -> Derivation | None:
-        return self.scout.derivation if self.records.derives else None
+        return self.scouts[0].derivation if self.records.derives else None
 
     @property
     def precision(self) -> str:

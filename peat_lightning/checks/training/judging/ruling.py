@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from peat_lightning.checks.training.judging.alone import Alone, of_training, what_one_run_shows
 from peat_lightning.checks.training.judging.averages import averages
 from peat_lightning.checks.training.judging.causes import BATCH_NORM, PACKING_REMEDY
 from peat_lightning.checks.training.judging.dropout import dropout_rates, recomputed_masks
@@ -14,7 +15,7 @@ from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Un
 from peat_lightning.checks.training.judging.records import TRIGGERS, OtherDraws, Pair, Records, Stopped
 from peat_lightning.checks.training.judging.starts import first_values, ranks_at_the_start
 from peat_lightning.checks.training.judging.steps import Steps, obstacle_in
-from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, Purpose, Run, Series, Trace
+from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, UPDATE, Purpose, Run, Series, Trace
 from peat_lightning.support.messages import PeatError
 from peat_lightning.verdict.findings import NOTE, SEVERITIES, Finding
 
@@ -51,7 +52,27 @@ def rule(records: Records) -> Ruling:
     triggers = tuple(trigger for trigger, waiver in TRIGGERS.items() if records.derives and waiver not in records.allow)
     ruling = _with_what_fits(Pair(records, Series(records.steps, False, "batch_norm" in records.allow, triggers)))
     ruling = _looking_further(ruling) if ruling.is_a_pass else _with_waivers(ruling)
-    return ruling.plus(*lengths(ruling.pair)) if ruling.is_a_pass else ruling
+    ruling = ruling.plus(*lengths(ruling.pair)) if ruling.is_a_pass else ruling
+    return ruling.plus(*what_one_run_shows(_alone(ruling), records.allow)) if ruling.judged else ruling
+
+
+def _alone(ruling: Ruling) -> Alone:
+    """A derived check reads the user's loaders only once, to collect their batches."""
+    pair, ours = ruling.pair, ruling.pair.ranks[0]
+    steps = [[step.seen for step in (*trace.steps, *trace.later)] for trace in pair.ranks]
+    fetches = [of_training(trace.fetches, own) for trace, own in zip(pair.ranks, steps, strict=True)]
+    moved = {name for step in ours.steps for name, own in step.stages[UPDATE].items() if not own.is_zero}
+    idle = [name for name in ours.shapes if name not in {*moved, *ours.frozen, *ours.ties}]
+    has_gradient = {name for step in ours.steps for name in step.with_gradient}
+    return Alone(
+        steps,
+        [trace.fetches for trace in pair.scouts] if pair.derivation else fetches,
+        ours.setup,
+        unheld=[name for name in idle if name not in ours.optimized and name in has_gradient],
+        still=[name for name in idle if name in ours.optimized and name not in has_gradient] * ruling.is_a_pass,
+        is_shuffling_on=pair.series.is_as_written,
+        shares_on_purpose=not pair.derivation and ours.steps[0].rows == pair.reference.steps[0].rows,
+    )
 
 
 def _with_what_fits(pair: Pair) -> Ruling:
@@ -115,8 +136,8 @@ def _ruling(pair: Pair) -> Ruling:
 
 
 def _underivable(pair: Pair) -> Iterator[Point]:
-    if pair.records.derives and pair.scout.obstacle:
-        yield doubt(f"in the candidate, {pair.scout.obstacle}")
+    if pair.records.derives and pair.scouts[0].obstacle:
+        yield doubt(f"in the candidate, {pair.scouts[0].obstacle}")
     elif pair.records.derives and not pair.derivation:
         raise PeatError(
             "there is no reference, and the candidate starts no Trainer of Lightning's or Hugging Face's; "

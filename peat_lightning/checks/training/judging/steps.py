@@ -146,7 +146,7 @@ class Steps:
         ours, theirs = self._ranks[0].steps[step], self._reference.steps[step]
         if unmatched := self._unmatched(trained_only=False):
             yield doubt(unmatched, step)
-        elif not (evidence := self._evidence(step)).saw_other_samples():
+        elif not self._evidence(step).saw_other_samples():
             return
         elif (ours.is_mixed or theirs.is_mixed) and ours.backwards * len(self._ranks) != theirs.backwards:
             yield from _MIXUP.points(step=step)
@@ -158,8 +158,6 @@ class Steps:
             remedy = "; give each step the same global batch, in a fixed order"
             if self._pair.derivation:
                 remedy = ", though they were given the same; turn off what changes a batch at random inside the step"
-            elif evidence.ranks_saw_the_same():
-                remedy = ": every rank saw the same ones; use a DistributedSampler"
             yield doubt(f"the two sides saw different samples{counts}{remedy}", step)
 
     def _randomness(self, first: list[Judged], spread: Spread) -> Iterator[Point]:

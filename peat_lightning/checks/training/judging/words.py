@@ -11,7 +11,7 @@ from peat_lightning.checks.training.judging.limits import blind_share
 from peat_lightning.checks.training.judging.points import Hint, Unseen
 from peat_lightning.checks.training.judging.records import Pair
 from peat_lightning.checks.training.judging.ruling import Ruling
-from peat_lightning.checks.training.trace import GRADIENT, READ, REFERENCE, UPDATE, Purpose, Run
+from peat_lightning.checks.training.trace import GRADIENT, READ, REFERENCE, UPDATE, Purpose, Run, Setup
 from peat_lightning.profiler.profile import blank_row
 from peat_lightning.support.messages import listing
 from peat_lightning.verdict.findings import Coverage
@@ -59,11 +59,19 @@ def _coverage(ruling: Ruling) -> Coverage:
     )
 
 
+def how_it_ran(setup: Setup) -> str:
+    wrappers = [*setup.wrappers, *["torch.compile"] * setup.is_compiled, *["checkpointing"] * setup.recomputes]
+    return f"ran in {setup.precision} on {setup.device}" + f" with {' and '.join(wrappers)}" * bool(wrappers)
+
+
+def fsdp_that_did_not_run(setup: Setup) -> Iterator[str]:
+    if setup.asks_for_fsdp and not any("FSDP" in wrapper for wrapper in setup.wrappers):
+        yield f"FSDP (it was asked for, and {' and '.join(setup.wrappers) or 'a plain model'} ran instead)"
+
+
 def _what_ran(pair: Pair) -> Iterator[str]:
     setup, series = pair.ranks[0].setup, pair.series
-    wrappers = [*setup.wrappers, *["torch.compile"] * setup.is_compiled, *["checkpointing"] * setup.recomputes]
-    ran = f"ran in {setup.precision} on {setup.device}" + f" with {' and '.join(wrappers)}" * bool(wrappers)
-    yield ran + f", judged in {pair.precision}" * (pair.precision != setup.precision)
+    yield how_it_ran(setup) + f", judged in {pair.precision}" * (pair.precision != setup.precision)
     off = ["dropout and shuffling off"] * (not series.is_as_written)
     off += ["BatchNorm in eval mode"] * (series.freezes_batch_norm and setup.has_batch_norm)
     off += ["cuDNN's TF32 off"] * setup.lost_tf32
@@ -91,8 +99,7 @@ def _what_else_was_seen(pair: Pair) -> Iterator[str]:
 
 def _not_run(pair: Pair) -> Iterator[str]:
     ours, theirs, derivation = pair.ranks[0].setup, pair.reference.setup, pair.derivation
-    if ours.asks_for_fsdp and not any("FSDP" in wrapper for wrapper in ours.wrappers):
-        yield f"FSDP (it was asked for, and {' and '.join(ours.wrappers) or 'a plain model'} ran instead)"
+    yield from fsdp_that_did_not_run(ours)
     if ours.had_an_empty_step:
         yield "DeepSpeed's empty first step (without ZeRO it makes Adam's first updates up to 26% smaller)"
     if derivation and not (derivation.is_split or ours.wrappers or ours.is_compiled or ours.recomputes):

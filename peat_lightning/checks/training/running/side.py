@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from peat_lightning.checks.training.data.fetching import Fetching, Seeding
 from peat_lightning.checks.training.derived.trainers import in_trainers
-from peat_lightning.checks.training.trace import Plan, Purpose, Trace, load_trace, save_trace
+from peat_lightning.checks.training.running.servers import slow_imports
+from peat_lightning.checks.training.trace import Ending, Plan, Purpose, Trace, load_trace, save_trace
 from peat_lightning.checks.training.watching.taps import Taps
 from peat_lightning.checks.training.watching.watcher import Enough, Watcher
 from peat_lightning.interpreter.launches import Launches
@@ -31,24 +33,30 @@ Side = Callable[[], object]
 #: Our own frames, and those of the compiler's switch around each of our patches.
 _OUR_FOLDERS = (
     Path(__file__).parents[1],
+    Path(__file__).parents[2] / "resume",
     Path(inspect.getfile(Listener)).parent,
     Path(torch.__file__).parent / "_dynamo/eval_frame.py",
 )
 _OTHER_SEED = 7919
+#: Those would train unwatched to their end, and write where they like.
+STARTS_PROCESSES = "it starts processes of its own; pass the function that each of them runs, with processes="
 
 
 def overlay_of(plan: Plan) -> Overlay:
     return Overlay(plan.folder / "files")
 
 
-def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], object] = lambda: None) -> None:
-    """Each rank gets a seed of its own, as unseeded processes have."""
+def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], object] | None = None) -> None:
+    """Each rank gets a seed of its own, as unseeded processes have. Only a process of its own reports its progress."""
     trace, overlay, purpose = Trace(rank), overlay_of(plan), plan.run.purpose
     reference = None if plan.run.is_the_reference or purpose is Purpose.BATCHES else load_trace(plan.reference)
 
+    is_as_written = plan.run.series.is_as_written or plan.derives
+    fetching = Fetching(plan.path(rank, "fetches"), Seeding.AS_WRITTEN if is_as_written else Seeding.BY_SAMPLE)
+
     def on_pass() -> None:
         overlay.training_begins()
-        on_progress()
+        on_progress() if on_progress else None
 
     with ExitStack() as undo:
         watcher = Watcher(plan, trace, reference, undo)
@@ -61,27 +69,43 @@ def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], ob
                 inside.enter_context(given_back(side))
                 inside.enter_context(launching(Launches(), pretend=False))
                 inside.enter_context(in_trainers(watcher))
+                if purpose is not Purpose.UNWATCHED:
+                    inside.enter_context(fetching.watching())
+                    inside.callback(lambda: trace.fetches.extend(fetching.noted()))
                 if purpose in (Purpose.UNWATCHED, Purpose.BATCHES):
                     inside.enter_context(listening(_Counter(watcher, on_pass)))
                 else:
                     inside.enter_context(Taps(watcher, on_pass).standing_in())
-                _to_its_end(side, watcher)
+                _watched(side, watcher)
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, _OUR_FOLDERS))]
-            trace.failure, trace.stack = f"raised {one_line(error)[:400]}", "".join(traceback.format_list(own))
+            note_failure(trace, error)
             trace.may_be_ours = purpose is not Purpose.UNWATCHED and watcher.has_begun
-            if isinstance(error, PeatError) and Path(frames[-1].filename).is_relative_to(_OUR_FOLDERS[0]):
+            if isinstance(error, PeatError) and Path(_frames_of(error)[-1].filename).is_relative_to(_OUR_FOLDERS[0]):
                 raise
+    trace.imports = slow_imports() if on_progress else []
     save_trace(trace, plan)
 
 
-def _to_its_end(side: Side, watcher: Watcher) -> None:
+def _frames_of(error: Exception) -> traceback.StackSummary:
+    return traceback.extract_tb(error.__traceback__)
+
+
+def note_failure(trace: Ending, error: Exception) -> None:
+    own = [frame for frame in _frames_of(error) if not any(map(Path(frame.filename).is_relative_to, _OUR_FOLDERS))]
+    trace.failure, trace.stack = f"raised {one_line(error)[:400]}", "".join(traceback.format_list(own))
+
+
+def to_its_end(side: Side) -> None:
     try:
         side()
     except SystemExit as exit:
         if exit.code:
             raise RuntimeError(f"it exited with {exit.code!r}") from exit
+
+
+def _watched(side: Side, watcher: Watcher) -> None:
+    try:
+        to_its_end(side)
     except Exception:
         watcher.after_an_exception()
         raise
@@ -89,8 +113,7 @@ def _to_its_end(side: Side, watcher: Watcher) -> None:
 
 
 def _refuse(watcher: Watcher, *_: Any, **__: Any) -> None:
-    """Those processes would train unwatched to their end, and write where they like."""
-    watcher.give_up("it starts processes of its own; pass the function that each of them runs, with processes=")
+    watcher.give_up(STARTS_PROCESSES)
 
 
 class _Counter(Listener):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.checks.training.trace import Average, Pull, Trace
-from peat_lightning.checks.training.watching.reachable import Found
+from peat_lightning.checks.training.reachable import Found
+from peat_lightning.checks.training.trace import Average, Pull
 from peat_lightning.step.distributed import is_sharded, local
 from peat_lightning.support.tensors import is_plain, is_real, spread_sample
 from peat_lightning.support.torch_names import storage_address
@@ -40,8 +40,8 @@ def _shapes(tensors: Iterable[Tensor]) -> Shapes:
 
 
 class Averages:
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+    def __init__(self, averages: list[Average]) -> None:
+        self._averages = averages
         self._trained: Mapping[str, Tensor] = {}
         #: For each sequence of shapes that a part of the model has: the names there, with None for what does not train.
         self._layouts: dict[Shapes, list[list[str | None]]] = {}
@@ -145,13 +145,12 @@ class Averages:
             self._known[key] = average, {name: _sample(tensor) for name, tensor in mirror.tensors.items()}
 
     def _begin(self, key: tuple[tuple[str, ...], int], mirror: Mirror) -> Average:
-        average, found = Average(mirror.found.name.removeprefix("self.")), mirror.found
-        chain = (found, found.holder, found.holder and found.holder.holder)
-        for keeper in (link.value for link in chain if link and _A_KEEPER.search(type(link.value).__name__)):
+        average = Average(mirror.found.name.removeprefix("self."))
+        for keeper in keepers_of(mirror.found):
             numbers = ((n, v) for n, v in getattr(keeper, "__dict__", {}).items() if isinstance(v, int | float))
             average.keeper = type(keeper).__name__
             average.settings |= {name: float(value) for name, value in numbers if _A_SETTING.search(name)}
-        self._trace.averages.append(average)
+        self._averages.append(average)
         self._known[key] = average, {}
         return average
 
@@ -161,6 +160,16 @@ class Averages:
                 (tuple(mirror.tensors), sum(m.tensors.keys() == mirror.tensors.keys() for m in mirrors[:index])),
                 mirror,
             )
+
+
+def is_a_keeper(value: Any) -> bool:
+    return bool(_A_KEEPER.search(type(value).__name__))
+
+
+def keepers_of(found: Found) -> list[Any]:
+    """The objects near it that are named as an average is."""
+    chain = (found, found.holder, found.holder and found.holder.holder)
+    return [link.value for link in chain if link and is_a_keeper(link.value)]
 
 
 def _address(tensor: Any) -> int:

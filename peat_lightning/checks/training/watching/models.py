@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from peat_lightning.checks.training.reachable import frames_of_the_side, variables_in
 from peat_lightning.checks.training.trace import Trace
-from peat_lightning.checks.training.watching.reachable import frames_of_the_side, variables_in
 from peat_lightning.support.torch_names import plain_name, reshard
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -54,9 +54,9 @@ class Models:
 
     def meet(self, module: nn.Module, *, trains: bool, has_stepped: bool) -> tuple[nn.Module, list[str]]:
         """The whole model, and the names of those of its tensors that begin here."""
-        root, variable = _owner_of(module)
+        root, variable = owner_of(module)
         reshard(root)
-        parameters, buffers = _tensors_of(root)
+        parameters, buffers = tensors_of(root)
         for earlier in [own for own in self._roots if not own.is_settled and own.module in {*root.modules()}]:
             self._forget(earlier)
         resumed = next(
@@ -123,7 +123,7 @@ class Models:
         return names
 
 
-def _owner_of(module: nn.Module) -> tuple[nn.Module, str]:
+def owner_of(module: nn.Module) -> tuple[nn.Module, str]:
     """The largest model that holds it, among the callers' variables. A `training_step` calls only its parts."""
     found = [(module, type(module).__name__)]
     for frame in reversed(frames_of_the_side()):
@@ -133,7 +133,7 @@ def _owner_of(module: nn.Module) -> tuple[nn.Module, str]:
     return max(found[::-1], key=lambda own: sum(1 for _ in own[0].modules()))
 
 
-def _tensors_of(root: nn.Module) -> tuple[dict[str, Tensor], dict[str, tuple[nn.Module, str]]]:
+def tensors_of(root: nn.Module) -> tuple[dict[str, Tensor], dict[str, tuple[nn.Module, str]]]:
     parameters, buffers = dict[str, Tensor](), dict[str, tuple[nn.Module, str]]()
     for path, module in root.named_modules(remove_duplicate=False):
         prefix = plain_name(f"{path}.").removeprefix("_forward_module.").removeprefix("module.").lstrip(".")

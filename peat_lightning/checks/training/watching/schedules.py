@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from peat_lightning.checks.training.reachable import Found
 from peat_lightning.checks.training.trace import Forecast, Step
-from peat_lightning.checks.training.watching.reachable import Found
 from peat_lightning.support.code import captured_by
 
 #: Every one of the first steps, and then ever fewer, up to a million.
@@ -62,6 +62,11 @@ class Schedules:
                     and all(a is None or b is None or math.isclose(a, b, rel_tol=1e-6) for a, b in seen)
                 ):
                     yield Forecast(held, pace, horizon, own)
+
+
+def coming_rates(scheduler: Any) -> list[float]:
+    """Of its first group, as far as a copy of it runs."""
+    return [rates[0] for _, rates in _rates(_detached_copy(scheduler), 1)]
 
 
 def _parts(scheduler: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from peat_lightning.support.torch_names import is_ddp
 _IN_CUDNN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
 
 
-def note_model(setup: Setup, root: nn.Module, reference: Setup | None) -> None:
+def note_model(setup: Setup, root: nn.Module) -> None:
     modules, parameters = list(root.modules()), list(root.parameters())
     kinds = {base.__name__ for kind in set(map(type, modules)) for base in kind.__mro__}
     meshes = {p.device_mesh.ndim for p in parameters if is_sharded(p)}  # type: ignore[attr-defined]
@@ -27,16 +27,23 @@ def note_model(setup: Setup, root: nn.Module, reference: Setup | None) -> None:
         "tensor parallelism": bool(meshes) and "FSDPModule" not in kinds,
     }
     setup.wrappers += [name for name, is_seen in seen.items() if is_seen and name not in setup.wrappers]
+    setup.splits_the_model |= seen["tensor parallelism"] or max(meshes, default=1) > 1
     setup.asks_for_fsdp |= os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     setup.is_compiled |= "OptimizedModule" in kinds or any(vars(m).get("_compiled_call_impl") for m in modules)
+    setup.device = setup.device or parameters[0].device.type
+    note_precision(setup, root, (parameter for parameter in parameters if parameter.requires_grad))
+
+
+def without_tf32(setup: Setup, root: nn.Module, reference: Setup | None) -> None:
+    """It is on by default, and would hide an error of 1%. Only a candidate that alone has it keeps it."""
     if not setup.device:
-        setup.device, setup.allows_tf32 = parameters[0].device.type, convolutions_allow_tf32()
-        # It is on by default, and would hide an error of 1%. Only a candidate that alone has it keeps it.
+        setup.allows_tf32 = convolutions_allow_tf32()
         if setup.allows_tf32 and (reference is None or reference.allows_tf32):
             forbid_tf32_in_convolutions()
-    has_cudnn = setup.device != "cpu" and any(isinstance(module, _IN_CUDNN) for module in modules)
+    has_cudnn = next(root.parameters()).device.type != "cpu" and any(
+        isinstance(own, _IN_CUDNN) for own in root.modules()
+    )
     setup.lost_tf32 |= has_cudnn and setup.allows_tf32 and not convolutions_allow_tf32()
-    note_precision(setup, root, (parameter for parameter in parameters if parameter.requires_grad))
 
 
 def note_precision(setup: Setup, module: nn.Module, values: Iterable[Any]) -> None:

@@ -49,6 +49,7 @@ class Taps(Listener):
         with self._inside as inside:
             inside.enter_context(self._watcher.switch.standing_in())
             inside.enter_context(listening(self))
+            inside.enter_context(self._watcher.seeing.watching())
             inside.enter_context(around(Optimizer, "add_param_group", self._add_group))
             inside.enter_context(around(GradScaler, "scale", self._scale))
             inside.enter_context(around(GradScaler, "update", self._update_scale))
@@ -85,6 +86,8 @@ class Taps(Listener):
             self._on_pass()
         watcher.before_forward(module, trains=self._trains)
         self._deepspeed.meet(module)
+        if self._trains and self._run.purpose is Purpose.JUDGED:
+            watcher.seeing.enter(args, kwargs)
         self._trains &= watcher.is_judging
         if parameter is None or not watcher.is_judging:
             yield

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from peat_lightning.budgets.thresholds import LATER_STEPS, LATER_WORK
+from peat_lightning.checks.training.data.seeing import Seeing
+from peat_lightning.checks.training.reachable import frames_of_the_side, reachable
 from peat_lightning.checks.training.trace import BUFFER, CANDIDATE, GRADIENT, READ, UPDATE, Plan, Purpose, Step, Trace
 from peat_lightning.checks.training.watching import setup
 from peat_lightning.checks.training.watching.averages import Averages
 from peat_lightning.checks.training.watching.measuring import Measurer
 from peat_lightning.checks.training.watching.models import Models
-from peat_lightning.checks.training.watching.reachable import frames_of_the_side, reachable
 from peat_lightning.checks.training.watching.samples import Samples
 from peat_lightning.checks.training.watching.schedules import Schedules
 from peat_lightning.checks.training.watching.starts import Starts
@@ -42,7 +43,7 @@ class Watcher:
         self.plan, self.trace, self._reference, self._undo = plan, trace, reference, undo
         self.models, self.samples, self.step = Models(trace, reference), Samples(), Step()
         self._starts, self._measurer = Starts(plan, trace, reference, undo), Measurer(plan, reference)
-        self._averages, self._schedules = Averages(trace), Schedules()
+        self._averages, self._schedules, self.seeing = Averages(trace.averages), Schedules(), Seeing()
         self.switch = Switch(trace.randomness, is_off=not plan.run.series.is_as_written, on_draw=self._after_draw)
         #: Those that the side has made. Any other is the user's, and is put back as it was.
         self.optimizers: WeakSet[Optimizer] = WeakSet()
@@ -101,7 +102,8 @@ class Watcher:
         if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in root.modules()):
             self.give_up("nn.DataParallel runs copies of the model in threads; use DDP with processes=, or one GPU")
         if trains:
-            setup.note_model(self.trace.setup, root, self._reference.setup if self._reference else None)
+            setup.without_tf32(self.trace.setup, root, self._reference.setup if self._reference else None)
+            setup.note_model(self.trace.setup, root)
         self.trace.setup.has_batch_norm |= any(is_batch_norm(part) and part.training for part in root.modules())
         self.switch.meet(root)
         self._frames = frames_of_the_side()
@@ -141,6 +143,7 @@ class Watcher:
             step.is_cleared |= bool(self._left) and step.backwards > 0 and not has_gradients
             self.samples.before_backward(step.backwards)
         self.switch.before_backward()
+        self.seeing.end_micro_batch()
         step.backwards, self._left = step.backwards + 1, {}
         if step.backwards > _MOST_BACKWARDS:
             self.stop()
@@ -215,7 +218,7 @@ class Watcher:
             raise Enough
         if not (step := self.step).settings:
             return
-        self._frames = [*frames_of_the_side()] or self._frames
+        self._frames, step.seen = [*frames_of_the_side()] or self._frames, self.seeing.take()
         with plainly():
             objects = list(reachable(self._frames)) if self._is_in_full else []
             mirrors = self._averages.find(objects)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from traceback import walk_stack
 from types import FrameType, FunctionType, MethodType, ModuleType
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from peat_lightning.step.generators import is_generator
 from peat_lightning.support.code import captured_by, is_installed
 from peat_lightning.support.torch_names import MODULE_TABLES, tables_of
 
-_DEEPEST, _MOST_ITEMS, _MOST_OBJECTS = 7, 256, 20_000
-_ENDS = (type, ModuleType, str, bytes, int, float, type(None), Optimizer, DataLoader, Dataset, FrameType)
+_DEEPEST, _MOST_ITEMS, _MOST_OBJECTS, _MOST_IN_DATA = 7, 256, 20_000, 600
+_ENDS = (type, ModuleType, str, bytes, int, float, type(None), Optimizer, FrameType)
 #: Their objects lead to all of the process, and to nothing of a run's.
 _PLUMBING = ("logging", "threading", "_pytest", "pluggy", "peat_lightning.checks", "peat_lightning.step", "contextlib")
 
@@ -33,7 +34,7 @@ def frames_of_the_side() -> list[FrameType]:
     for frame, _ in walk_stack(inspect.currentframe()):
         if not str(frame.f_globals.get("__name__")).startswith(("peat_lightning.checks", "peat_lightning.step")):
             frames.append(frame)
-        elif frame.f_code.co_name == "run_side":
+        elif frame.f_code.co_name in ("run_side", "run_life"):
             break
     return frames[::-1]
 
@@ -46,14 +47,27 @@ def variables_in(frame: FrameType) -> dict[str, Any]:
 
 def reachable(frames: Sequence[FrameType]) -> Iterator[Found]:
     """The nearest first."""
-    waiting = deque((Found(value, name, None), 0) for frame in frames for name, value in variables_in(frame).items())
+    return _reached(
+        (item for frame in frames for item in variables_in(frame).items()), _MOST_OBJECTS, enters_data=False
+    )
+
+
+def generators_held_by(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """By data sets and the like."""
+    reached = _reached(variables.items(), _MOST_IN_DATA, enters_data=True)
+    return {found.name: found.value for found in reached if is_generator(found.value)}
+
+
+def _reached(variables: Iterable[tuple[str, Any]], most: int, *, enters_data: bool) -> Iterator[Found]:
+    waiting = deque((Found(value, name, None), 0) for name, value in variables)
     seen: dict[int, Any] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
+    while waiting and len(seen) < most:
         found, depth = waiting.popleft()
         if id(found.value) not in seen and not _is_an_end(type(found.value)):  # type: ignore[arg-type]
             seen[id(found.value)] = found.value
             yield found
-            parts = _parts(found.value) if depth < _DEEPEST else ()
+            is_entered = depth < _DEEPEST and (enters_data or not issubclass(type(found.value), DataLoader | Dataset))
+            parts = _parts(found.value) if is_entered else ()
             waiting += [(Found(part, found.name + step, found), depth + 1) for step, part in parts]
 
 

@@ -1,0 +1,103 @@
+"""`check_resume` and `assert_resume`: does a run take the same steps after a crash?"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from peat_lightning.checks.options import Choices, parse_choices
+from peat_lightning.checks.resume.judging.losses import WAIVERS
+from peat_lightning.checks.resume.judging.ruling import rule
+from peat_lightning.checks.resume.judging.words import verdict_of
+from peat_lightning.checks.resume.lives import Recorder, Train
+from peat_lightning.checks.resume.watching.trainers import train_in_a_new_process
+from peat_lightning.checks.training.check import checked_timeout
+from peat_lightning.checks.training.derived.hugging_face import is_trainer
+from peat_lightning.checks.training.running.ranks import Launcher, packed
+from peat_lightning.checks.training.running.servers import serving
+from peat_lightning.ops.function import name_of
+from peat_lightning.support.messages import PeatError, require_integer
+from peat_lightning.support.progress import progress_bar
+from peat_lightning.verdict.verdict import Verdict, asserting
+
+
+def check_resume(train: Any, *, processes: int = 1, allow: Choices = (), timeout: float = 600) -> Verdict:
+    """Kills a run after a checkpoint, starts it in a new process, and names all that it lost.
+
+        def train(folder):
+            trainer = Trainer(callbacks=[ModelCheckpoint(folder, save_last=True)])
+            trainer.fit(model, loader, ckpt_path="last")
+
+        print(check_resume(train))
+
+    Shuffling and dropout stay on. No file that you already had is changed.
+
+    Args:
+        train: A function that saves checkpoints in the folder that it is given, and goes on from one if it is there.
+            Or a function of no arguments that runs a Lightning or a Hugging Face `Trainer`, or a Hugging Face
+            `Trainer`. Those are resumed in that trainer's own way.
+        processes: It runs in so many, as it would under `torchrun`.
+        allow: `"random_state"`, `"same_samples"`, `"same_noise"` or `"same_order"`.
+        timeout: The seconds after which a run that makes no forward or backward pass counts as hung.
+    """
+    if is_trainer(train):
+        if processes != 1 or train.args.world_size > 1 or train.is_deepspeed_enabled or train.is_fsdp_enabled:
+            raise PeatError(
+                "a Trainer that is built already runs in one process; pass a function that builds and trains it"
+            )
+        name = f"{type(train).__name__} of {type(train.model).__name__}"
+        return judged(
+            name,
+            partial(_without_folder, partial(train_in_a_new_process, train)),
+            processes,
+            allow,
+            timeout,
+            resumes_trainer=True,
+        )
+    if not callable(train) or hasattr(train, "named_parameters"):
+        example = "lambda: trainer.fit(model)" if hasattr(train, "fit") else "lambda folder: train(...)"
+        raise PeatError(f"train is a {type(train).__name__}; pass a function that trains, such as {example}")
+    kind = _kind_of_folder(train)
+    function = partial(_without_folder, train) if kind is None else partial(_with_folder, train, kind)
+    return judged(name_of(train), function, processes, allow, timeout, resumes_trainer=kind is None, home=train)
+
+
+assert_resume = asserting(check_resume)
+
+
+def judged(
+    name: str, train: Train, processes: int, allow: Choices, timeout: float, *, resumes_trainer: bool, home: Any = None
+) -> Verdict:
+    processes, timeout = require_integer("processes", processes, 1), checked_timeout(timeout)
+    waivers: Sequence[str] = parse_choices("allow", allow, WAIVERS)
+    sent = packed(train, home)
+    with TemporaryDirectory(prefix="peat-") as folder, serving() as servers, progress_bar("Checking the resume"):
+        recorder = Recorder(
+            sent, Path(folder).resolve(), Launcher(servers, processes, timeout), resumes_trainer=resumes_trainer
+        )
+        return verdict_of(name, rule(recorder), tuple(waivers))
+
+
+def _kind_of_folder(train: Callable[..., object]) -> type | None:
+    """None if it can be called with no argument, and does not ask for a folder by name."""
+    signature = inspect.signature(train)
+    first = next(iter(signature.parameters.values()), None)
+    is_named = first is not None and first.name == "folder" and first.kind is not first.KEYWORD_ONLY
+    for arguments in (("folder",),) if is_named else ((), ("folder",)):
+        try:
+            signature.bind(*arguments)
+        except TypeError as error:
+            problem = error
+        else:
+            return None if not arguments else str if first and first.annotation in (str, "str") else Path
+    raise PeatError(f"{name_of(train)} needs more arguments than a folder ({problem}); wrap it in a lambda")
+
+
+def _with_folder(train: Callable[[Any], object], kind: type, folder: Path, _: bool) -> None:
+    train(kind(folder))
+
+
+def _without_folder(train: Callable[[], object], *_: object) -> None:
+    train()

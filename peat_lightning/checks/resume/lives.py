@@ -1,0 +1,131 @@
+"""Makes a run: a fresh process for each of its lives, each of which but the last is killed in the middle of a step."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cloudpickle
+import torch
+
+from peat_lightning.checks.resume.trace import Life, Plan, Run
+from peat_lightning.checks.resume.watching.trainers import in_trainers
+from peat_lightning.checks.resume.watching.watcher import Watcher
+from peat_lightning.checks.training.data.fetching import Fetching, Seeding
+from peat_lightning.checks.training.running.ranks import Launcher
+from peat_lightning.checks.training.running.servers import slow_imports
+from peat_lightning.checks.training.running.side import STARTS_PROCESSES, note_failure, to_its_end
+from peat_lightning.checks.training.trace import save_trace
+from peat_lightning.interpreter.launches import Launches
+from peat_lightning.interpreter.running import launching
+from peat_lightning.step.files.overlay import Overlay
+from peat_lightning.step.files.protecting import await_writers, protecting
+from peat_lightning.step.generators import global_generators, reseed, without_entropy
+from peat_lightning.step.outside_patches import everywhere
+from peat_lightning.support.progress import doing
+
+#: It gets the folder for its checkpoints, and whether it has died before.
+Train = Callable[[Path, bool], object]
+#: A run's lives, each with its ranks.
+Lives = list[list[Life]]
+_SEED = 7919
+
+
+class Recorder:
+    def __init__(self, train: bytes, folder: Path, launcher: Launcher, *, resumes_trainer: bool) -> None:
+        self._train, self._folder, self._launcher, self._resumes_trainer = train, folder, launcher, resumes_trainer
+        self._known: dict[Run, Lives] = {}
+
+    def __call__(self, run: Run) -> Lives:
+        if run not in self._known:
+            lives = self._record(run)
+            if wanted := lives[0][0].wants_ranks * (not lives[0][0].obstacle):
+                self._launcher = self._launcher._replace(processes=wanted)
+                lives = self._record(run)
+            self._known[run] = lives
+        return self._known[run]
+
+    def _record(self, run: Run) -> Lives:
+        """The lives share one view of the files, as they would share a disk."""
+        plan, lives = Plan(self._folder, run, self._launcher.processes, 0, self._resumes_trainer), Lives()
+        plan.users_folder.mkdir()
+        try:
+            for deaths in range(len(run.stops) + 1):
+                plan = plan._replace(deaths=deaths)
+                doing(
+                    f"from step {plan.first_step} to " + (f"step {run.stops[deaths].death}" if plan.stop else "the end")
+                )
+                self._prepare([__name__])
+                launcher = self._launcher._replace(generation=min(deaths, 1))
+                lives.append(
+                    ranks := launcher.run(partial(run_life, self._train, plan), plan, Life, launcher.timeout / 2)
+                )
+                if ranks[0].failure or ranks[0].obstacle or ranks[0].has_ended or ranks[0].wants_ranks:
+                    break
+                plan = plan._replace(
+                    first_argument=lives[0][0].argument, checkpoint=ranks[0].checkpoint or plan.checkpoint
+                )
+            self._prepare(lives[0][0].imports)
+        finally:
+            _overlay_of(plan).end_run()
+            shutil.rmtree(plan.users_folder, ignore_errors=True)
+        return lives
+
+    def _prepare(self, imports: list[str]) -> None:
+        for generation in (0, 1):
+            self._launcher._replace(generation=generation).prepare(imports)
+
+
+def _overlay_of(plan: Plan) -> Overlay:
+    return Overlay(plan.folder / "files")
+
+
+def run_life(sent: bytes, plan: Plan, rank: int, on_progress: Callable[[], object]) -> None:
+    """It never unwinds, since a job that is preempted runs no `finally` and no exit handler."""
+    life, overlay, threads = Life(rank), _overlay_of(plan), set(threading.enumerate())
+    fetching = Fetching(
+        plan.path(rank, "fetches"), Seeding.CONSTANT if plan.run.terms.is_steady else Seeding.AS_WRITTEN
+    )
+
+    def on_pass() -> None:
+        overlay.training_begins()
+        on_progress()
+
+    def end() -> NoReturn:
+        await_writers(threads)  # a checkpoint may be saved in the background
+        life.fetches, life.imports = fetching.noted(), slow_imports()
+        save_trace(life, plan)
+        while True:  # the other ranks may still need this one. The check kills them all
+            threading.Event().wait()
+
+    def refuse(*_: Any, **__: Any) -> None:
+        life.obstacle = STARTS_PROCESSES
+        end()
+
+    watcher, seed = (
+        Watcher(plan, life, on_pass, end),
+        _SEED * (1 + plan.deaths * (not plan.run.terms.seeds_alike)) + rank,
+    )
+    with ExitStack() as inside:
+        inside.enter_context(protecting(overlay))
+        inside.enter_context(everywhere({torch.multiprocessing.start_processes: refuse}))
+        inside.enter_context(launching(Launches(), pretend=False))
+        inside.enter_context(in_trainers(watcher))
+        inside.enter_context(fetching.watching())
+        try:
+            reseed(global_generators().values(), 0)  # what its module makes on import belongs to the function
+            train = cloudpickle.loads(sent)
+            reseed(global_generators().values(), seed)
+            torch.manual_seed(seed)
+            inside.enter_context(without_entropy(seed))
+            inside.enter_context(watcher.standing_in())
+            to_its_end(partial(train, plan.users_folder, plan.deaths > 0))
+            watcher.end_step()
+            life.has_ended = True
+        except Exception as error:
+            watcher.end_step()
+            note_failure(life, error)
+        end()

@@ -1,0 +1,1 @@
+"""Watches one process of a run, from its start to its death."""

@@ -1,0 +1,1 @@
+"""Which samples a run loaded, and which each step saw. Every training check records this."""

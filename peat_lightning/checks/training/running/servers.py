@@ -1,0 +1,129 @@
+"""Starts fresh processes quickly. A server imports the slow libraries, runs none of the user's code, and forks.
+
+Python's own fork server is one for each process, outlives its use, and runs the user's main module again.
+"""
+
+import gc
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from peat_lightning.support.messages import PeatError
+
+_SLOW_LIBRARIES = (
+    *("torch", "torchvision", "torchdata", "torchmetrics", "lightning", "pytorch_lightning", "timm"),
+    *("transformers", "accelerate", "datasets", "deepspeed", "peft", "trl"),
+)
+_OURS = ("peat_lightning.checks", "peat_lightning.interpreter")
+_open: list["Servers"] = []
+
+
+def slow_imports() -> list[str]:
+    """Those of this process."""
+    return [name for name in list(sys.modules) if name.partition(".")[0] in _SLOW_LIBRARIES or name.startswith(_OURS)]
+
+
+class Servers:
+    def __init__(self) -> None:
+        self._servers: dict[Hashable, Any] = {}
+        self._imports: dict[str, None] = {}
+        #: An import may make temporary files, which a server that is killed would leave.
+        self._folder = tempfile.TemporaryDirectory(prefix="peat-", ignore_cleanup_errors=True)
+
+    def preload(self, imports: Iterable[str]) -> None:
+        """In the background."""
+        if new := [name for name in imports if name not in self._imports]:
+            self._imports |= dict.fromkeys(new)
+            for server in self._servers.values():
+                _send(server, {"imports": new})
+
+    def prepare(self, key: Hashable, environment: Mapping[str, str]) -> None:
+        """Some variables are read as Python starts, or on import. Processes that differ in those need other keys."""
+        if key not in self._servers or self._servers[key].poll() is not None:
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            environment = {**environment, "TMPDIR": self._folder.name}
+            self._servers[key] = psutil.Popen([sys.executable, "-m", __name__], env=environment, text=True, **streams)
+            _send(self._servers[key], {"imports": list(self._imports)})
+
+    def start(self, key: Hashable, job: Path, environment: Mapping[str, str], log: Path) -> psutil.Process:
+        """`job` holds a pickled function of no arguments."""
+        request = {"job": str(job), "environment": environment, "log": str(log), "folder": str(Path.cwd())}
+        _send(server := self._servers[key], request)
+        if not (answer := server.stdout.readline()):
+            raise PeatError(f"a new process of {sys.executable} ended while it imported torch and its libraries")
+        return psutil.Process(int(answer))
+
+    def close(self) -> None:
+        for server in self._servers.values():
+            with suppress(psutil.Error, OSError), server:
+                server.kill()
+        self._folder.cleanup()
+
+
+def _send(server: Any, request: Mapping[str, Any]) -> None:
+    with suppress(BrokenPipeError):
+        print(json.dumps(request), file=server.stdin, flush=True)
+
+
+@contextmanager
+def serving() -> Iterator[Servers]:
+    """Checks inside one such block share their servers."""
+    _open.append(_open[-1] if _open else Servers())
+    try:
+        yield _open[-1]
+    finally:
+        servers = _open.pop()
+        if not _open:
+            servers.close()
+
+
+def _serve() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # an import may print
+    children: list[int] = []
+    for request in map(json.loads, sys.stdin):
+        for name in request.get("imports", ()):
+            with suppress(Exception):
+                import_module(name)
+        if "job" in request:
+            children = [child for child in children if not os.waitpid(child, os.WNOHANG)[0]]
+            gc.freeze()  # or a collection in the child would walk and copy all that was imported
+            if not (child := os.fork()):
+                answers.close()
+                _work(request)
+            children.append(child)
+            print(child, file=answers, flush=True)
+
+
+def _work(request: Mapping[str, Any]) -> None:
+    try:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a trainer would save on it. The check ends this process
+        log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        for source, stream in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+            os.dup2(source, stream)
+        os.chdir(request["folder"])
+        os.environ.clear()
+        os.environ.update(request["environment"])
+        tempfile.tempdir = None
+        sys.path[:] = request["environment"]["PYTHONPATH"].split(os.pathsep)
+        pickle.loads(Path(request["job"]).read_bytes())()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        sys.stderr.flush()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    _serve()
