@@ -4,9 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import Trainer
-
 from peat_lightning.recipes import ner, options
+from transformers import Trainer
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

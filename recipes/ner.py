@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 import transformers
-from seqscore.scoring import score_label_sequences
-
 from peat_lightning.recipes import data, options
 from peat_lightning.recipes.conll import Sentence, read_conll, to_iob2
+from seqscore.scoring import score_label_sequences
 
 DEFAULT_DATA, DEFAULT_REVISION = "eriktks/conll2003", "refs/convert/parquet"
 OPEN_MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from peat_lightning.recipes import cnns, data, options
+from peat_lightning.recipes.resumable import KeepPlace, ResumableLoader
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
-
-from peat_lightning.recipes import cnns, data, options
-from peat_lightning.recipes.resumable import KeepPlace, ResumableLoader
 
 
 class Classifier(L.LightningModule):

@@ -9,13 +9,13 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from peat_lightning.recipes import campaign, check_model, cnns, llama, ner, quickstart, resnet, sweep, t5
 from safetensors.torch import save_file
 
 import tiny
 from harness import HAS_TRANSFORMERS_5, scalars
 from peat_lightning import Recording, assert_resume, error_ranges, playback
 from peat_lightning.campaigns.outcomes import OUTCOMES
-from peat_lightning.recipes import campaign, check_model, cnns, llama, ner, quickstart, resnet, sweep, t5
 from peat_lightning.runtime.intercept.layers import ModelLayers
 
 pytest.importorskip("datasets")
