@@ -6,15 +6,13 @@ and without accumulation. `--release 4.45.2` installs that release in a temporar
 
 import argparse
 import contextlib
-import os
-import subprocess
 import sys
-import tempfile
 import time
 
 import pandas as pd
 import torch
 
+from releases import again_with
 from tables import show
 
 CAUSAL = "Llama Mistral Mixtral Qwen2 Qwen3 Gemma Gemma2 Phi Phi3 OPT GPTNeoX GPTJ Bloom Olmo2 Starcoder2 Cohere"
@@ -69,14 +67,7 @@ def main():
     parser.add_argument("--old", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.release:
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run(
-                [sys.executable, "-m", "pip", "install", "-q", "--target", folder, f"transformers=={options.release}"],
-                check=True,
-            )
-            paths = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-            command = [sys.executable, __file__, "--old", "--only", *options.only]
-            sys.exit(subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}).returncode)
+        again_with(f"transformers=={options.release}", __file__, "--old", "--only", *options.only)
     if options.old:  # an old release would import these, and today's need a newer hub than it takes
         sys.modules.update(datasets=None, peft=None, kernels=None)
     import transformers

@@ -393,7 +393,7 @@ class Noisy(nn.Linear):
     ("model", "change", "args", "message"),
     [
         (torch.tanh, torch.compile, IMAGES, "check a function with check_kernel"),
-        (nn.Linear(8, 8), nn.Linear(8, 8), IMAGES, "give a function that takes a model"),
+        (nn.Linear(8, 8), "compile", IMAGES, "give a function that changes a model"),
         (nn.Linear(8, 8), torch.compile, IMAGES[0], r"such as \(x,\)"),
         (nn.Linear(7, 8), torch.compile, IMAGES, "the model raises on the batch"),
         (nn.Linear(8, 8), lambda model: 1 / 0, IMAGES, "change raised"),

@@ -142,7 +142,9 @@ QUICK = ("GRPO", "DPO with sft", "SentenceTransformer, by cosine")
 def test_the_trainers_of_trl_and_of_sentence_transformers(name):
     verdict = check_training(HEIRS[name]())
     expected = ("fail", [FAILING[name]]) if name in FAILING else ("pass", [])
-    assert (verdict.status, [finding.kind for finding in verdict.findings[:1]]) == expected, str(verdict)
+    assert (verdict.status, [own.kind for own in verdict.findings[:1] if own.severity != "note"]) == expected, str(
+        verdict
+    )
 
 
 def test_callbacks_that_need_an_evaluation_or_the_real_loader():

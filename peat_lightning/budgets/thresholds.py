@@ -56,3 +56,7 @@ RESUME_REPEATS, RESUME_MARGIN = 3, 10
 RESUME_ROUNDINGS = 4
 #: A model with fewer elements than this runs on for all of that wait, if a counter differs and no step does yet.
 RESUME_SMALL = 10**6
+
+#: A model's promises, and a port, may be off by so many times what rounding noise in each op moves them.
+#: `benchmarks/model_sweep.py` and `benchmarks/ports.py` print how much of that sound ones use.
+NOISE_MARGIN = 8

@@ -1,14 +1,15 @@
 """A verdict's figures: how much of its budget each layer uses, and maps of where the error lies."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.ticker import MaxNLocator
 
 from peat_lightning.report.drawing import Picture, grid, label, layer_axis, legend, log_scale, marker_size
-from peat_lightning.verdict.verdict import Verdict
+from peat_lightning.verdict.verdict import LEAK, MATCHES, SAMPLES, Verdict
 
 _MAX_MAPS, _MAX_STEPS, _MOST_USED = 4, 20, 1e12
 _SHOWN_DECADES, _MOST_MARKS = 2, 20_000
@@ -17,8 +18,9 @@ _SHOWN_DECADES, _MOST_MARKS = 2, 20_000
 def verdict_figures(verdict: Verdict) -> Iterator[Picture]:
     if verdict._error_maps:
         yield _error_maps(verdict)
-    if verdict._samples:
-        yield _samples_seen(verdict)
+    if verdict._drawings:
+        pictures: dict[str, Callable[[Any], Picture]] = {SAMPLES: _samples_seen, LEAK: _leak, MATCHES: _matches}
+        yield from (pictures[kind](numbers) for kind, numbers in verdict._drawings.items())
     elif verdict.coverage.stages and len(verdict.profile):
         yield _limit_used(verdict)
     elif verdict.profile["layer"].nunique() > 1:
@@ -79,9 +81,9 @@ def _limit_used(verdict: Verdict) -> Picture:
     return Picture("limit_by_parameter", "Share of the limit along the model", caption, figure)
 
 
-def _samples_seen(verdict: Verdict) -> Picture:
+def _samples_seen(runs: dict[str, list[tuple[int, int]]]) -> Picture:
     """A panel for each resumed run, over the whole one."""
-    (whole_name, whole), *resumed = verdict._samples.items()
+    (whole_name, whole), *resumed = runs.items()
     figure, axes = grid(len(resumed), 1, 2.8)
     thinning, expected = max(len(whole) // _MOST_MARKS, 1), set(whole)
     for axis, (name, marks) in zip(axes.flat, resumed, strict=True):
@@ -99,3 +101,29 @@ def _samples_seen(verdict: Verdict) -> Picture:
     legend(figure)
     caption = "Samples are numbered as the whole run first saw them, so its first epoch is a staircase."
     return Picture("samples_by_step", "Which samples each step saw", caption, figure)
+
+
+def _leak(moves: dict[int, list[float]]) -> Picture:
+    figure, axes = grid(1, 1, 4.8)
+    decades = np.log10(np.array([*moves.values()]).clip(1e-8, 1e2))
+    mesh = axes[0, 0].pcolormesh(
+        range(decades.shape[1]), [*moves], decades, cmap="Reds", vmin=-7, vmax=0, shading="nearest"
+    )
+    axes[0, 0].set(xlabel="position of the output", ylabel="position of the input that changed")
+    axes[0, 0].invert_yaxis()
+    axes[0, 0].grid(False)
+    figure.colorbar(mesh, ax=axes[0, 0], label="log10 of the change / the output's norm", extend="both", pad=0.01)
+    caption = (
+        "White does not move. A causal model is white left of the diagonal, and no padding may move a real position."
+    )
+    return Picture("leak", "Which inputs move which outputs", caption, figure)
+
+
+def _matches(counts: dict[str, tuple[int, int]]) -> Picture:
+    figure, axes = grid(1, 1, 3.6)
+    shares = [matched / total for matched, total in counts.values()]
+    axes[0, 0].plot(shares, "o", markersize=marker_size(len(shares)))
+    axes[0, 0].set(ylabel="share of its tensors with a twin", ylim=(-0.05, 1.05))
+    layer_axis(axes[0, 0], [name or "the root" for name in counts])
+    caption = "The original's modules, in the order in which they run. Past a mistake, none has a twin in the port."
+    return Picture("matches", "Matches along the model", caption, figure)

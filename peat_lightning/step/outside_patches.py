@@ -5,7 +5,7 @@ import pathlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import update_wrapper
+from functools import cache, update_wrapper
 from types import ModuleType
 from typing import Any
 
@@ -32,13 +32,24 @@ class _StandIn:
         return locate, (f"{self.function.__module__}.{self.function.__name__}",)
 
 
-def _swap(replacements: Mapping[int, Any]) -> None:
-    modules = [
-        m for name, m in list(sys.modules.items()) if issubclass(type(m), ModuleType) and name not in _LEFT_ALONE
-    ]
-    for space in (object.__getattribute__(module, "__dict__") for module in modules):  # a lazy module stays lazy
+@cache
+def _sizes_where_absent(functions: frozenset[Callable[..., Any]]) -> dict[str, int]:
+    """The libraries' modules that hold none of these, each with how many names it had then."""
+    return {}
+
+
+def _swap(replacements: Mapping[int, Any], absent: dict[str, int]) -> None:
+    """To read every name of every library takes longer than a tiny model's run. So only new modules are read again."""
+    for module_name, module in list(sys.modules.items()):
+        if not issubclass(type(module), ModuleType) or module_name in _LEFT_ALONE:
+            continue
+        space = object.__getattribute__(module, "__dict__")  # a lazy module stays lazy
+        if absent.get(module_name) == len(space):
+            continue
         if not replacements.keys().isdisjoint(map(id, space.values())):
             space.update({name: replacements[id(value)] for name, value in space.items() if id(value) in replacements})
+        elif "-packages" in str(space.get("__file__")):
+            absent[module_name] = len(space)
     if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 keeps the functions of `os` there
         for name, value in list(vars(accessor).items()):
             setattr(accessor, name, replacements[id(value)]) if id(value) in replacements else None
@@ -48,13 +59,16 @@ def _swap(replacements: Mapping[int, Any]) -> None:
 def everywhere(wrappers: Mapping[Callable[..., Any], Wrapper]) -> Iterator[None]:
     """Each function's calls go through its wrapper, also in a module that has said `from os import remove`."""
     stand_ins = [_StandIn(function, wrapper) for function, wrapper in wrappers.items()]
-    _swap({id(stand_in.function): stand_in for stand_in in stand_ins})
+    # Inside another such block a function may be a stand-in already, which is new each time.
+    is_nested = any(isinstance(function, _StandIn) for function in wrappers)
+    absent = {} if is_nested else _sizes_where_absent(frozenset(wrappers))
+    _swap({id(stand_in.function): stand_in for stand_in in stand_ins}, absent)
     try:
         yield
     finally:
         for stand_in in stand_ins:
             stand_in.wrapper = None
-        _swap({id(stand_in): stand_in.function for stand_in in stand_ins})
+        _swap({id(stand_in): stand_in.function for stand_in in stand_ins}, absent)
 
 
 class _Finder:

@@ -28,7 +28,8 @@ WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wra
 MODULE_CALL = "_call_impl"
 #: If it is not None, a module's call goes there instead. That lies outside its hooks.
 COMPILED_CALL = "_compiled_call_impl"
-CHECKPOINT_GENERATOR = checkpoint, "_checkpoint_without_reentrant_generator"
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+CHECKPOINT_GENERATOR = checkpoint, _GENERATOR + "_impl" * hasattr(checkpoint, f"{_GENERATOR}_impl")
 GLOBAL_FORWARD_HOOKS = torch.nn.modules.module._global_forward_hooks
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
@@ -119,6 +120,12 @@ def set_deterministic(enabled: bool, *, warn_only: bool) -> None:
     torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
+def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Not those that run once a gradient is accumulated, which may step the user's own optimizer."""
+    for hook in (source._backward_hooks or {}).values() if target.requires_grad else ():
+        target.register_hook(hook)
+
+
 def version_of(tensor: Tensor) -> int:
     """It grows with each change in place."""
     return tensor._version
@@ -144,6 +151,11 @@ class OpLog(DispatchMode):
         given, made = ([x.shape if isinstance(x, Tensor) else x for x in tree_leaves(tree)] for tree in trees)
         self.calls.append((op, given, made))
         return result
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """No dispatch mode sees what runs in here."""
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def as_written() -> AbstractContextManager[Any]:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Arguments = ParamSpec("Arguments")
+#: Which samples each step of a resume saw, which inputs move which outputs, and which tensors of a port have a twin.
+SAMPLES, LEAK, MATCHES = "samples", "leak", "matches"
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,8 +48,8 @@ class Verdict:
     reason: str = ""
     #: It holds the user's kernel, so no copy of the verdict has it.
     _reproduce: Callable[[Finding, Path, str | None, str], Path] | None = field(default=None, compare=False)
-    #: Of a resume: for the whole run and each resumed one, pairs of a step and a sample that it saw.
-    _samples: dict[str, list[tuple[int, int]]] = field(default_factory=dict, compare=False)
+    #: The numbers behind the report's other pictures, by their kind.
+    _drawings: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def status(self) -> str:

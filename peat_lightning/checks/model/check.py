@@ -1,4 +1,4 @@
-"""`check_model`: runs both models once, and then judges each module that the change touched, and the whole."""
+"""`check_model`. For a changed copy it runs both models once, and judges each module that differs, and the whole."""
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,17 +14,20 @@ from peat_lightning.checks.model.cases import overwriting_harms, ruling_on, run_
 from peat_lightning.checks.model.constants import constant_parameters, moved
 from peat_lightning.checks.model.first_runs import Batch, fingerprint, watch_changed, watch_reference
 from peat_lightning.checks.model.parts import Part
+from peat_lightning.checks.model.port.check import check_port
+from peat_lightning.checks.model.promises.check import WAIVERS, check_promises
 from peat_lightning.checks.model.room import require_room_for_copies, require_room_for_the_whole
 from peat_lightning.checks.model.sides import Side, changed_ties, copy_of, is_compiled, names_in, overwritten
 from peat_lightning.checks.model.summary import Ledger, summarise
 from peat_lightning.checks.model.visits import Kept, Visit, Watcher
-from peat_lightning.checks.options import Choices, parse_allowance
+from peat_lightning.checks.options import Choices, parse_allowance, parse_choices
 from peat_lightning.checks.subjects import device_of
 from peat_lightning.interpreter.launches import Launches
 from peat_lightning.interpreter.running import launching
 from peat_lightning.ops.running import current_autocast
 from peat_lightning.step.foreign_patches import Patches
 from peat_lightning.step.module_calls import called_as
+from peat_lightning.step.state import Generators
 from peat_lightning.support.flags import full_fp32, narrowing_flags
 from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.support.progress import progress_bar
@@ -40,31 +43,40 @@ Change = Callable[[Any], Any]
 
 def check_model(
     model: nn.Module,
-    change: Change,
+    change: Change | nn.Module | None = None,
     *,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
+    causal: bool | None = None,
     strict: bool = False,
     allow: Choices = (),
     device: Device = None,
     progress: Progress = None,
 ) -> Verdict:
-    """Judges `change(model)` against `model` on one batch, forward and backward, and blames the innermost module.
+    """Judges a model on one batch: against its own promises, against a changed copy, or against a port.
+
+        check_model(model, kwargs=batch)  # does it see the future, its padding, or the wrong cache?
+        check_model(model, torch.compile, kwargs=batch)  # which module did a change break?
+        check_model(model, my_port, args=(ids,))  # where do two implementations part?
 
     The model, its gradients, the random state and whatever `change` patches globally are as they were afterwards.
 
     Args:
         model: The reference, in the mode that you train it in. Its dropout is turned off.
         change: Takes a copy of the model. Returns the changed one, or None after changing it in place.
+            Or a module, which is another implementation with the same weights. With neither, the promises are judged.
         args: The batch, as the model's positional arguments.
         kwargs: The batch, as its keywords. If the model returns a `loss`, the gradients are that loss's.
-        strict: As for `check_kernel`.
-        allow: As for `check_kernel`.
+        causal: Whether no position may see a later one. It is needed only where the model's class does not say.
+        strict: For a changed copy, as for `check_kernel`.
+        allow: For a changed copy, as for `check_kernel`. Or the names of promises that the model need not keep.
         device: The default is the model's.
         progress: Called with the steps done and their total. The default is a bar, on a terminal.
     """
-    _require_valid(model, change, args, kwargs)
+    _require_valid(model, change, args, kwargs, causal)
     chosen = choose_device(device or device_of(args, kwargs, model), "cpu")
+    if change is None or isinstance(change, nn.Module):
+        return _without_a_twin(model, change, (tuple(args), dict(kwargs or {})), causal, strict, allow, chosen)
     allowance, flags = parse_allowance(allow, strict), list(narrowing_flags(chosen, torch.float32))
     batch = Batch(tuple(args), dict(kwargs or {}), chosen, current_autocast(chosen))
     with ExitStack() as inside:
@@ -80,13 +92,43 @@ def check_model(
 assert_model = asserting(check_model)
 
 
-def _require_valid(model: object, change: object, args: object, kwargs: object) -> None:
+def _require_valid(model: object, change: object, args: object, kwargs: object, causal: object) -> None:
     if not isinstance(model, nn.Module):
         raise PeatError(f"model is a {type(model).__name__}; give a module, or check a function with check_kernel")
-    if not callable(change) or isinstance(change, nn.Module):
-        raise PeatError(f"change is a {type(change).__name__}; give a function that takes a model and changes it")
+    if causal not in (None, True, False) or (causal is not None and change is not None):
+        raise PeatError(f"causal={causal!r} is not valid; it is True or False, for a model that is checked alone")
+    if change is not None and not callable(change):
+        raise PeatError(f"change is a {type(change).__name__}; give a function that changes a model, or a port")
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
         raise PeatError("args must be a tuple, such as (x,), and kwargs a dict; give the batch as the model takes it")
+
+
+def _without_a_twin(
+    model: nn.Module,
+    port: nn.Module | None,
+    batch: Any,
+    causal: bool | None,
+    strict: bool,
+    allow: Choices,
+    device: torch.device,
+) -> Verdict:
+    if strict or (port is not None and allow):
+        what = "promises" if port is None else "a port"
+        raise PeatError(f"{'strict' if strict else 'allow'} does not apply to {what}; leave it out")
+    if port is model:
+        raise PeatError("the port is the model itself; give another implementation, or leave it out")
+    waivers, launches = parse_choices("allow", allow, WAIVERS), Launches()
+    require_room_for_copies(model, device)
+    with ExitStack() as inside:
+        inside.enter_context(checking_on(device))
+        inside.enter_context(full_fp32())
+        inside.enter_context(progress_bar(f"Checking {type(model).__name__}"))
+        inside.callback(Generators(device).put_back)
+        inside.callback(gc.collect)
+        inside.enter_context(launching(launches, pretend=False) if device.type == "cpu" else nullcontext())
+        if port is not None:
+            return check_port(model, port, batch, device)
+        return check_promises(model, batch[0], batch[1], causal, waivers, device)
 
 
 def _changed(reference: Side, change: Change, batch: Batch) -> Side:

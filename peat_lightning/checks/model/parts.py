@@ -22,6 +22,7 @@ from peat_lightning.ops.trees import Named, named_tensors
 from peat_lightning.step.module_calls import around_call, without_checkpointing
 from peat_lightning.support.flags import full_fp32
 from peat_lightning.support.tensors import like, same_bits
+from peat_lightning.support.torch_names import copy_gradient_hooks
 
 GRADIENT, BY_ROW, BY_COLUMN = "grad of ", ", summed by row", ", summed by column"
 #: A result with more elements is judged by its sums. The whole model has thousands of results, and holds them all.
@@ -159,7 +160,9 @@ class _Run:
         values = self.tensors[label].detach().to(own.dtype)
         if not isinstance(own, nn.Parameter):
             return values.clone()
-        return self._watched(label, nn.Parameter(values, own.requires_grad))
+        leaf = nn.Parameter(values, own.requires_grad)
+        copy_gradient_hooks(own, leaf)
+        return self._watched(label, leaf)
 
     def filled(self, kept: Kept, label: str) -> dict[str, Any]:
         """Each tensor is a copy and no leaf, so the module may write over it."""

@@ -98,7 +98,8 @@ def _title(verdict: Verdict, ledger: Ledger) -> str:
     if blamed := {finding.layer for finding in faults} & ledger.classes.keys():
         return f"{len(blamed)} of {changed} changed modules"
     if verdict:
-        return "every result is bit-identical" if ledger.is_identical and not changed else f"{changed} changed modules"
+        what = "what was compared" if any(_left_out(ledger)) else "every result"
+        return f"{what} is bit-identical" if ledger.is_identical and not changed else f"{changed} changed modules"
     return f"{verdict.op} as a whole" + (f", and none of {changed} changed modules alone" if changed else "")
 
 
@@ -135,6 +136,7 @@ def _left_out(ledger: Ledger) -> Iterator[tuple[str, str]]:
     parameters = [name for name, tensor in ledger.reference.side.tensors.items() if isinstance(tensor, nn.Parameter)]
     if lost := [name for name in parameters if name not in ledger.changed.tensors]:
         note = f"these parameters were renamed, fused or changed, so they were not compared: {listing(lost, most=4)}"
+        note += "; to judge their gradients, pass the changed model itself, as a port"
         yield f"{len(lost)} parameters", note
     returned = ledger.reference.root.returned
     if missing := [name for name in returned.tensors if name not in common(returned, ledger.root.returned)]:

@@ -15,7 +15,7 @@ from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Un
 from peat_lightning.checks.training.judging.words import fsdp_that_did_not_run, how_it_ran
 from peat_lightning.support.messages import listing
 from peat_lightning.verdict.findings import NOTE, SEVERITIES, Coverage, Finding
-from peat_lightning.verdict.verdict import Verdict
+from peat_lightning.verdict.verdict import SAMPLES, Verdict
 
 _STAGES = ("state", "samples", "loss", "gradient", "update")
 
@@ -39,7 +39,15 @@ def verdict_of(name: str, ruling: Ruling, allow: tuple[str, ...]) -> Verdict:
         coverage = _coverage(ruling, allow, [str(own) for own in points if isinstance(own, Unseen)])
         reason = _sameness(ruling) * is_a_pass
     title += f" on {len(whole)} ranks" * (len(whole) > 1)
-    return Verdict(name, findings, coverage, title, hints, reason=reason, _samples=_samples(ruling))
+    return Verdict(
+        name,
+        findings,
+        coverage,
+        title,
+        hints,
+        reason=reason,
+        _drawings={SAMPLES: _samples(ruling)} if ruling.runs else {},
+    )
 
 
 def _joined(parts: Sequence[str]) -> str:
@@ -147,7 +155,7 @@ def _coverage(ruling: Ruling, allow: tuple[str, ...], unseen: Sequence[str]) -> 
 
 def _samples(ruling: Ruling) -> dict[str, list[tuple[int, int]]]:
     """For each run, a step and a sample's number. Samples are numbered as the whole run first saw them."""
-    runs = {"the whole run": (0, seen_by(ruling.whole))} if ruling.runs else {}
+    runs = {"the whole run": (0, seen_by(ruling.whole))}
     runs |= {f"resumed {_where(run)}": (run[-1].at, seen_by(run[-1].ranks)) for run in ruling.runs}
     by_index, numbers = all(has_indices(steps) for _, steps in runs.values()), dict[int, int]()
     return {

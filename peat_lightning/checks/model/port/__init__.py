@@ -1,0 +1,1 @@
+"""A model against another implementation of it. Tensors and weights are matched by value, and not by name."""

@@ -1,0 +1,1 @@
+"""A model against its own promises. Each is two calls that must agree on some outputs."""
