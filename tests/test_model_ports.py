@@ -222,3 +222,12 @@ def test_a_compiled_port_is_run_compiled():
         assert_model(Heads(), torch.compile(Heads(), backend="eager"), args=(torch.randn(4, 8),))
     )
     assert not check_model(Heads(), torch.compile(Heads(), backend=doubling), args=(torch.randn(4, 8),))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_script_is_judged_and_left_alone():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(4, 8)
+    script = torch.jit.script(copy.deepcopy(model))
+    assert "the gradients of 4 of 4" in str(assert_model(model, script, args=(x,)))
+    assert_model(script, args=(x,))
+    assert [own.grad for own in script.parameters()] == [None] * 4

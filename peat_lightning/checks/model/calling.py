@@ -41,8 +41,11 @@ def tables_in(model: nn.Module) -> list[Tensor]:
 
 def in_eval_mode(model: nn.Module, device: torch.device, *, widens: bool) -> nn.Module:
     """A copy. To watch the inside of a compiled model would break its graph, so this is the model as it is written."""
-    with torch.enable_grad():  # or a script's copy would have no weights that train
-        copy = copy_of(getattr(model, "_orig_mod", model)).to(device).eval()
+    model = getattr(model, "_orig_mod", model)
+    with torch.no_grad():  # or the weights of a script's copy would lead back to the user's
+        copy = copy_of(model).to(device).eval()
+    for own, copied in zip(model.parameters(), copy.parameters(), strict=True):
+        copied.requires_grad_(own.requires_grad)
     return copy.float() if widens and half_dtype_of(copy) else copy
 
 

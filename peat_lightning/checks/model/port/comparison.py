@@ -169,10 +169,10 @@ class Comparison:
             scope.append(f"the gradients of {len(names)} of {counted(len(trained), 'parameter')}")
             if lone := [name for name in trained if name not in names or (0, name) in self._matching.lone]:
                 gaps = [*gaps, f"the gradients of {listing(lone, most=3)} (the port does not train those values)"]
-            if constant := [name for side, name in self._matching.constant if not side and name in trained]:
+            if any(not side and name in trained for side, name in self._matching.constant):
                 gaps = [
                     *gaps,
-                    f"mistakes that {len(constant)} weights of all ones or zeros hide (load trained weights)",
+                    "mistakes that weights of all ones or zeros hide (load trained weights)",
                 ]
             findings += self._untied()
         dtype = str(half_dtype_of(self._models[1]) or half_dtype_of(self._models[0]) or "float32").removeprefix(
@@ -242,10 +242,11 @@ class Comparison:
         return None
 
     def _untied(self) -> Iterator[Finding]:
+        weights = [dict(model.named_parameters()) for model in self._models]
         for group in self._matching.groups:
             ours, theirs = ([name for own, name in group if own == side] for side in (0, 1))
             is_whole = not any(key in self._matching.masks for key in group)
-            sizes = [self._models[side].get_parameter(name).numel() for side, name in group]
+            sizes = [weights[side][name].numel() for side, name in group]
             if is_whole and len(ours) != len(theirs) and max(sizes) < 1.5 * min(sizes):
                 who, names = ("port", theirs) if len(theirs) > len(ours) else ("original", ours)
                 yield Label().finding(

@@ -133,7 +133,9 @@ def _unjudged(name: str, message: str) -> Verdict:
 
 
 def _finding(promise: Promise, result: Result, model: nn.Module, allow: tuple[str, ...]) -> Finding:
-    place = f", first in {result.module} ({where_written(model.get_submodule(result.module))})" * bool(result.module)
+    place = f", first in {result.module} ({where_written(dict(model.named_modules())[result.module])})" * bool(
+        result.module
+    )
     message = f"{promise.broken}{place}: {result.words}, {promise.harm}"
     if promise.name in allow:
         return Label(layer=result.module).finding(promise.name, NOTE, f"{promise.broken}{place} (allowed)")
