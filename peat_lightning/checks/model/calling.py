@@ -80,8 +80,6 @@ def real_positions(arguments: Mapping[str, Any]) -> Tensor | None:
 
 
 def where_written(module: nn.Module) -> str:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     is_torchs = type(module).__module__.startswith("torch.")
-    return type(module).__name__ + (
-        f", {Path(code.co_filename).name}:{code.co_firstlineno}" if code and not is_torchs else ""
-    )
+    code = None if is_torchs else getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return type(module).__name__ + (f", {Path(code.co_filename).name}:{code.co_firstlineno}" if code else "")

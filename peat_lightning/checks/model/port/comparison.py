@@ -231,7 +231,7 @@ class Comparison:
             len(wrong) > 1
         )
         if cut := self._stray_cut():
-            places[1], message = cut, f"{message}; the port detaches a tensor at {cut.line}"
+            places[1], message = cut, f"{message}; the port detaches a tensor" + f" at {cut.line}" * bool(cut.line)
         finding = Label(layer=places[0] and places[0].module).finding("mismatch", "fail", message, "weight_grad")  # type: ignore[arg-type]
         return _parting("the gradients part", *places), [finding]
 
