@@ -17,7 +17,7 @@ import torch
 import transformers
 from torch import nn
 
-from memory import peak_memory
+from memory import added_peak
 from peat_lightning import check_model
 from tables import show
 
@@ -222,16 +222,21 @@ def rows_for(name, blocks, *, mistakes):
 
 
 def cost():
+    """In seconds of one processor, so that a busy machine does not change the ratio."""
     original, port, inputs = llama(None)
-    for _ in range(2):
-        start = time.perf_counter()
+    steps = []
+    for _ in range(3):
+        start = time.process_time()
         original(inputs, labels=inputs).loss.backward()
-        step = time.perf_counter() - start
+        steps.append(time.process_time() - start)
         original.zero_grad()
     for name, other in (("its promises", ()), ("a port", (port,))):
-        start = time.perf_counter()
-        print(check_model(original, *other, args=(inputs,)))
-        print(f"{name}: {(time.perf_counter() - start) / step:.0f} steps, {peak_memory() / 2**20:.1f} GiB so far")
+        with added_peak("cpu") as added:
+            start = time.process_time()
+            print(check_model(original, *other, args=(inputs,)))
+        print(
+            f"{name}: {(time.process_time() - start) / min(steps):.0f} steps of {min(steps):.2f} s; {added() / 1e9:.1f} GB more"
+        )
 
 
 def main():

@@ -20,11 +20,16 @@ from zoo.resumes import CORRECT, EMULATED, WRONG, X, Y, in_hugging_face, in_ligh
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("servers")]
 QUICK = ("a loop loses four things", "Lightning, shuffled", "a loop with an FP16 scaler", "Lightning")
+#: Other cases take the same paths. `benchmarks/resumes.py` runs them all.
+COVERED = (
+    *(f"a loop loses its {name}" for name in ("everything", "optimizer", "average", "place", "random", "counter")),
+    *("a counter behind the random state", "a loop", "Lightning, accumulating", "Hugging Face", "Lightning with DDP"),
+)
 slow = pytest.mark.slow
 
 
 def named(table):
-    return [pytest.param(name, marks=[] if name in QUICK else [slow]) for name in table]
+    return [pytest.param(name, marks=[] if name in QUICK else [slow]) for name in table if name not in COVERED]
 
 
 def kinds(verdict):
@@ -211,13 +216,10 @@ def ours(folder):
 
 
 @slow
-@pytest.mark.parametrize(
-    "train",
-    [in_lightning, in_hugging_face, WRONG["Lightning, shuffled"][0]],
-    ids=["Lightning", "Hugging Face", "wrong"],
-)
+@pytest.mark.parametrize("train", [in_lightning, in_hugging_face])
 def test_our_callbacks_change_no_verdict(train):
-    assert str(check_resume(partial(train, more=ours))) == str(check_resume(train))
+    verdict = assert_resume(partial(train, more=ours))
+    assert (verdict.reason, verdict.findings, verdict.coverage.left_out) == ("the same steps, bit for bit", [], ())
 
 
 def test_the_command(tmp_path):

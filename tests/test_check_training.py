@@ -36,11 +36,13 @@ def cases(setups):
 
 
 @pytest.mark.parametrize("setup", list(cases(CORRECT)))
+@pytest.mark.usefixtures("servers")
 def test_a_correct_set_up_passes(setup):
     assert assert_training(**setup.sides(), processes=setup.processes).coverage.judged == 3
 
 
 @pytest.mark.parametrize("setup", list(cases(WRONG)))
+@pytest.mark.usefixtures("servers")
 def test_a_wrong_set_up_is_named(setup):
     verdict = check_training(**setup.sides(), processes=setup.processes)
     assert (verdict.status, verdict.findings[0].kind, setup.words in str(verdict)) == ("fail", setup.kind, True), (
@@ -230,7 +232,8 @@ def test_a_rank_that_raises_or_hangs_ends_the_check_and_leaves_no_process(how, t
     status, text = status_and_text(waits_for_ever, processes=2, timeout=600 if how == "raises" else 20)
     assert (status, "waits_for_ever" in text) == ("fail", True), text
     assert ("rank 1 raised IndexError" if how == "raises" else "rank 1 is at") in text
-    assert {*psutil.Process().children(recursive=True)} <= before
+    started = {own for own in psutil.Process().children(recursive=True) if own.status() != "zombie"} - before
+    assert {own.ppid() for own in started} <= {os.getpid()}  # the module's servers
     assert not any(
         psutil.pid_exists(int(path.name)) and psutil.Process(int(path.name)).status() != "zombie"
         for path in tmp_path.iterdir()
