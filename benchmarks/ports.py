@@ -234,9 +234,8 @@ def cost():
         with added_peak("cpu") as added:
             start = time.process_time()
             print(check_model(original, *other, args=(inputs,)))
-        print(
-            f"{name}: {(time.process_time() - start) / min(steps):.0f} steps of {min(steps):.2f} s; {added() / 1e9:.1f} GB more"
-        )
+        ratio = (time.process_time() - start) / min(steps)
+        print(f"{name}: {ratio:.0f} steps of {min(steps):.2f} s; {added() / 1e9:.1f} GB more")
 
 
 def main():
