@@ -239,3 +239,8 @@ def test_a_model_that_gives_only_its_last_position_is_not_called_causal():
             return super().forward(ids)[:, -1]
 
     assert check_model(Last(), args=(IDS,), causal=True).status == "inconclusive"
+
+
+@needs_5
+def test_tables_that_were_rounded_apart_are_no_fault_of_the_cache():
+    assert_model(model := build("MiniMaxForCausalLM").bfloat16(), kwargs=batch_for(model))

@@ -41,10 +41,19 @@ def plain_tensors(tree: Any) -> list[Tensor]:
 class Shaking(DispatchMode):
     """Masks and positions are left alone. So only what comes from the weights or from `sources` is moved."""
 
-    def __init__(self, model: nn.Module, sources: Iterable[Any], noise: Noise | None, table_step: float = 0) -> None:
-        """`table_step` is how coarsely the model's tables may have been rounded."""
+    def __init__(
+        self,
+        model: nn.Module,
+        sources: Iterable[Any],
+        noise: Noise | None,
+        table_step: float = 0,
+        tables: Iterable[Tensor] | None = None,
+    ) -> None:
+        """`table_step` is how coarsely its tables may have been rounded. `tables` says which, if not the usual."""
         super().__init__()
-        self._tables = {id(own) for own in tables_in(model)} if noise and table_step else set()
+        self._tables = (
+            {id(own) for own in (tables_in(model) if tables is None else tables)} if noise and table_step else set()
+        )
         self._coarse = Shaker(Noise(noise.seed if noise else 0, least_step=table_step))
         self._shaker = noise and Shaker(noise)
         self._live = {

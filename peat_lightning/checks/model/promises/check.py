@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from peat_lightning.checks.model.calling import half_dtype_of, in_eval_mode, outputs_of, placed, where_written
+from peat_lightning.checks.model.calling import HALF, half_dtype_of, in_eval_mode, outputs_of, placed, where_written
 from peat_lightning.checks.model.constants import constant_parameters, moved
 from peat_lightning.checks.model.promises.outputs import Breach, Judge, leak_map
 from peat_lightning.checks.model.promises.pairs import Pair, Untried
@@ -53,6 +53,8 @@ def check_promises(
                     raise
             else:
                 break
+        steps = (torch.finfo(own.dtype).eps for own in model.buffers() if own.dtype in HALF)
+        subject.table_step = max(steps, default=0.0)
         side = Side(subject.model, as_written)
         side.trained = {name for name, own in side.tensors.items() if own.requires_grad}
         with moved(constant_parameters(side, side), side, side):
@@ -145,6 +147,7 @@ def _finding(promise: Promise, result: Result, model: nn.Module, allow: tuple[st
 def _tried(promise: Promise, subject: Subject, batch: Batch, judge: Judge) -> _Outcome:
     """What a model refuses is no broken promise."""
     doing(promise.name)
+    judge.table_step = subject.table_step * (promise.name == "cache")  # one token and a chunk have other tables
     used, reasons = list[float](), list[str]()
     try:
         if promise.pairs is None:

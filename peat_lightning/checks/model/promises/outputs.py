@@ -32,6 +32,8 @@ class Judge:
         self._subject, self._without_rows = subject, subject.outputs_without_rows(batch)
         #: For each output, how far rounding has been seen to move a position.
         self._noise: dict[str, float] = {}
+        #: How coarsely the buffers were rounded, where the two calls may read different ones.
+        self.table_step = 0.0
         #: Several pairs in a row share their first call.
         self._latest: tuple[Any, Any] = None, None
         self._step = max(
@@ -61,9 +63,9 @@ class Judge:
 
     def _measure(self, call: Call, plain: dict[str, Tensor]) -> None:
         """The nearer of two draws counts, since one may have flipped a router."""
-        draws = []
+        draws, buffers = [], [own for own in self._subject.model.buffers() if own.is_floating_point()]
         for seed in (1, 2):
-            with Shaking(self._subject.model, (), Noise(seed)):
+            with Shaking(self._subject.model, (), Noise(seed), self.table_step, buffers):
                 draws.append(call.outputs())
         for name, own in plain.items():
             moved = min(float(distances(own, draw[name]).max()) for draw in draws)

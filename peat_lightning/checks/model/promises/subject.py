@@ -52,6 +52,8 @@ class Subject:
         self.windows = sorted(
             {value for name, value in self._settings() if _A_WINDOW.search(name) and type(value) is int and value > 1}
         )
+        #: How coarsely its buffers had been rounded before it was widened.
+        self.table_step = 0.0
         self.document = first_document(self.given)
         self.batch = self._plain_batch()
 
