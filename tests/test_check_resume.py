@@ -50,6 +50,7 @@ def test_all_that_is_lost_is_named(name, tmp_path):
         assert "epoch 1 has the order of epoch 0 again, so every restart sees the same batches first" in str(verdict)
     if name == "a loop loses four things":
         assert "8 samples twice and 8 samples never" in str(verdict)
+        assert verdict._drawings["samples"]["the whole run"][:48] == [(sample // 4, sample) for sample in range(48)]
         write_report(verdict, tmp_path / "report.html")
         assert "Which samples each step saw" in (tmp_path / "report.html").read_text()
 
@@ -216,10 +217,13 @@ def ours(folder):
 
 
 @slow
-@pytest.mark.parametrize("train", [in_lightning, in_hugging_face])
+@pytest.mark.parametrize(
+    "train",
+    [in_lightning, in_hugging_face, WRONG["Lightning, shuffled"][0]],
+    ids=["Lightning", "Hugging Face", "wrong"],
+)
 def test_our_callbacks_change_no_verdict(train):
-    verdict = assert_resume(partial(train, more=ours))
-    assert (verdict.reason, verdict.findings, verdict.coverage.left_out) == ("the same steps, bit for bit", [], ())
+    assert str(check_resume(partial(train, more=ours))) == str(check_resume(train))
 
 
 def test_the_command(tmp_path):

@@ -1,7 +1,6 @@
 """From a ruling to its verdict, which says what really ran, what was seen, and what was not."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 from peat_lightning.checks.resume.epochs import epochs_of, has_indices, samples_of
 from peat_lightning.checks.resume.judging.data import seen_by
@@ -160,12 +159,9 @@ def _samples(ruling: Ruling) -> dict[str, list[tuple[int, int]]]:
     by_index, numbers = all(has_indices(steps) for _, steps in runs.values()), dict[int, int]()
     return {
         name: [
-            *chain(
-                *(
-                    ((step, numbers.setdefault(own, len(numbers))) for own in samples)
-                    for step, samples in enumerate(samples_of(steps, by_index=by_index), start=at)
-                )
-            )
+            (step, numbers.setdefault(sample, len(numbers)))
+            for step, samples in enumerate(samples_of(steps, by_index=by_index), start=at)
+            for sample in samples
         ]
         for name, (at, steps) in runs.items()
     }
