@@ -17,7 +17,7 @@ import torch
 import transformers
 from torch import nn
 
-from memory import added_peak
+from memory import added_peak, peak_memory
 from peat_lightning import check_model
 from tables import show
 
@@ -236,6 +236,7 @@ def cost():
             print(check_model(original, *other, args=(inputs,)))
         ratio = (time.process_time() - start) / min(steps)
         print(f"{name}: {ratio:.0f} steps of {min(steps):.2f} s; {added() / 1e9:.1f} GB more")
+        print(f"  the whole process peaked at {peak_memory() * 1024 / 1e9:.1f} GB")
 
 
 def main():
