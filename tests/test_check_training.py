@@ -220,7 +220,7 @@ def test_bad_input(options, words):
 
 
 @pytest.mark.parametrize("how", ["raises", pytest.param("hangs", marks=pytest.mark.slow)])
-def test_a_rank_that_raises_or_hangs_ends_the_check_and_leaves_no_process(how, tmp_path):
+def test_a_rank_that_raises_or_hangs_ends_the_check_and_leaves_no_process(how, tmp_path, monkeypatch):
     def waits_for_ever():
         (tmp_path / str(os.getpid())).touch()
         dist.init_process_group("gloo")
@@ -228,12 +228,12 @@ def test_a_rank_that_raises_or_hangs_ends_the_check_and_leaves_no_process(how, t
             time.sleep(1000) if how == "hangs" else [].pop()
         dist.barrier()
 
+    monkeypatch.setattr("peat_lightning.checks.training.running.servers._open", [])  # it must end its own servers
     before = {*psutil.Process().children(recursive=True)}
     status, text = status_and_text(waits_for_ever, processes=2, timeout=600 if how == "raises" else 20)
     assert (status, "waits_for_ever" in text) == ("fail", True), text
     assert ("rank 1 raised IndexError" if how == "raises" else "rank 1 is at") in text
-    started = {own for own in psutil.Process().children(recursive=True) if own.status() != "zombie"} - before
-    assert {own.ppid() for own in started} <= {os.getpid()}  # the module's servers
+    assert {*psutil.Process().children(recursive=True)} <= before
     assert not any(
         psutil.pid_exists(int(path.name)) and psutil.Process(int(path.name)).status() != "zombie"
         for path in tmp_path.iterdir()

@@ -302,7 +302,7 @@ CHOICES = {
 SETUPS = st.fixed_dictionaries({name: st.sampled_from(choices) for name, choices in CHOICES.items()})
 
 
-@settings(max_examples=20)
+@settings(max_examples=30)
 @given(SETUPS, SETUPS, st.sets(st.sampled_from(list(CHOICES)), max_size=2))
 def test_a_pass_means_that_plain_runs_end_alike(reference, other, changed):
     def tensors(train):
