@@ -27,7 +27,7 @@ def global_generators(device: torch.device | None = None) -> dict[str, Any]:
     return {"torch's": torch.default_generator, **of_device, "NumPy's": np.random, "Python's": random}
 
 
-def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+def accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     if isinstance(generator, np.random.Generator):
         return lambda: generator.bit_generator.state, partial(setattr, generator.bit_generator, "state")
     if hasattr(generator, "getstate"):
@@ -36,7 +36,7 @@ def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], objec
 
 
 def state_digest(generator: Any) -> int:
-    state = _accessors(generator)[0]()
+    state = accessors(generator)[0]()
     if isinstance(state, torch.Tensor):
         return xxhash.xxh3_64_intdigest(state.numpy().data)
     parts = (part.tobytes() if isinstance(part, np.ndarray) else part for part in state)
@@ -54,7 +54,7 @@ def reseed(generators: Iterable[Any], seed: int) -> None:
 @contextmanager
 def put_back(generators: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as undo:
-        for read, write in map(_accessors, generators):
+        for read, write in map(accessors, generators):
             undo.callback(write, read())
         yield
 

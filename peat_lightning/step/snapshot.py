@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from peat_lightning.step.distributed import is_sharded, local
+from peat_lightning.step.generators import accessors
 from peat_lightning.support.code import is_installed, is_users
 from peat_lightning.support.tensors import checksum, is_plain, spread_sample
 from peat_lightning.support.torch_names import MODULE_TABLES, is_ddp, tables_of, version_of
@@ -94,17 +95,7 @@ def variables_of(function: FunctionType) -> Iterator[tuple[Any, Table]]:
 
 
 def _generator_table(generator: Any) -> Table:
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
-    if isinstance(generator, np.random.Generator):
-        read, write = (
-            partial(getattr, generator.bit_generator, "state"),
-            partial(setattr, generator.bit_generator, "state"),
-        )
-    elif isinstance(generator, random.Random):
-        read, write = generator.getstate, generator.setstate
-    else:
-        read, write = generator.get_state, generator.set_state
+    read, write = accessors(generator)
     return Table(lambda: {0: _Opaque(read())}, lambda entries: write(entries[0].value) if entries else None)
 
 

@@ -159,7 +159,7 @@ class Comparison:
             judged = Gradients(
                 self._models, self._batch, self._compared, self._matching, (self._step, self._table_step)
             ).judged()
-            title, findings = self._of_gradients([own for own in judged if own.used > 1], original, port, twins)
+            title, findings = self._of_gradients([own for own in judged if own.used > 1], original, port)
             used, names = (
                 max([used, *(own.used for own in judged)]),
                 {name for own in judged for side, name in own.keys if not side}
@@ -204,9 +204,7 @@ class Comparison:
             message += f", and {listing(lone[1], most=3)} has values that the original lacks" * bool(lone[1])
             yield Label(layer=lone[0][0].rpartition(".")[0]).finding("weight_lost", "fail", message)
 
-    def _of_gradients(
-        self, wrong: Sequence[Judged], original: Trace, port: Trace, twins: dict[Node, Node]
-    ) -> tuple[str, list[Finding]]:
+    def _of_gradients(self, wrong: Sequence[Judged], original: Trace, port: Trace) -> tuple[str, list[Finding]]:
         """The backward pass meets the last of them first."""
         if not wrong:
             return "", []
