@@ -8,7 +8,7 @@ from functools import partial
 import pandas as pd
 
 from peat_lightning import check_resume
-from peat_lightning.checks.training.running.servers import serving
+from peat_lightning.checks.training.launching.servers import serving
 from tables import show
 from zoo import resumes
 from zoo.resume_reports import KINDS, REPORTS

@@ -11,6 +11,7 @@ from .checks.resume.check import assert_resume as assert_resume
 from .checks.resume.check import check_resume as check_resume
 from .checks.training.check import assert_training as assert_training
 from .checks.training.check import check_training as check_training
+from .checks.training.check import save_baseline as save_baseline
 from .detector import classify as classify
 from .faults.fault import Fault as Fault
 from .faults.fault import Swap as Swap

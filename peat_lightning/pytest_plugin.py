@@ -1,4 +1,4 @@
-"""The pytest plugin: reproducers for failed checks, a summary of what was left out, and two options."""
+"""The pytest plugin: reproducers for failed checks, a summary of what was left out, and three options."""
 
 import hashlib
 import os
@@ -17,9 +17,10 @@ _TERMINAL = pytest.StashKey[TextIO]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("peat", "kernel checks")
+    group = parser.getgroup("peat", "peat-lightning's checks")
     group.addoption("--peat-seconds", type=float, metavar="S", help="limit each kernel's search to S seconds")
     group.addoption("--peat-case", metavar="ID", help="judge only the given call and the case with this id")
+    group.addoption("--peat-update", action="store_true", help="save anew each baseline that a check names")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -38,8 +39,9 @@ def pytest_ignore_collect(collection_path: Path) -> bool | None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     outer = testing.current
-    seconds, case = map(item.config.getoption, ("peat_seconds", "peat_case"))
-    testing.current = item.stash[_TEST] = testing.RunningTest(seconds, case, item.config.stash.get(_TERMINAL, None))
+    seconds, case, updates = map(item.config.getoption, ("peat_seconds", "peat_case", "peat_update"))
+    terminal = item.config.stash.get(_TERMINAL, None)
+    testing.current = item.stash[_TEST] = testing.RunningTest(seconds, case, terminal, updates)
     try:
         return (yield)
     finally:

@@ -11,7 +11,7 @@ from hypothesis import settings
 import standin
 from harness import TRAINERS, EveryOp, Harness, examples, seeded
 from peat_lightning import Guard, PlaybackRecorder, playback
-from peat_lightning.checks.training.running.servers import serving
+from peat_lightning.checks.training.launching.servers import serving
 from peat_lightning.ops.registry import OPS
 from peat_lightning.support.flags import read_flags
 

@@ -228,7 +228,7 @@ def test_a_rank_that_raises_or_hangs_ends_the_check_and_leaves_no_process(how, t
             time.sleep(1000) if how == "hangs" else [].pop()
         dist.barrier()
 
-    monkeypatch.setattr("peat_lightning.checks.training.running.servers._open", [])  # it must end its own servers
+    monkeypatch.setattr("peat_lightning.checks.training.launching.servers._open", [])  # it must end its own servers
     before = {*psutil.Process().children(recursive=True)}
     status, text = status_and_text(waits_for_ever, processes=2, timeout=600 if how == "raises" else 20)
     assert (status, "waits_for_ever" in text) == ("fail", True), text

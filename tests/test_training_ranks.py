@@ -15,8 +15,8 @@ from torch import nn
 
 from command import peat
 from peat_lightning import assert_training, check_training
-from peat_lightning.checks.training.running import ranks
-from peat_lightning.checks.training.running.servers import Servers
+from peat_lightning.checks.training.launching import ranks
+from peat_lightning.checks.training.launching.servers import Servers
 from small_training import X, Y, looping, small
 from zoo.hugging_face import trainer_of
 

@@ -36,6 +36,21 @@ _IMPORT_HELP = "A module or file.py that calls register_op."
 Imports = Annotated[list[str] | None, Option("--import", metavar="MODULE", callback=_import_ops, help=_IMPORT_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 
+_COMMAND_HELP = 'As you type it, in quotes: "torchrun --nproc-per-node 8 train.py --lr 1e-5".'
+TrainingCommand = Annotated[str, Argument(metavar="COMMAND", help=_COMMAND_HELP)]
+_REFERENCE_HELP = "A baseline, or the plain run on the same global batches. A script with a Trainer needs none."
+Reference = Annotated[str | None, Option(metavar="PATH|COMMAND", help=_REFERENCE_HELP)]
+_AGAIN_HELP = (
+    "Flags that make it resume, such as --again=--resume. In them and in COMMAND, {folder} is an empty folder."
+)
+Again = Annotated[str | None, Option(metavar="FLAGS", help=_AGAIN_HELP)]
+Processes = Annotated[int, Option(help="Run a plain script in so many processes, as torchrun would.")]
+JudgedSteps = Annotated[int, Option(help="How many optimizer steps are judged.")]
+Waivers = Annotated[list[str] | None, Option(help="A waiver that a verdict names, such as bf16 or random_state.")]
+Shrink = Annotated[bool, Option("--shrink", help="Build a Hugging Face model small, with random weights.")]
+Shared = Annotated[Path | None, Option(help="For several nodes, a folder that all of them see. Default: this one.")]
+Timeout = Annotated[float, Option(help="The seconds with no pass after which the script counts as hung.")]
+
 
 def _print_version(asked: bool) -> None:
     if asked:
@@ -49,6 +64,31 @@ _VERSION = Option("--version", callback=_print_version, is_eager=True, help="Sho
 @app.callback()
 def peat(version: Annotated[bool, _VERSION] = False) -> None:
     """Judge training kernels with no tolerance to pick, and study their errors on real training."""
+
+
+@app.command()
+def preflight(
+    command: TrainingCommand,
+    reference: Reference = None,
+    again: Again = None,
+    processes: Processes = 1,
+    steps: JudgedSteps = 3,
+    allow: Waivers = None,
+    shrink: Shrink = False,
+    shared: Shared = None,
+    timeout: Timeout = 600,
+    report: Report = None,
+    json: Json = False,
+) -> None:
+    """Check a training command before you start it: its steps, its resume, its data and its model.
+
+    The script needs no edit, and no file that you have is changed.
+    Exits 0 for pass, 1 for imprecise or fail, 3 for inconclusive, and 2 for an error.
+    """
+    from peat_lightning.cli.training import Job, Outputs, run_preflight
+
+    job = Job(command, reference, processes, timeout, shrink, shared, Outputs(None, report, None, json))
+    raise typer.Exit(run_preflight(job, again, steps, _listed(allow) or ()))
 
 
 @app.command()
@@ -173,56 +213,50 @@ def check(
 
 @app.command()
 def check_training(
-    candidate: Annotated[str, Argument(metavar="COMMAND", help='A script with its flags: "train.py --accumulate 4".')],
-    reference: Annotated[
-        str | None,
-        Option(
-            metavar="COMMAND", help="The plain run, on the same global batches. A script with a Trainer needs none."
-        ),
+    command: TrainingCommand,
+    reference: Reference = None,
+    save_baseline: Annotated[
+        Path | None, Option(metavar="PATH", help="Save what the command does as a baseline, and compare nothing.")
     ] = None,
-    processes: Annotated[int, Option(help="Run the first script in so many processes, as torchrun would.")] = 1,
-    steps: Annotated[int, Option(help="How many optimizer steps are judged.")] = 3,
-    allow: Annotated[list[str] | None, Option(help="A waiver that a verdict names, such as bf16.")] = None,
-    timeout: Annotated[float, Option(help="The seconds with no pass after which a script counts as hung.")] = 600,
+    processes: Processes = 1,
+    steps: JudgedSteps = 3,
+    allow: Waivers = None,
+    shrink: Shrink = False,
+    shared: Shared = None,
+    timeout: Timeout = 600,
     report: Report = None,
     json: Json = False,
 ) -> None:
-    """Judge whether a training script takes the same steps as the plain one. Neither needs an edit.
+    """Judge whether a training command takes the same steps as the plain run, or as a baseline. It needs no edit.
 
     Exits 0 for pass, 1 for imprecise or fail, 3 for inconclusive, and 2 for an error.
     """
-    from peat_lightning.cli.check_training import run_check_training
+    from peat_lightning.cli.training import Job, Outputs, run_check_training
 
-    settings = {"processes": processes, "steps": steps, "allow": _listed(allow) or (), "timeout": timeout}
-    raise typer.Exit(run_check_training(candidate, reference, report, json, **settings))
+    job = Job(command, reference, processes, timeout, shrink, shared, Outputs(None, report, None, json))
+    raise typer.Exit(run_check_training(job, steps, _listed(allow) or (), save_baseline))
 
 
 @app.command()
 def check_resume(
-    command: Annotated[
-        str,
-        Argument(
-            metavar="COMMAND",
-            help='A script with its flags. {folder} stands for an empty folder: "train.py --out {folder}".',
-        ),
-    ],
-    again: Annotated[
-        str | None, Option(metavar="FLAGS", help="Flags that it gets when it starts again, such as --again=--resume.")
-    ] = None,
-    processes: Annotated[int, Option(help="Run it in so many processes, as torchrun would.")] = 1,
-    allow: Annotated[list[str] | None, Option(help="A waiver that a verdict names, such as random_state.")] = None,
-    timeout: Annotated[float, Option(help="The seconds with no pass after which the script counts as hung.")] = 600,
+    command: TrainingCommand,
+    again: Again = None,
+    processes: Processes = 1,
+    allow: Waivers = None,
+    shrink: Shrink = False,
+    shared: Shared = None,
+    timeout: Timeout = 600,
     report: Report = None,
     json: Json = False,
 ) -> None:
-    """Kill a training script after a checkpoint, start it again, and name all that it lost. It needs no edit.
+    """Kill a training command after a checkpoint, start it again, and name all that it lost. It needs no edit.
 
     Exits 0 for pass, 1 for imprecise or fail, 3 for inconclusive, and 2 for an error.
     """
-    from peat_lightning.cli.check_resume import run_check_resume
+    from peat_lightning.cli.training import Job, Outputs, run_check_resume
 
-    settings = {"processes": processes, "allow": _listed(allow) or (), "timeout": timeout}
-    raise typer.Exit(run_check_resume(command, again, report, json, **settings))
+    job = Job(command, None, processes, timeout, shrink, shared, Outputs(None, report, None, json))
+    raise typer.Exit(run_check_resume(job, again, _listed(allow) or ()))
 
 
 @app.command()

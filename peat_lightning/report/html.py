@@ -47,6 +47,11 @@ def write_report(
     return path
 
 
+def write_summary(text: str, verdicts: Mapping[str, Verdict], path: Path) -> None:
+    """The text, and below it each verdict in full."""
+    page.write_page([f"<pre>{escape(text)}</pre>", *(part for _, part in _parts(verdicts))], path)
+
+
 def _parts(named: Mapping[str, Result]) -> Iterator[tuple[str, Part]]:
     profiles = {name: result.profile if isinstance(result, Verdict) else result for name, result in named.items()}
     for profile in profiles.values():

@@ -5,7 +5,7 @@ Every rank must make the same calls.
 
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -26,7 +26,20 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def is_deepspeeds(parameter: Tensor) -> bool:
     """ZeRO keeps the parameter's gradient and its FP32 copy in flat shards."""
-    return hasattr(parameter, "_hp_mapping")
+    return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
+
+
+def is_partitioned(parameter: Tensor) -> bool:
+    """Under ZeRO 3 a parameter is empty outside its module's pass."""
+    return hasattr(parameter, "ds_tensor")
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def _gathered(parameter: Tensor, modifier_rank: int | None = None) -> Any:
+    return sys.modules["deepspeed"].zero.GatheredParameters([parameter], modifier_rank)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -36,20 +49,68 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
+#: A mesh, and how a tensor lies on each of its axes.
+Layout = tuple[Any, Sequence[Any]]
+
+
+def layout_of(tensor: Any) -> Layout | None:
+    return (tensor.device_mesh, _settled(tensor.placements)) if is_sharded(tensor) else None
+
+
+def _settled(placements: Sequence[Any]) -> list[Any]:
+    from torch.distributed.tensor import Replicate
+
+    return [Replicate() if own.is_partial() else own for own in placements]
+
+
+def shard_with_places(tensor: Any) -> tuple[Tensor, list[Tensor]]:
+    """This rank's share, and for each axis the indices that it has in the whole."""
+    places = [torch.arange(size, device="cpu") for size in tensor.shape]
+    if (layout := layout_of(tensor)) is None:
+        return tensor, places
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    for axis in {own.dim for own in layout[1] if hasattr(own, "dim")}:
+        along = [own if getattr(own, "dim", None) == axis else Replicate() for own in layout[1]]
+        indices = places[axis].reshape([-1 if other == axis else 1 for other in range(tensor.dim())])
+        places[axis] = distribute_tensor(indices, layout[0], along, src_data_rank=None).to_local().flatten().cpu()
+    return tensor.redistribute(*layout).to_local() if [*tensor.placements] != layout[1] else tensor.to_local(), places
+
+
+def summed_over_shards(values: Tensor, layout: Layout | None) -> Tensor:
+    if layout is None:
+        return values
+    from torch.distributed.tensor import DTensor, Partial
+
+    placements = [own if own.is_replicate() else Partial() for own in layout[1]]
+    return DTensor.from_local(values, layout[0], placements).full_tensor()
+
+
+def as_shard_of(like: Any, values: Tensor) -> Tensor:
+    if (layout := layout_of(like)) is None:
+        return values
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(values, *layout, shape=like.shape, stride=like.stride())
+
+
 def whole(tensor: Tensor) -> Tensor:
+    if is_partitioned(tensor):
+        with _gathered(tensor):
+            return tensor.detach().clone()
     tensor = tensor.detach()
     return tensor.full_tensor() if is_sharded(tensor) else tensor.to_dense()  # type: ignore[attr-defined]
 
 
-def gradient_of(parameter: Tensor) -> Tensor | None:
+def gradient_of(parameter: Tensor, view: Callable[[Tensor], Tensor] = whole) -> Tensor | None:
     if is_deepspeeds(parameter):
         return sys.modules["deepspeed"].utils.safe_get_full_grad(parameter)
-    return None if parameter.grad is None else whole(parameter.grad)
+    return None if parameter.grad is None else view(parameter.grad)
 
 
 def _placed_like(tensor: Tensor, values: Tensor) -> Tensor:
     values = values.to(tensor.device, tensor.dtype)
-    if not is_sharded(tensor):
+    if not is_sharded(tensor) or is_sharded(values):
         return values
     from torch.distributed.tensor import distribute_tensor
 
@@ -58,7 +119,8 @@ def _placed_like(tensor: Tensor, values: Tensor) -> Tensor:
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Autograd is not told, since a graph that spans the step would raise."""
-    tensor.data.copy_(_placed_like(tensor, values))
+    with _gathered(tensor, 0) if is_partitioned(tensor) else nullcontext():
+        tensor.data.copy_(_placed_like(tensor, values))
 
 
 def overwrite_master(parameter: Tensor, values: Tensor) -> None:
@@ -71,7 +133,7 @@ def overwrite_gradient(parameter: Tensor, values: Tensor) -> None:
         sys.modules["deepspeed"].utils.safe_set_full_grad(parameter, values.to(parameter.device))
     elif parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = values.to(parameter.device, parameter.dtype).sparse_mask(parameter.grad.coalesce())
-    elif is_sharded(parameter):
+    elif is_sharded(parameter) and getattr(parameter.grad, "placements", None) != getattr(values, "placements", ()):
         parameter.grad = _placed_like(parameter, values)
     elif parameter.grad is not None:
         overwrite(parameter.grad, values)

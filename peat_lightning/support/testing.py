@@ -11,6 +11,8 @@ class RunningTest:
     case: str | None = None
     #: Where progress shows, past pytest's capture.
     terminal: TextIO | None = None
+    #: Whether each baseline that a check names is saved anew first.
+    updates: bool = False
     #: Those of its `assert_` calls.
     verdicts: list[Any] = field(default_factory=list)
 

@@ -4,19 +4,18 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from peat_lightning.checks.options import Choices, parse_choices
 from peat_lightning.checks.resume.judging.losses import WAIVERS
-from peat_lightning.checks.resume.judging.ruling import rule
+from peat_lightning.checks.resume.judging.ruling import Ruling, rule
 from peat_lightning.checks.resume.judging.words import verdict_of
-from peat_lightning.checks.resume.lives import Recorder, Train
+from peat_lightning.checks.resume.lives import Recorder
 from peat_lightning.checks.resume.watching.trainers import train_in_a_new_process
 from peat_lightning.checks.training.check import checked_timeout
 from peat_lightning.checks.training.derived.hugging_face import is_trainer
-from peat_lightning.checks.training.running.ranks import Launcher, packed
-from peat_lightning.checks.training.running.servers import serving
+from peat_lightning.checks.training.launching.command import run_script
+from peat_lightning.checks.training.launching.ranks import Launcher, own_launcher, packed
 from peat_lightning.ops.function import name_of
 from peat_lightning.support.messages import PeatError, require_integer
 from peat_lightning.support.progress import progress_bar
@@ -42,42 +41,40 @@ def check_resume(train: Any, *, processes: int = 1, allow: Choices = (), timeout
         allow: `"random_state"`, `"same_samples"`, `"same_noise"` or `"same_order"`.
         timeout: The seconds after which a run that makes no forward or backward pass counts as hung.
     """
+    processes, timeout = require_integer("processes", processes, 1), checked_timeout(timeout)
+    home, kind = None, None
     if is_trainer(train):
         if processes != 1 or train.args.world_size > 1 or train.is_deepspeed_enabled or train.is_fsdp_enabled:
             raise PeatError(
                 "a Trainer that is built already runs in one process; pass a function that builds and trains it"
             )
-        name = f"{type(train).__name__} of {type(train.model).__name__}"
-        return judged(
-            name,
-            partial(_without_folder, partial(train_in_a_new_process, train)),
-            processes,
-            allow,
-            timeout,
-            resumes_trainer=True,
-        )
-    if not callable(train) or hasattr(train, "named_parameters"):
+        name, train = f"{type(train).__name__} of {type(train.model).__name__}", partial(train_in_a_new_process, train)
+    elif not callable(train) or hasattr(train, "named_parameters"):
         example = "lambda: trainer.fit(model)" if hasattr(train, "fit") else "lambda folder: train(...)"
         raise PeatError(f"train is a {type(train).__name__}; pass a function that trains, such as {example}")
-    kind = _kind_of_folder(train)
+    else:
+        name, home, kind = name_of(train), train, _kind_of_folder(train)
     function = partial(_without_folder, train) if kind is None else partial(_with_folder, train, kind)
-    return judged(name_of(train), function, processes, allow, timeout, resumes_trainer=kind is None, home=train)
+    waivers, sent = tuple(parse_choices("allow", allow, WAIVERS)), packed(function, home)
+    with own_launcher(processes, timeout) as launcher:
+        return verdict_of(name, ruling_on(sent, launcher, resumes_trainer=kind is None), waivers)
 
 
 assert_resume = asserting(check_resume)
 
 
-def judged(
-    name: str, train: Train, processes: int, allow: Choices, timeout: float, *, resumes_trainer: bool, home: Any = None
-) -> Verdict:
-    processes, timeout = require_integer("processes", processes, 1), checked_timeout(timeout)
-    waivers: Sequence[str] = parse_choices("allow", allow, WAIVERS)
-    sent = packed(train, home)
-    with TemporaryDirectory(prefix="peat-") as folder, serving() as servers, progress_bar("Checking the resume"):
-        recorder = Recorder(
-            sent, Path(folder).resolve(), Launcher(servers, processes, timeout), resumes_trainer=resumes_trainer
-        )
-        return verdict_of(name, rule(recorder), tuple(waivers))
+def ruling_on(train: bytes, launcher: Launcher, *, resumes_trainer: bool) -> Ruling:
+    with launcher.folder() as folder, progress_bar("Checking the resume"):
+        return rule(Recorder(train, folder, launcher, resumes_trainer=resumes_trainer))
+
+
+def ruling_on_a_command(launcher: Launcher, again: Sequence[str] | None) -> Ruling:
+    """`again` are the flags that it gets after a death. With none, its Trainer is handed the checkpoint."""
+    return ruling_on(packed(partial(_as_a_script, again or ())), launcher, resumes_trainer=again is None)
+
+
+def _as_a_script(again: Sequence[str], folder: Path, is_resumed: bool) -> None:
+    run_script(again if is_resumed else (), folder)
 
 
 def _kind_of_folder(train: Callable[..., object]) -> type | None:

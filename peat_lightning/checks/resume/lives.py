@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import cloudpickle
 import torch
@@ -15,23 +15,20 @@ from peat_lightning.checks.resume.trace import Life, Plan, Run
 from peat_lightning.checks.resume.watching.trainers import in_trainers
 from peat_lightning.checks.resume.watching.watcher import Watcher
 from peat_lightning.checks.training.data.fetching import Fetching, Seeding
-from peat_lightning.checks.training.running.ranks import Launcher
-from peat_lightning.checks.training.running.servers import slow_imports
-from peat_lightning.checks.training.running.side import STARTS_PROCESSES, note_failure, to_its_end
+from peat_lightning.checks.training.launching.ranks import Launcher
+from peat_lightning.checks.training.launching.servers import slow_imports
+from peat_lightning.checks.training.running.side import contained, note_failure, to_its_end
 from peat_lightning.checks.training.trace import save_trace
-from peat_lightning.interpreter.launches import Launches
-from peat_lightning.interpreter.running import launching
 from peat_lightning.step.files.overlay import Overlay
-from peat_lightning.step.files.protecting import await_writers, protecting
+from peat_lightning.step.files.protecting import await_writers
 from peat_lightning.step.generators import global_generators, reseed, without_entropy
-from peat_lightning.step.outside_patches import everywhere
 from peat_lightning.support.progress import doing
 
 #: It gets the folder for its checkpoints, and whether it has died before.
 Train = Callable[[Path, bool], object]
 #: A run's lives, each with its ranks.
 Lives = list[list[Life]]
-_SEED = 7919
+_SEED, _MOST_HANDOVERS = 7919, 4
 
 
 class Recorder:
@@ -41,16 +38,18 @@ class Recorder:
 
     def __call__(self, run: Run) -> Lives:
         if run not in self._known:
-            lives = self._record(run)
-            if wanted := lives[0][0].wants_ranks * (not lives[0][0].obstacle):
-                self._launcher = self._launcher._replace(processes=wanted)
-                lives = self._record(run)
+            for _ in range(_MOST_HANDOVERS):
+                if not self._launcher.follows((lives := self._record(run))[0][0]):
+                    break
             self._known[run] = lives
         return self._known[run]
 
     def _record(self, run: Run) -> Lives:
         """The lives share one view of the files, as they would share a disk."""
-        plan, lives = Plan(self._folder, run, self._launcher.processes, 0, self._resumes_trainer), Lives()
+        plan, lives = (
+            Plan(self._folder, run, self._launcher.processes, 0, self._resumes_trainer, self._launcher.shrinks),
+            Lives(),
+        )
         plan.users_folder.mkdir()
         try:
             for deaths in range(len(run.stops) + 1):
@@ -59,10 +58,8 @@ class Recorder:
                     f"from step {plan.first_step} to " + (f"step {run.stops[deaths].death}" if plan.stop else "the end")
                 )
                 self._prepare([__name__])
-                launcher = self._launcher._replace(generation=min(deaths, 1))
-                lives.append(
-                    ranks := launcher.run(partial(run_life, self._train, plan), plan, Life, launcher.timeout / 2)
-                )
+                work, patience = partial(run_life, self._train, plan), self._launcher.timeout / 2
+                lives.append(ranks := self._launcher.run(work, plan, Life, patience, generation=min(deaths, 1)))
                 if ranks[0].failure or ranks[0].obstacle or ranks[0].has_ended or ranks[0].wants_ranks:
                     break
                 plan = plan._replace(
@@ -76,7 +73,7 @@ class Recorder:
 
     def _prepare(self, imports: list[str]) -> None:
         for generation in (0, 1):
-            self._launcher._replace(generation=generation).prepare(imports)
+            self._launcher.prepare(imports, generation=generation)
 
 
 def _overlay_of(plan: Plan) -> Overlay:
@@ -101,18 +98,12 @@ def run_life(sent: bytes, plan: Plan, rank: int, on_progress: Callable[[], objec
         while True:  # the other ranks may still need this one. The check kills them all
             threading.Event().wait()
 
-    def refuse(*_: Any, **__: Any) -> None:
-        life.obstacle = STARTS_PROCESSES
-        end()
-
     watcher, seed = (
         Watcher(plan, life, on_pass, end),
         _SEED * (1 + plan.deaths * (not plan.run.terms.seeds_alike)) + rank,
     )
     with ExitStack() as inside:
-        inside.enter_context(protecting(overlay))
-        inside.enter_context(everywhere({torch.multiprocessing.start_processes: refuse}))
-        inside.enter_context(launching(Launches(), pretend=False))
+        inside.enter_context(contained(life, plan, overlay, end))
         inside.enter_context(in_trainers(watcher))
         inside.enter_context(fetching.watching())
         try:

@@ -53,6 +53,7 @@ class Plan(NamedTuple):
     deaths: int
     #: Whether we resume the Trainer, and what the lives before gave it and wrote.
     resumes_trainer: bool
+    shrinks: bool = False
     first_argument: str | None = None
     checkpoint: str | None = None
 
@@ -155,6 +156,8 @@ class Option(Enum):
 class Life(Ending):
     steps: list[Step] = []
     has_ended: bool = False
+    #: Whether it has read a checkpoint, or tried to.
+    has_loaded: bool = False
     fetches: list[Fetch] = []
     setup: Setup = msgspec.field(default_factory=Setup)
     options: set[Option] = set()

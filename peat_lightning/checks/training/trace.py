@@ -1,7 +1,6 @@
 """What one run of a side is asked, and the plain data that it leaves behind."""
 
 import math
-import sys
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -25,7 +24,7 @@ PLACES = ("model", "layer", "first")
 #: For each row of the last layer that has a gradient: its micro-batch, that gradient's norm, and a sketch of the row.
 HEAD = "head"
 LIGHTNING, HUGGING_FACE = "Lightning", "Hugging Face"
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+PIPELINE = "a pipeline schedule"
 
 
 class Noise(NamedTuple):
@@ -56,6 +55,7 @@ class Purpose(Enum):
     COUPLING = "whether its loss compares samples"
     PACKING = "whether packed documents see each other"
     BATCHES = "its first batches"
+    FIRST_BATCH = "the model's promises"
     #: Nothing of ours is in it, so that what it raises is its own.
     UNWATCHED = "unwatched"
 
@@ -75,13 +75,39 @@ class Run(NamedTuple):
         return Run(self.series, REFERENCE)
 
 
+class Against(Enum):
+    GIVEN = "a reference of the user's"
+    DERIVED = "the plain run of its Trainer"
+    ITSELF = "itself, with no compiling and no checkpointing"
+    STORED = "a baseline"
+
+
+class Mode(NamedTuple):
+    """How a whole check compares."""
+
+    against: Against = Against.GIVEN
+    #: Whether tensors are sketched and not stored, and whether the reference runs on the candidate's ranks.
+    sketches: bool = False
+    shares_ranks: bool = False
+    #: Whether the reference is to become a baseline.
+    saves: bool = False
+
+
 class Plan(NamedTuple):
     folder: Path
     run: Run
-    #: Whether both sides are made from the candidate's Trainer, and on how many ranks the candidate runs.
-    derives: bool = False
+    mode: Mode = Mode()
+    #: On how many ranks the candidate runs, and this run.
     processes: int = 1
+    ranks: int = 1
     most_scale: float = math.inf
+    #: Whether it runs in the user's own process, where what it changes must be put back.
+    is_borrowed: bool = False
+    shrinks: bool = False
+
+    @property
+    def derives(self) -> bool:
+        return self.mode.against is Against.DERIVED
 
     def path(self, rank: int, *key: object) -> Path:
         return self.folder / f"{rank}-{name_for(self.run, key)}"
@@ -103,7 +129,13 @@ def name_for(*key: object) -> str:
     return xxhash.xxh128_hexdigest(repr(key).encode())
 
 
-class Distance(msgspec.Struct):
+class Sketch(msgspec.Struct):
+    #: Signed sums of a tensor's elements, in little-endian FP32, as shares of its norm.
+    shares: bytes
+    norm: float
+
+
+class Distance(msgspec.Struct, omit_defaults=True):
     """One tensor against the reference's, in norms. For an update, `size` and `along` are of the change."""
 
     size: float
@@ -119,6 +151,7 @@ class Distance(msgspec.Struct):
     own_step: float = 0.0
     #: Equal on ranks that agree.
     digest: int = 0
+    sketch: Sketch | None = None
 
 
 class Moments(msgspec.Struct):
@@ -136,6 +169,20 @@ class Start(msgspec.Struct):
     digest: int
     #: If it differs from the reference's by more than rounding: its moments, and the reference's.
     moments: tuple[Moments, Moments] | None = None
+    #: Where tensors are sketched: its dtype's spacing too, and of the reference whether another seed changes it.
+    sketch: Sketch | None = None
+    step: float = 0.0
+    own_moments: Moments | None = None
+    is_drawn: bool = False
+
+
+class ModuleRecord(msgspec.Struct):
+    kind: str
+    settings: dict[str, float]
+    #: Over the first step's rows that have a gradient: the sums of some columns, and then those of their squares.
+    rows: int = 0
+    input: list[float] = []
+    output: list[float] = []
 
 
 class Pull(msgspec.Struct):
@@ -222,12 +269,25 @@ class Setup(msgspec.Struct):
     allows_tf32: bool = False
     lost_tf32: bool = False
     clip: float | None = None
+    versions: dict[str, str] = {}
 
 
 class Packing(msgspec.Struct):
     #: Whether a row's later documents see its first.
     leak: bool
     has_full_mask: bool
+
+
+class Sizes(msgspec.Struct):
+    """In bytes."""
+
+    trained: int
+    frozen: int
+    #: What one device has, and what the host could take off it.
+    memory: int
+    spill: int
+    #: Whether the run cannot be made in one process, as when DeepSpeed builds its optimizer.
+    needs_its_ranks: bool = False
 
 
 class Derivation(msgspec.Struct):
@@ -237,6 +297,15 @@ class Derivation(msgspec.Struct):
     #: Whether a step has several micro-batches, on all ranks together.
     is_split: bool
     left_out: list[str]
+    sizes: Sizes
+
+
+class Handover(msgspec.Struct):
+    """A script that a run was about to start, as a launcher does."""
+
+    words: list[str]
+    environment: dict[str, str]
+    folder: str
 
 
 class Ending(msgspec.Struct):
@@ -245,12 +314,20 @@ class Ending(msgspec.Struct):
     rank: int = 0
     #: How many processes its Trainer would have started for itself.
     wants_ranks: int = 0
+    handover: Handover | None = None
     #: Why it could not be watched to its end, and the traceback or the stack if it raised or hung.
     obstacle: str | None = None
     failure: str | None = None
     stack: str = ""
+    #: Whether it ended itself with an exit code, so that only its output says why.
+    has_exited: bool = False
+    #: The words of a `PeatError` about the input, from another process.
+    refusal: str = ""
     #: The slow libraries that it imported.
     imports: list[str] = []
+    #: How `--shrink` changed the model, and the settings that could not run here.
+    shrunk: list[str] = []
+    not_run: list[str] = []
 
 
 class Trace(Ending):
@@ -270,6 +347,7 @@ class Trace(Ending):
     loose: set[str] = set()
     unmatched: list[str] = []
     starts: dict[str, Start] = {}
+    modules: dict[str, ModuleRecord] = {}
     #: Keys that `load_state_dict` looked for, and did not find.
     missing_keys: list[str] = []
     averages: list[Average] = []
@@ -286,11 +364,15 @@ class Trace(Ending):
     fetches: list[Fetch] = []
     #: Whether the failure is an exception that may be of our making.
     may_be_ours: bool = False
-    #: The words of a `PeatError` about the input, from another process.
-    refusal: str = ""
 
 
 class Places(Protocol):
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def shrinks(self) -> bool: ...
+
     def path(self, rank: int, *key: object) -> Path: ...
 
 

@@ -20,6 +20,10 @@ Record = Callable[[Run], Sequence[Sequence[Life]]]
 _OVERRUN = 2
 
 
+class NeedsAFlag(Hint):
+    """Started again, the run stopped before its Trainer or its first step."""
+
+
 class Ruling(NamedTuple):
     whole: Sequence[Life]
     terms: Terms
@@ -151,7 +155,11 @@ def _resumes(
         if not ranks[0].steps and ranks[0].has_ended:
             return resumes, list(Cause(Kind.LENGTH.key, f"{who} takes no step").points())
         if points := list(_obstacles(ranks, who)):
-            return resumes, points
+            is_at_its_start = not (ranks[0].steps or ranks[0].setup.trainer or ranks[0].has_loaded)
+            hint = NeedsAFlag(
+                "it may refuse a folder that holds a run; a command gets its flags for a resume from --again"
+            )
+            return resumes, points + [hint] * is_at_its_start
         resumes.append(
             resume := judge(whole, history, ranks, spread, has_parted=any(own.rounds_from for own in resumes))
         )

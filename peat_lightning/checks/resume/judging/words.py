@@ -11,7 +11,7 @@ from peat_lightning.checks.resume.judging.ruling import Ruling, saves_in
 from peat_lightning.checks.resume.trace import Life
 from peat_lightning.checks.training.judging.alone import Alone, of_training, what_one_run_shows
 from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Unseen
-from peat_lightning.checks.training.judging.words import fsdp_that_did_not_run, how_it_ran
+from peat_lightning.checks.training.judging.words import as_it_was_shrunk, fsdp_that_did_not_run, how_it_ran
 from peat_lightning.support.messages import listing
 from peat_lightning.verdict.findings import NOTE, SEVERITIES, Coverage, Finding
 from peat_lightning.verdict.verdict import SAMPLES, Verdict
@@ -19,10 +19,14 @@ from peat_lightning.verdict.verdict import SAMPLES, Verdict
 _STAGES = ("state", "samples", "loss", "gradient", "update")
 
 
-def verdict_of(name: str, ruling: Ruling, allow: tuple[str, ...]) -> Verdict:
+def shown_alone(ruling: Ruling, allow: Sequence[str]) -> list[Point]:
+    life = ruling.whole[0]
+    return list(what_one_run_shows(_alone(ruling.whole), allow)) if life.steps and not life.failure else []
+
+
+def verdict_of(name: str, ruling: Ruling, allow: tuple[str, ...], *, with_data: bool = True) -> Verdict:
     whole = ruling.whole
-    points = [*_losses(ruling, allow), *ruling.points]
-    points += what_one_run_shows(_alone(whole), allow) if whole[0].steps and not whole[0].failure else []
+    points = [*_losses(ruling, allow), *ruling.points, *shown_alone(ruling, allow) * with_data]
     findings = sorted(
         (own for own in points if isinstance(own, Finding)), key=lambda own: SEVERITIES.index(own.severity)
     )
@@ -38,7 +42,7 @@ def verdict_of(name: str, ruling: Ruling, allow: tuple[str, ...]) -> Verdict:
         coverage = _coverage(ruling, allow, [str(own) for own in points if isinstance(own, Unseen)])
         reason = _sameness(ruling) * is_a_pass
     title += f" on {len(whole)} ranks" * (len(whole) > 1)
-    return Verdict(
+    verdict = Verdict(
         name,
         findings,
         coverage,
@@ -47,6 +51,7 @@ def verdict_of(name: str, ruling: Ruling, allow: tuple[str, ...]) -> Verdict:
         reason=reason,
         _drawings={SAMPLES: _samples(ruling)} if ruling.runs else {},
     )
+    return as_it_was_shrunk(verdict, whole[:1])
 
 
 def _joined(parts: Sequence[str]) -> str:

@@ -37,7 +37,7 @@ _OF_A_PLATEAU = ("best", "num_bad_epochs", "cooldown_counter")
 
 
 def shard_of(tensor: Tensor) -> Tensor:
-    return local(tensor.detach())
+    return local(getattr(tensor, "ds_tensor", tensor).detach())  # ZeRO 3 keeps it there
 
 
 def values_of(tensors: Iterable[Tensor]) -> Values:

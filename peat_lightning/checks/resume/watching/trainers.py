@@ -5,7 +5,6 @@ It saves only in the ways that the real run does: by steps, by epochs, or both.
 
 import inspect
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,6 @@ from peat_lightning.checks.resume.trace import Option
 from peat_lightning.checks.resume.watching.watcher import Watcher
 from peat_lightning.checks.training.data.seeing import samplers_in
 from peat_lightning.checks.training.derived.hugging_face import on_one_gpu, without_trackers
-from peat_lightning.checks.training.derived.trainers import OFFLINE
 from peat_lightning.checks.training.trace import HUGGING_FACE, LIGHTNING
 from peat_lightning.step.outside_patches import once_imported
 from peat_lightning.step.patching import around
@@ -32,7 +30,6 @@ _SHORT_EPOCH = 8
 
 @contextmanager
 def in_trainers(watcher: Watcher) -> Iterator[None]:
-    os.environ.update(OFFLINE)
     with ExitStack() as inside:
         inside.enter_context(once_imported("transformers.trainer", partial(_in_hugging_face, watcher)))
         for package in ("lightning.pytorch", "pytorch_lightning"):

@@ -62,6 +62,7 @@ class Watcher(Listener):
         wrappers: dict[Any, Any] = dict.fromkeys(_SAVERS, self._save) | {
             f: partial(self._seed, n) for f, n in seeders.items()
         }
+        wrappers[torch.load] = self._read
         if self.plan.run.terms.is_steady:  # a sampler may take its seed from there, before a reset or after one
             wrappers[torch.initial_seed] = lambda _: 0
         self._first_states = {name: state_digest(own) for name, own in global_generators().items()}
@@ -100,6 +101,10 @@ class Watcher(Listener):
             self._generators = self._inventory.generators(list(reachable(frames_of_the_side())))
             self._steady()
         return function(*args, **kwargs)
+
+    def _read(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.life.has_loaded = True
+        return read(*args, **kwargs)
 
     def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A pass before the checkpoint is loaded only tries the shapes, or warms up."""

@@ -31,6 +31,7 @@ class Part(NamedTuple):
 class Window(NamedTuple):
     #: For each rank, its micro-batches.
     parts: list[list[Any]]
+    #: Or one for each rank, if the plain run has ranks too.
     whole: Any
     triggers: list[str]
     #: A row of the whole that holds several documents, and the length of its first.
@@ -104,6 +105,13 @@ def window_of(ranks: Sequence[Sequence[Part]], collate: Collate | None, padding:
     else:
         whole = _joined([part.batch for part in parts], "", padding)
     return Window(own, whole, [], _first_document(whole, samples) if len(parts[0].samples) > 1 else None)
+
+
+def dealt_anew(window: Window, padding: int) -> Window:
+    """Each rank's whole is made of the micro-batches of several, so that a weight for each rank shows."""
+    ranks = len(window.parts)
+    shares = [[window.parts[(rank + i) % ranks][i] for i in range(len(window.parts[0]))] for rank in range(ranks)]
+    return window._replace(whole=[_joined(own, "", padding) for own in shares], document=None)
 
 
 def _first_document(batch: Any, samples: list[Any]) -> tuple[int, int] | None:

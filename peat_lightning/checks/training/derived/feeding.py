@@ -8,8 +8,15 @@ import cloudpickle
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from peat_lightning.checks.training.derived.batches import Collector, Part, Window, window_of, with_uneven_labels
-from peat_lightning.checks.training.trace import REFERENCE, SHORT, UNEVEN, Derivation, Purpose
+from peat_lightning.checks.training.derived.batches import (
+    Collector,
+    Part,
+    Window,
+    dealt_anew,
+    window_of,
+    with_uneven_labels,
+)
+from peat_lightning.checks.training.trace import REFERENCE, SHORT, UNEVEN, Against, Derivation, Purpose, Sizes
 from peat_lightning.checks.training.watching.watcher import Watcher
 
 
@@ -33,29 +40,34 @@ class Feeding:
         self.watcher, self._plan = watcher, watcher.plan
         purpose = self._plan.run.purpose
         self.is_collecting = purpose is Purpose.BATCHES
-        self.is_on = self._plan.derives and purpose is not Purpose.UNWATCHED
-        self.is_plain = self.is_on and self._plan.run.side == REFERENCE
+        self.is_on = self._plan.derives and purpose not in (Purpose.UNWATCHED, Purpose.FIRST_BATCH)
+        self.is_plain = (self.is_on or purpose is Purpose.FIRST_BATCH) and self._plan.run.side == REFERENCE
         #: Whether the candidate runs on ranks, and this run stands in for them all.
-        self.joins_ranks = self.is_plain and self._plan.processes > 1
+        self.joins_ranks = self.is_plain and self._plan.processes > self._plan.ranks
+        self.is_simplified = self._plan.run.side == REFERENCE and (
+            self.is_on or self._plan.mode.against is Against.ITSELF
+        )
 
-    def collect(self, source: Callable[[], Source], left_out: Iterable[str]) -> NoReturn:
+    def collect(self, source: Callable[[], Source], left_out: Iterable[str], sizes: Sizes) -> NoReturn:
         self.watcher.is_paused = self.watcher.has_begun = True
         series, rank, collector = self._plan.run.series, self.watcher.trace.rank, Collector()
         with collector.noting():
             own = source()
-            sizes = [own.accumulation] * series.steps
+            counts = [own.accumulation] * series.steps
             if SHORT in series.triggers and own.short and (series.steps > 1 or not own.has_full):
-                sizes = [*sizes[1:], own.short] if own.has_full else [own.short]
-            ranks = _of_all_ranks(collector.windows(own.epoch, sizes))
+                counts = [*counts[1:], own.short] if own.has_full else [own.short]
+            ranks = _of_all_ranks(collector.windows(own.epoch, counts))
         windows = [window_of(parts, collector.collate, own.padding) for parts in zip(*ranks, strict=True)]
-        windows[-1].triggers.extend([SHORT] * (sizes[-1] != own.accumulation))
+        windows[-1].triggers.extend([SHORT] * (counts[-1] != own.accumulation))
         if UNEVEN in series.triggers and own.can_lose_labels:
             windows[1:2] = map(with_uneven_labels, windows[1:2])
+        if self._plan.mode.shares_ranks:
+            windows = [dealt_anew(window, own.padding) for window in windows]
         if not rank:
             self._plan.batches_path.write_bytes(cloudpickle.dumps((windows, own.notes)))
         is_split = own.accumulation * len(ranks) > 1
         self.watcher.trace.derivation = Derivation(
-            [window.triggers for window in windows], own.accumulation, is_split, [*left_out]
+            [window.triggers for window in windows], own.accumulation, is_split, [*left_out], sizes
         )
         self.watcher.stop()
 
@@ -69,7 +81,9 @@ class Feeding:
 
     def _batches(self, windows: list[Window]) -> Iterator[Any]:
         for window in windows:
-            yield from [window.whole] if self.is_plain else window.parts[self.watcher.trace.rank % len(window.parts)]
+            rank = self.watcher.trace.rank % len(window.parts)
+            whole = window.whole[rank] if self._plan.mode.shares_ranks else window.whole
+            yield from [whole] if self.is_plain else window.parts[rank]
 
 
 def _of_all_ranks(own: list[list[Part]]) -> list[list[list[Part]]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from peat_lightning.checks.training.derived.batches import are_equal
 from peat_lightning.checks.training.derived.feeding import Feeding, Source
+from peat_lightning.checks.training.sizes import sizes_of
 from peat_lightning.checks.training.trace import HUGGING_FACE
 from peat_lightning.step.patching import around
 from peat_lightning.support.copying import rebind_closures
@@ -139,11 +140,13 @@ def _derive(trainer: Any, feeding: Feeding, base: Any) -> None:
     _set(arguments, _QUIET | {"ignore_data_skip": True, "neftune_noise_alpha": None})
     has_noise, trainer.neftune_noise_alpha = trainer.neftune_noise_alpha, None
     if feeding.is_collecting:
-        if "optimizer" in getattr(getattr(arguments, "hf_deepspeed_config", None), "config", {}):
+        sizes = sizes_of(trainer.model, arguments.device)
+        sizes.needs_its_ranks = "optimizer" in _deepspeeds_settings(arguments)
+        if sizes.needs_its_ranks and arguments.world_size == 1:
             feeding.watcher.give_up("DeepSpeed builds the optimizer, which a plain run would lack; pass a reference")
         unused = vars(trainer).get(_OWN)
         left_out = [f"what {listing(unused)} would do (callbacks do not run)"] if unused else []
-        feeding.collect(partial(_source, trainer), [*left_out, *["NEFTune's noise"] * bool(has_noise)])
+        feeding.collect(partial(_source, trainer), [*left_out, *["NEFTune's noise"] * bool(has_noise)], sizes)
     loader, (total_steps, counts) = feeding.loader()
     real, trainer.get_train_dataloader = cache(trainer.get_train_dataloader), lambda: loader
     handler = trainer.callback_handler
@@ -166,7 +169,7 @@ def _derive(trainer: Any, feeding: Feeding, base: Any) -> None:
             _moved(next(each), device),
         )
     if feeding.is_plain:
-        _make_plain(trainer)
+        _make_plain(trainer, keeps_checkpointing=feeding.watcher.plan.mode.sketches)
     if feeding.joins_ranks and not dist.is_initialized():
         dist.init_process_group()
 
@@ -175,18 +178,29 @@ def _moved(count: Any, device: Any) -> Any:
     return count.to(device) if isinstance(count, Tensor) else count
 
 
-def _make_plain(trainer: Any) -> None:
+def _deepspeeds_settings(arguments: Any) -> dict[str, Any]:
+    return getattr(getattr(getattr(arguments, "deepspeed_plugin", None), "hf_ds_config", None), "config", {})
+
+
+def _make_plain(trainer: Any, *, keeps_checkpointing: bool) -> None:
     arguments = trainer.args
     if _generates(trainer) and hasattr(
         arguments, "steps_per_generation"
     ):  # its loss is divided by the share of one generation that a step takes
         arguments.steps_per_generation /= arguments.gradient_accumulation_steps
     is_checkpointed = any(vars(arguments).get(f"{own}_checkpointing") for own in ("activation", "gradient"))
-    _set(arguments, _PLAIN)
+    _set(
+        arguments, {name: own for name, own in _PLAIN.items() if not (keeps_checkpointing and "checkpointing" in name)}
+    )
+    if settings := _deepspeeds_settings(arguments):
+        settings |= {
+            "gradient_accumulation_steps": 1,
+            "train_batch_size": arguments.world_size * arguments.train_batch_size,
+        }
     model = trainer.model = trainer.model_wrapped = getattr(trainer.model, "_orig_mod", trainer.model)
     if is_checkpointed and hasattr(getattr(model, "config", None), "use_cache"):
         model.config.use_cache = False  # as checkpointing has it
-    if _OWN in vars(trainer):
+    if _OWN in vars(trainer) and not keeps_checkpointing:
         for part in model.modules():
             vars(part).update(
                 {name: False for name in _PLAIN if name.endswith("checkpointing") and vars(part).get(name) is True}

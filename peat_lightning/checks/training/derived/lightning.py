@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch.distributed as dist
 
 from peat_lightning.checks.training.derived.feeding import Feeding, Source
+from peat_lightning.checks.training.sizes import sizes_of
 from peat_lightning.checks.training.trace import LIGHTNING
 from peat_lightning.step.patching import around, replaced, replaced_item
 from peat_lightning.support.messages import PeatError
@@ -85,7 +86,7 @@ def _choose_processes(trainer: Any, feeding: Feeding) -> None:
     watcher = feeding.watcher
     if trainer.strategy.launcher is None:
         return
-    if feeding.is_plain:
+    if feeding.is_plain and not watcher.is_a_rank:
         connector = type(trainer._accelerator_connector)
         trainer._accelerator_connector = connector(
             accelerator=trainer.accelerator, devices=1, precision=trainer.precision
@@ -95,7 +96,7 @@ def _choose_processes(trainer: Any, feeding: Feeding) -> None:
     elif watcher.is_a_rank:
         trainer.strategy._launcher = None
     elif trainer.num_nodes > 1:
-        watcher.give_up(f"the Trainer wants {trainer.num_nodes} nodes; check it on one")
+        watcher.give_up(f"the Trainer wants {trainer.num_nodes} nodes; check it on one, or start it with srun")
     elif trainer.num_devices > 1:
         watcher.trace.wants_ranks = trainer.num_devices
         watcher.stop()
@@ -111,7 +112,7 @@ def _derive(loop: Any, feeding: Feeding) -> None:
             feeding.watcher.give_up(
                 "the module steps its optimizers itself, so its plain run is not known; pass a reference"
             )
-        feeding.collect(partial(_source, loop), ())
+        feeding.collect(partial(_source, loop), (), sizes_of(trainer.lightning_module, trainer.strategy.root_device))
     loop._combined_loader, loop._data_source.instance = None, feeding.loader()[0]
     trainer._accelerator_connector.use_distributed_sampler = False
     trainer.limit_train_batches = trainer.val_check_interval = 1.0

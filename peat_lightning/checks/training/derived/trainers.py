@@ -1,6 +1,7 @@
 """Steps in wherever a side starts a Trainer."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,13 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 from peat_lightning.checks.training.derived import hugging_face, lightning
 from peat_lightning.checks.training.derived.feeding import Feeding
-from peat_lightning.checks.training.trace import LOOPBACK_INTERFACE
+from peat_lightning.checks.training.launching.seats import LOOPBACK_INTERFACE
 from peat_lightning.checks.training.watching.watcher import Watcher
 from peat_lightning.step.outside_patches import everywhere, once_imported
 from peat_lightning.support.torch_names import as_written
 
-#: No run of a check is reported to a tracking service.
-OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "NEPTUNE_MODE": "debug", "SWANLAB_MODE": "disabled"}
+#: What `accelerate launch` tells its ranks. A plain run has none of it, and one on the same ranks only its sharding.
+_OF_SPLITTING = re.compile(r"ACCELERATE_(DYNAMO_\w+|GRADIENT_ACCUMULATION_STEPS)")
+_OF_SHARDING = re.compile(
+    r"ACCELERATE_(USE_(FSDP|DEEPSPEED|MEGATRON_LM|PARALLELISM_CONFIG))|(FSDP|PARALLELISM_CONFIG)_\w+"
+)
 _OF_CHECKPOINT = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 
@@ -25,13 +29,16 @@ _OF_CHECKPOINT = ("use_reentrant", "preserve_rng_state", "context_fn", "determin
 def in_trainers(watcher: Watcher) -> Iterator[None]:
     """The environment is put back with the rest of the process."""
     feeding = Feeding(watcher)
-    os.environ.update(OFFLINE)
+    for name in list(os.environ) if feeding.is_plain else ():
+        if _OF_SPLITTING.fullmatch(name) or (_OF_SHARDING.fullmatch(name) and not watcher.is_a_rank):
+            del os.environ[name]
     with ExitStack() as inside:
         inside.enter_context(once_imported("transformers.trainer", partial(hugging_face.patched, feeding)))
         for package in ("lightning.pytorch", "pytorch_lightning"):
             inside.enter_context(once_imported(package, partial(lightning.patched, feeding)))
-        if feeding.is_plain:
+        if feeding.is_simplified and not watcher.plan.mode.sketches:  # a large model needs the memory
             inside.enter_context(everywhere({checkpoint: _without_checkpoint}))
+        if feeding.is_simplified:
             inside.enter_context(once_imported("torch._dynamo", lambda _: as_written()))
         if feeding.joins_ranks:
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")

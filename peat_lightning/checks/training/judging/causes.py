@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from peat_lightning.checks.training.judging.evidence import Evidence, Head, Parting
 from peat_lightning.checks.training.judging.limits import Judged, differing_settings, norm_of, total
+from peat_lightning.checks.training.judging.modules import first_module
 from peat_lightning.checks.training.judging.points import Cause, here_and_there
 from peat_lightning.checks.training.judging.records import Pair
 from peat_lightning.checks.training.trace import BUFFER, GRADIENT, HUGGING_FACE, LIGHTNING, READ, Purpose
@@ -118,12 +119,19 @@ class Difference:
                 f"{subject} is {self._percent_off()}: it is cleared between micro-batches, so only the last counts"
             )
             yield Cause("lost_gradient", message, "call zero_grad once for each optimizer step")
+        if not (self._trace.setup.has_batch_norm and self._is_split):
+            yield from self._of_a_module(f"{subject} is {self._percent_off()}")
         yield from self._of_a_collective(subject)
         if self._is_a_factor() and self._rest > 0.05 and self._evidence.head().parting is Parting.WEIGHTS:
             yield from self._of_the_passes(f"{subject} is {self._percent_off()}")  # a wide limit hides the rest
         if self._is_a_factor():
             yield self._factor_cause(f"{self._factor:.3f}" if self._factor > 0.05 else f"{self._factor:.3g}", 0.005)
         yield from self._of_the_passes(f"{subject} is {self._percent_off()}")
+
+    def _of_a_module(self, start: str) -> Iterator[Cause]:
+        if not self._worst.step and (found := first_module(self._pair, start)):
+            self.over = [self._worst._replace(name=found[0])]
+            yield found[1]
 
     def _of_a_collective(self, subject: str) -> Iterator[Cause]:
         ranks, name = len(self._ranks), self._ours.collective
@@ -142,7 +150,8 @@ class Difference:
 
     def _of_the_loss(self, start: str, parting: Parting) -> Iterator[Cause]:
         """A derived reference has the same loss, so there only the split can be the cause."""
-        is_coupled = Evidence(self._reference, [self._pair.again(Purpose.COUPLING)], self._worst.step).are_coupled()
+        base = self._ranks[0] if self._pair.records.is_stored else self._reference
+        is_coupled = Evidence(base, [self._pair.again(Purpose.COUPLING)], self._worst.step).are_coupled()
         if is_coupled:
             message = f"{start}: the loss compares samples, as a contrastive one does, "
             message += "so it really does depend on how the batch is split"
@@ -311,6 +320,10 @@ class Difference:
 
 
 def mean_of_means(start: str, head: Head, ranks: int) -> Cause:
+    if head.mends_a_mean_of_means:
+        message = f"{start}: the reference's loss is a mean of means over its micro-batches, and this run counts each "
+        message += f"label alike. The micro-batches have {', '.join(map(str, head.counts[:8]))} labels"
+        return Cause("mean_of_means", message, "this run is the right one, so renew the reference")
     counts, weights = ", ".join(map(str, head.counts[:8])), ", ".join(f"{own / ranks:.3g}" for own in head.weights[:8])
     message = f"{start}: the loss is probably a mean of means. "
     message += f"Micro-batches with {counts} labels count {weights} times as much as they should"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from peat_lightning.checks.training.judging.points import Cause, Point, Unseen, here_and_there
 from peat_lightning.checks.training.judging.records import Pair
-from peat_lightning.checks.training.trace import Trace
+from peat_lightning.checks.training.trace import PIPELINE, Trace
 from peat_lightning.step.determinism import Randomness
 
 _REMEDY = "give both the same rates, and put both in train mode"
@@ -43,6 +43,8 @@ def _of_modules(ours: Randomness, theirs: Randomness) -> str | None:
 def _of_calls(candidate: Trace, reference: Trace) -> str | None:
     ours, theirs = candidate.randomness, reference.randomness
     own, other = (sorted({round(rate, 9) for rate in side.all_rates}) for side in (ours, theirs))
+    if PIPELINE in (*candidate.setup.wrappers, *reference.setup.wrappers):  # a rank shows only its own stage
+        return None
     # What compiled code hands to a function cannot be seen.
     is_extra = {*own} - {*other} and not reference.setup.is_compiled
     is_lacking = {*other} - {*own} and not candidate.setup.is_compiled

@@ -6,13 +6,18 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load
+import xxhash
+from safetensors.torch import load, save
 from torch import Tensor
 
+from peat_lightning.checks.training.joining import holding_the_ends
 from peat_lightning.checks.training.trace import HEAD, PLACES, Trace
 from peat_lightning.checks.training.watching.rounding_noise import step_of
 
 _MOST_QUERIES = 512
+#: A baseline keeps so many of the last layer's rows: those whose sketch begins no higher than this key's number.
+_MOST_STORED, _HIGHEST = 2048, "highest"
+_BUCKETS = 32
 
 
 class Parting(Enum):
@@ -30,29 +35,45 @@ class Head(NamedTuple):
     @property
     def is_a_mean_of_means(self) -> bool:
         """Each micro-batch counts the same, however many labels it has. No rounding does that."""
+        return self._goes_with_the_counts(-1)
+
+    @property
+    def mends_a_mean_of_means(self) -> bool:
+        """The reference has one over the same micro-batches."""
+        return self._goes_with_the_counts(1)
+
+    def _goes_with_the_counts(self, power: int) -> bool:
         if self.parting is not Parting.WEIGHTS or min(self.counts) < 4 or max(self.counts) < 1.15 * min(self.counts):
             return False
-        shares = [count * weight for count, weight in zip(self.counts, self.weights, strict=True)]
+        shares = [weight / count**power for count, weight in zip(self.counts, self.weights, strict=True)]
         return max(shares) < 1.05 * min(shares)
 
 
 class Evidence:
     def __init__(self, reference: Trace, ranks: Sequence[Trace], step: int) -> None:
-        self._theirs, *self._ours = (load(trace.steps[step].sketches) for trace in (reference, *ranks))
+        ends = holding_the_ends(ranks, list(reference.shapes))
+        self._theirs = load(reference.steps[step].sketches)
+        self._first, self._last = ([load(trace.steps[step].sketches) for trace in own] for own in ends)
         self._rounding = max(step_of(trace.setup.precision) for trace in (reference, *ranks))
 
     def _parts(self, place: str) -> tuple[Tensor | None, list[Tensor]]:
-        return self._theirs.get(place), [own[place] for own in self._ours if place in own]
+        return self._theirs.get(place), [
+            own[place] for own in (self._last if place == HEAD else self._first) if place in own
+        ]
 
     def saw_other_samples(self) -> bool:
         """Ranks that split a layer, and not the batch, all see the same rows."""
         answers = []
         for theirs, ours in map(self._parts, PLACES):
-            if theirs is not None and ours and all(own.dtype == theirs.dtype for own in ours):
+            kinds = {own.is_floating_point() for own in ours}
+            if theirs is not None and kinds == {theirs.is_floating_point()}:
                 answers.append(any(self._are_alike(torch.cat(own), theirs) for own in (ours, _distinct(ours))))
         return bool(answers) and not any(answers)
 
     def _are_alike(self, ours: Tensor, theirs: Tensor) -> bool:
+        ours = _fingerprint(ours) if theirs.dtype in (torch.uint8, torch.float64) else ours
+        if ours.dtype == torch.uint8:
+            return int((ours != theirs).sum()) <= (2 if theirs.count_nonzero() > 12 else 1)
         if not ours.is_floating_point():  # padding and packing change the counts of one or two tokens
             own, other = Counter(ours.tolist()), Counter(theirs.tolist())
             return len((own - other) + (other - own)) <= (2 if len(other) > 16 else 1)
@@ -91,7 +112,10 @@ class Evidence:
             return Head(Parting.UNKNOWN)
         most = max(_MOST_QUERIES // len(batches), 8)
         near, size, ratios = [], theirs[:, 2:].std(0, correction=0).norm(), []
-        for rows in (own[:: len(own) // most + 1] for own in batches):
+        kept = [own[own[:, 2] <= self._theirs.get(_HIGHEST, torch.inf)] for own in batches]
+        if not all(map(len, kept)):
+            return Head(Parting.UNKNOWN)
+        for rows in (own[:: len(own) // most + 1] for own in kept):
             nearest = _distances(rows, theirs).min(1)
             near.append(nearest.values <= max(1e-3, 8 * self._rounding) * size)
             ratios.append(rows[:, 1] / theirs[nearest.indices, 1])
@@ -111,3 +135,25 @@ def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
 
 def _distinct(parts: list[Tensor]) -> list[Tensor]:
     return [own for index, own in enumerate(parts) if not any(torch.equal(own, other) for other in parts[:index])]
+
+
+def _fingerprint(samples: Tensor) -> Tensor:
+    """Some quantiles of the numbers. Of tokens, one byte for the counts of all that fall in a bucket."""
+    if samples.is_floating_point():
+        places = torch.linspace(0, len(samples) - 1, min(len(samples), _BUCKETS), dtype=torch.float64, device="cpu")
+        return samples.sort().values[places.long()].double()
+    buckets = [0] * _BUCKETS
+    for token, count in Counter(samples.tolist()).items():
+        buckets[xxhash.xxh64_intdigest(b"%d" % token) % _BUCKETS] += xxhash.xxh64_intdigest(b"%d %d" % (token, count))
+    return torch.tensor([own % 256 for own in buckets], dtype=torch.uint8, device="cpu")
+
+
+def without_samples(sketches: bytes) -> bytes:
+    """For a baseline, from which no sample can be read."""
+    parts = {place: own if place == HEAD else _fingerprint(own) for place, own in load(sketches).items()}
+    if HEAD in parts:
+        parts[HEAD] = rows = parts[HEAD][parts[HEAD][:, 2].argsort()]
+        parts |= (
+            {HEAD: rows[:_MOST_STORED], _HIGHEST: rows[_MOST_STORED - 1, 2].clone()} if len(rows) > _MOST_STORED else {}
+        )
+    return save(parts)

@@ -15,7 +15,7 @@ _CLOSE, _NOTHING = 1e-4, 1e-6
 
 def later_settings(pair: Pair) -> Iterator[Point]:
     """A setting that differed in the judged steps, and gave the same updates, has another meaning on each side."""
-    ours, theirs = pair.ranks[0], pair.reference
+    ours, theirs = pair.candidate, pair.reference
     judged = zip(ours.steps, theirs.steps, strict=False)
     other_meaning = {
         key for own, other in judged for name in own.settings for key in differing_settings(own, other, name)

@@ -16,7 +16,7 @@ _REMEDY = "keep the weights in FP32 and compute under autocast, or use an optimi
 
 
 def lost_updates(pair: Pair, judged: Sequence[Judged]) -> Iterator[Point]:
-    ours = pair.ranks[0]
+    ours = pair.candidate
     has_gradient = {each.name for each in judged if each.stage == READ and each.found.size > each.limit}
     if not (lost := [name for name in ours.shapes if name in has_gradient and _is_lost(name, ours)]):
         return

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from peat_lightning.budgets.thresholds import FURTHER, TRAINING_DRAWS
+from peat_lightning.checks.training.joining import joined
 from peat_lightning.checks.training.judging import alone
 from peat_lightning.checks.training.judging.limits import Spread
 from peat_lightning.checks.training.trace import (
@@ -11,7 +12,9 @@ from peat_lightning.checks.training.trace import (
     REFERENCE,
     SHORT,
     UNEVEN,
+    Against,
     Derivation,
+    Mode,
     Noise,
     Purpose,
     Run,
@@ -49,12 +52,27 @@ class Records(NamedTuple):
     traces: Mapping[Run, Sequence[Trace]]
     steps: int
     allow: tuple[str, ...]
-    #: Whether there is no reference but what is derived from the candidate's Trainer.
-    derives: bool
+    mode: Mode
     has_ranks: bool
+    #: Whether BatchNorm may depend on how a Trainer splits its batch, with no waiver.
+    splits_batch_norm: bool = False
 
-    def with_traces(self, run: Run, traces: Sequence[Trace]) -> "Records":
-        return self._replace(traces={**self.traces, run: traces}, has_ranks=self.has_ranks or len(traces) > 1)
+    @property
+    def derives(self) -> bool:
+        return self.mode.against is Against.DERIVED
+
+    @property
+    def is_stored(self) -> bool:
+        return self.mode.against is Against.STORED
+
+    @property
+    def has_one_series(self) -> bool:
+        """A baseline holds no other."""
+        return self.is_stored or self.mode.saves
+
+    def with_traces(self, traces: Mapping[Run, Sequence[Trace]]) -> "Records":
+        has_ranks = self.has_ranks or any(len(own) > 1 for own in traces.values())
+        return self._replace(traces={**self.traces, **traces}, has_ranks=has_ranks)
 
     def __call__(self, run: Run) -> Sequence[Trace]:
         if run not in self.traces:
@@ -87,6 +105,10 @@ class Pair(NamedTuple):
         return self.traces(CANDIDATE)
 
     @property
+    def candidate(self) -> Trace:
+        return joined(self.ranks)
+
+    @property
     def scouts(self) -> Sequence[Trace]:
         """Of the run that collected the first batches of the candidate's Trainer."""
         series = self.series._replace(is_as_written=True, freezes_batch_norm=False)
@@ -103,7 +125,9 @@ class Pair(NamedTuple):
         return max([self.reference.setup.precision, *allowed], key=step_of)
 
     def again(self, purpose: Purpose, noise: Noise | None = None) -> Trace:
-        return self.traces(REFERENCE, purpose, noise)[0]
+        """The candidate makes the runs that a baseline lacks."""
+        is_lacking = self.records.is_stored and Run(self.series, REFERENCE, purpose, noise) not in self.records.traces
+        return joined(self.traces(CANDIDATE if is_lacking else REFERENCE, purpose, noise))
 
     def spread(self, precision: str) -> Spread:
         """As if nothing were finer than `precision`."""

@@ -11,19 +11,26 @@ from peat_lightning.checks.training.judging.causes import BATCH_NORM, PACKING_RE
 from peat_lightning.checks.training.judging.dropout import dropout_rates, recomputed_masks
 from peat_lightning.checks.training.judging.later import forecasts, later_settings, lengths
 from peat_lightning.checks.training.judging.limits import Judged
+from peat_lightning.checks.training.judging.modules import epsilons
 from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Unseen, doubt
 from peat_lightning.checks.training.judging.records import TRIGGERS, OtherDraws, Pair, Records, Stopped
-from peat_lightning.checks.training.judging.starts import first_values, ranks_at_the_start
+from peat_lightning.checks.training.judging.starts import first_values, ranks_at_the_start, stages_with_one_name
 from peat_lightning.checks.training.judging.steps import Steps, obstacle_in
-from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, UPDATE, Purpose, Run, Series, Trace
+from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, UPDATE, Against, Purpose, Run, Series, Trace
 from peat_lightning.support.messages import PeatError
 from peat_lightning.verdict.findings import NOTE, SEVERITIES, Finding
+
+
+class NoTrainer(PeatError):
+    """No plain run can be derived."""
 
 
 class Ruling(NamedTuple):
     pair: Pair
     points: list[Point]
     judged: Sequence[Judged] = ()
+    #: Those of the points that the candidate shows with no reference.
+    alone: Sequence[Point] = ()
 
     @property
     def findings(self) -> list[Finding]:
@@ -50,15 +57,19 @@ class Ruling(NamedTuple):
 
 def rule(records: Records) -> Ruling:
     triggers = tuple(trigger for trigger, waiver in TRIGGERS.items() if records.derives and waiver not in records.allow)
-    ruling = _with_what_fits(Pair(records, Series(records.steps, False, "batch_norm" in records.allow, triggers)))
+    pair = Pair(records, Series(records.steps, False, "batch_norm" in records.allow, triggers))
+    if records.splits_batch_norm and _is_known_to_split(pair):
+        pair = pair._replace(series=pair.series._replace(freezes_batch_norm=True))
+    ruling = _with_what_fits(pair)
     ruling = _looking_further(ruling) if ruling.is_a_pass else _with_waivers(ruling)
     ruling = ruling.plus(*lengths(ruling.pair)) if ruling.is_a_pass else ruling
-    return ruling.plus(*what_one_run_shows(_alone(ruling), records.allow)) if ruling.judged else ruling
+    alone = list(what_one_run_shows(_alone(ruling), records.allow)) if ruling.judged else []
+    return ruling.plus(*alone)._replace(alone=alone)
 
 
 def _alone(ruling: Ruling) -> Alone:
     """A derived check reads the user's loaders only once, to collect their batches."""
-    pair, ours = ruling.pair, ruling.pair.ranks[0]
+    pair, ours = ruling.pair, ruling.pair.candidate
     steps = [[step.seen for step in (*trace.steps, *trace.later)] for trace in pair.ranks]
     fetches = [of_training(trace.fetches, own) for trace, own in zip(pair.ranks, steps, strict=True)]
     moved = {name for step in ours.steps for name, own in step.stages[UPDATE].items() if not own.is_zero}
@@ -71,7 +82,9 @@ def _alone(ruling: Ruling) -> Alone:
         unheld=[name for name in idle if name not in ours.optimized and name in has_gradient],
         still=[name for name in idle if name in ours.optimized and name not in has_gradient] * ruling.is_a_pass,
         is_shuffling_on=pair.series.is_as_written,
-        shares_on_purpose=not pair.derivation and ours.steps[0].rows == pair.reference.steps[0].rows,
+        shares_on_purpose=pair.records.mode.against is Against.GIVEN
+        and not pair.records.mode.saves
+        and ours.steps[0].rows == pair.reference.steps[0].rows,
     )
 
 
@@ -95,7 +108,7 @@ def _as_written_first(pair: Pair) -> Ruling:
     """Dropout and shuffling are switched off only if the sides cannot draw alike, or to name a difference."""
     written = None
     with suppress(OtherDraws):
-        if not pair.records.has_ranks and not _is_known_to_split(pair):
+        if not (pair.records.has_ranks or pair.records.has_one_series or _is_known_to_split(pair)):
             written = _ruling(own := pair._replace(series=pair.series._replace(is_as_written=True)))
             if written.is_a_pass or not written.judged or not own.reference.randomness.draws:
                 return written
@@ -121,10 +134,12 @@ def _ruling(pair: Pair) -> Ruling:
             return Ruling(pair, obstacles[:1])
         steps, points = Steps(pair), list[Point]()
         rules: list[Callable[[Pair], Iterator[Point]]] = [
+            stages_with_one_name,
             ranks_at_the_start,
             first_values,
             recomputed_masks,
             dropout_rates,
+            epsilons,
         ]
         rules += [lambda _: steps.differences(), lambda _: steps.gaps(), later_settings, averages, forecasts]
         for own in rules:
@@ -139,7 +154,7 @@ def _underivable(pair: Pair) -> Iterator[Point]:
     if pair.records.derives and pair.scouts[0].obstacle:
         yield doubt(f"in the candidate, {pair.scouts[0].obstacle}")
     elif pair.records.derives and not pair.derivation:
-        raise PeatError(
+        raise NoTrainer(
             "there is no reference, and the candidate starts no Trainer of Lightning's or Hugging Face's; "
             "pass reference= a function of no arguments that trains"
         )
@@ -155,14 +170,17 @@ def _packing(pair: Pair) -> Iterator[Point]:
                 )
                 message += "; an attention_mask of all ones turns packing off" * packing.has_full_mask
                 yield from Cause(
-                    "samples_interact", message, PACKING_REMEDY, "fail" if pair.derivation else NOTE
+                    "samples_interact",
+                    message,
+                    PACKING_REMEDY,
+                    "fail" if pair.derivation or pair.records.mode.against is Against.ITSELF else NOTE,
                 ).points(step=0)
 
 
 def _crash(pair: Pair, run: Run, trace: Trace) -> Iterator[Point]:
     """What is raised only under our watch is no fault of the user's."""
-    derives = pair.records.derives
-    side = CANDIDATE if derives else run.side
+    derives = pair.records.derives or pair.records.mode.against is Against.ITSELF
+    side = CANDIDATE if derives or pair.records.mode.saves else run.side
     try:
         if not (trace.may_be_ours or (derives and run.side == REFERENCE)):
             raise Stopped(run, trace)
@@ -190,7 +208,7 @@ def _looking_further(ruling: Ruling) -> Ruling:
     counts = [step.backwards for step in (*ours.steps, *ours.later)] + [ours.leftover] * bool(ours.leftover)
     windows = [index for index, count in enumerate(counts) if count != counts[0]][:1]
     last = max([*reloads, *windows], default=0)
-    if last < len(theirs.steps) or pair.derivation:
+    if last < len(theirs.steps) or pair.derivation or pair.records.has_one_series:
         return ruling
     further = _as_written_first(pair._replace(series=pair.series._replace(steps=last + 1, is_as_written=False)))
     return ruling if further.is_in_doubt and not reloads else further
@@ -199,7 +217,7 @@ def _looking_further(ruling: Ruling) -> Ruling:
 def _with_waivers(ruling: Ruling) -> Ruling:
     """What really depends on the split, or on what we added to the batches, is taken away. Then the rest is judged."""
     pair, worst = ruling.pair, ruling.findings[0]
-    if BATCH_NORM in worst.message and not pair.series.freezes_batch_norm:
+    if BATCH_NORM in worst.message and not (pair.series.freezes_batch_norm or pair.records.has_one_series):
         rest = _with_waivers_if_needed(pair._replace(series=pair.series._replace(freezes_batch_norm=True)))
         ruling = ruling.waived_by(("batch_norm",))
         return ruling if rest.is_a_pass else ruling.plus(*(own for own in rest.points if not isinstance(own, Unseen)))

@@ -4,14 +4,28 @@ import math
 from collections.abc import Iterator
 
 from peat_lightning.budgets.thresholds import FIRST_ERRORS
-from peat_lightning.checks.training.judging.points import Cause, Point, here_and_there
+from peat_lightning.checks.training.joining import joined
+from peat_lightning.checks.training.judging.points import Cause, Point, doubt, here_and_there
 from peat_lightning.checks.training.judging.records import Pair
-from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, Moments, Purpose, Trace
+from peat_lightning.checks.training.trace import CANDIDATE, PIPELINE, REFERENCE, Moments, Purpose, Trace
 from peat_lightning.support.messages import listing
 
 _KIND = "first_values"
 #: Fewer elements tell nothing of their distribution.
 _LEAST_ELEMENTS = 8
+
+
+def stages_with_one_name(pair: Pair) -> Iterator[Point]:
+    """Replicas of a stage hold the same names. All ranks do only if each stage has numbered its layers anew."""
+    first, *others = pair.ranks
+    if PIPELINE in first.setup.wrappers and others:
+        is_split = any(other.shapes.keys() != first.shapes.keys() for other in others)
+        missing = [name for name in pair.reference.shapes if name not in pair.candidate.shapes]
+        if missing or (not is_split and next(ranks_at_the_start(pair), None)):
+            yield doubt(
+                "the pipeline's stages do not keep their parameters' names, so those cannot be matched; "
+                "make each stage from the whole model, by deleting the other layers"
+            )
 
 
 def ranks_at_the_start(pair: Pair) -> Iterator[Point]:
@@ -28,7 +42,7 @@ def ranks_at_the_start(pair: Pair) -> Iterator[Point]:
 
 
 def first_values(pair: Pair) -> Iterator[Point]:
-    reference, ours = pair.reference, pair.ranks[0]
+    reference, ours = pair.reference, pair.candidate
     differing = {
         name: start.moments
         for name, start in ours.starts.items()
@@ -66,7 +80,7 @@ def _is_missed(name: str, trace: Trace) -> bool:
 
 def _fixed(pair: Pair, side: str, names: list[str]) -> list[str]:
     """Those that another seed leaves as they are."""
-    first, second = (pair.traces(side, purpose)[0].starts for purpose in (Purpose.JUDGED, Purpose.OTHER_SEED))
+    first, second = (joined(pair.traces(side, purpose)).starts for purpose in (Purpose.JUDGED, Purpose.OTHER_SEED))
     return [name for name in names if name in first and name in second and first[name].digest == second[name].digest]
 
 

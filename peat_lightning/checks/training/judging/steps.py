@@ -79,7 +79,7 @@ class Steps:
         """It may move the gradient by less than half precision does. Ranks may still be weighted afterwards."""
         for step in sorted({own.step for own in self.judged}) if self._pair.precision != "fp32" else ():
             head = Evidence(self._reference, self._ranks[:1], step).head()
-            if head.is_a_mean_of_means and not self._evidence(step).saw_other_samples():
+            if (head.is_a_mean_of_means or head.mends_a_mean_of_means) and not self._evidence(step).saw_other_samples():
                 cause = mean_of_means(
                     "the labels are weighted differently than in the reference", head, len(self._ranks)
                 )
@@ -156,6 +156,8 @@ class Steps:
                 rows[0] != rows[1] and all(rows)
             )
             remedy = "; give each step the same global batch, in a fixed order"
+            if self._pair.records.is_stored:
+                remedy = "; look at what changed in the data, the tokenizer or the global batch"
             if self._pair.derivation:
                 remedy = ", though they were given the same; turn off what changes a batch at random inside the step"
             yield doubt(f"the two sides saw different samples{counts}{remedy}", step)

@@ -1,7 +1,8 @@
 """From a ruling to its verdict, which says what really ran, what was seen, and what was not."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,18 @@ from peat_lightning.checks.training.judging.limits import blind_share
 from peat_lightning.checks.training.judging.points import Hint, Unseen
 from peat_lightning.checks.training.judging.records import Pair
 from peat_lightning.checks.training.judging.ruling import Ruling
-from peat_lightning.checks.training.trace import GRADIENT, READ, REFERENCE, UPDATE, Purpose, Run, Setup
+from peat_lightning.checks.training.trace import (
+    CANDIDATE,
+    GRADIENT,
+    READ,
+    REFERENCE,
+    UPDATE,
+    Against,
+    Ending,
+    Purpose,
+    Run,
+    Setup,
+)
 from peat_lightning.profiler.profile import blank_row
 from peat_lightning.support.messages import listing
 from peat_lightning.verdict.findings import Coverage
@@ -26,7 +38,36 @@ def verdict_of(title: str, ruling: Ruling) -> Verdict:
     ranks = max(map(len, ruling.pair.records.traces.values()))
     hints = tuple(str(point) for point in ruling.points if isinstance(point, Hint))
     coverage = _coverage(ruling) if ruling.judged else Coverage(stages=(), allowed=ruling.pair.records.allow)
-    return Verdict(title, ruling.findings, coverage, title + f" on {ranks} ranks" * (ranks > 1), hints, rows)
+    findings, records = ruling.findings, ruling.pair.records
+    if records.is_stored:
+        findings = [replace(own, message=_of_a_baseline(own.message)) for own in findings]
+        hints = (*map(_of_a_baseline, hints), *_changed_versions(ruling) * (not ruling.is_a_pass))
+        coverage = replace(coverage, left_out=tuple(map(_of_a_baseline, coverage.left_out)))
+    verdict = Verdict(title, findings, coverage, title + f" on {ranks} ranks" * (ranks > 1), hints, rows)
+    return as_it_was_shrunk(verdict, [own[0] for run, own in records.traces.items() if run.side == CANDIDATE])
+
+
+def as_it_was_shrunk(verdict: Verdict, endings: Sequence[Ending]) -> Verdict:
+    shrunk = tuple(dict.fromkeys(own for ending in endings for own in ending.shrunk))
+    not_run = dict.fromkeys(own for ending in endings for own in ending.not_run)
+    scope, left_out = (*verdict.coverage.scope, *shrunk), (*not_run, *verdict.coverage.left_out)
+    coverage = replace(verdict.coverage, scope=scope, left_out=left_out)
+    return replace(verdict, title=verdict.title + ", shrunk" * bool(shrunk), coverage=coverage)
+
+
+def _of_a_baseline(text: str) -> str:
+    return text.replace("the reference", "the baseline")
+
+
+def _changed_versions(ruling: Ruling) -> list[str]:
+    ours, theirs = (ruling.pair.records.traces.get(Run(ruling.pair.series, side)) for side in (CANDIDATE, REFERENCE))
+    if not (ours and theirs and (now := ours[0].setup).versions):
+        return []
+    then = theirs[0].setup
+    pairs = {name: (then.versions[name], own) for name, own in now.versions.items() if name in then.versions}
+    pairs |= {"the device": (then.device, now.device), "the precision": (then.precision, now.precision)}
+    changes = [f"{name} from {old} to {new}" for name, (old, new) in pairs.items() if old != new]
+    return [f"changed since the baseline: {', '.join(changes) or 'no version of a library'}"]
 
 
 def _coverage(ruling: Ruling) -> Coverage:
@@ -76,6 +117,10 @@ def _what_ran(pair: Pair) -> Iterator[str]:
     off += ["BatchNorm in eval mode"] * (series.freezes_batch_norm and setup.has_batch_norm)
     off += ["cuDNN's TF32 off"] * setup.lost_tf32
     yield f"with {' and '.join(off)}" if off else "as written"
+    if pair.records.mode.sketches and not pair.records.has_one_series:
+        yield "compared by sketches" + ", with a plainer run on the same ranks" * (
+            pair.records.mode.shares_ranks and len(pair.ranks) > 1
+        )
 
 
 def _what_else_was_seen(pair: Pair) -> Iterator[str]:
@@ -86,7 +131,9 @@ def _what_else_was_seen(pair: Pair) -> Iterator[str]:
         yield "each scheduler run on to its end"
     if averages := [own.name for own in ours.averages if own.is_averaging and theirs.averages]:
         yield f"the average {listing(averages, most=2)}"
-    if any(start.moments for start in ours.starts.values()):
+    if any(start.is_drawn for start in theirs.starts.values()):
+        yield "random first weights were replaced on both sides"
+    elif any(start.moments for start in ours.starts.values()):
         yield "random first weights were copied from the reference"
     probes = pair.records.traces.get(Run(pair.series, REFERENCE, Purpose.PACKING), ())
     if probes and probes[0].packing:
@@ -104,8 +151,15 @@ def _not_run(pair: Pair) -> Iterator[str]:
         yield "DeepSpeed's empty first step (without ZeRO it makes Adam's first updates up to 26% smaller)"
     if derivation and not (derivation.is_split or ours.wrappers or ours.is_compiled or ours.recomputes):
         yield "any other set-up (with no accumulation, ranks, checkpointing or compiling, it is its own plain run)"
-    if derivation and len(pair.ranks) > 1:
+    mode = pair.records.mode
+    if mode.against is Against.ITSELF:
+        yield "accumulation, and averaging over ranks (a loop has no plain run; give --reference)"
+    elif derivation and mode.shares_ranks:
+        yield "the sharding itself (the plainer run has it too; --shrink would judge it)"
+    elif derivation and len(pair.ranks) > 1:
         yield "the learning rate (the ranks took the plain run's)"
+    if mode.sketches and ours.recomputes and mode.against in (Against.DERIVED, Against.ITSELF):
+        yield "checkpointing (the plainer run keeps it, for its memory)"
     yield from derivation.left_out if derivation else ()
     if ours.clip != theirs.clip and not ours.is_deepspeed:
         limits = (f"{own:g}" if own else "none" for own in (ours.clip, theirs.clip))
@@ -124,7 +178,7 @@ def _not_in_the_steps(ruling: Ruling, steps: int) -> Iterator[str]:
         yield f"the updates of {len(by_hand)} parameters (not made from the gradient that their optimizer got)"
     elif blind_share(ruling.judged, UPDATE) >= BLIND_SHARE:
         yield "the updates, but for the optimizer's settings (as small as the weights' rounding)"
-    if buffers := [name for name in reference.buffers if name not in ranks[0].buffers]:
+    if buffers := [name for name in reference.buffers if not any(name in own.buffers for own in ranks)]:
         yield f"{listing(buffers, most=2)} (only the reference has it)"
 
 

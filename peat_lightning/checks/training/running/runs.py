@@ -7,82 +7,117 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import cloudpickle
-import msgspec
 
-from peat_lightning.checks.training.running.ranks import Launcher, packed
+from peat_lightning.checks.training.joining import joined
+from peat_lightning.checks.training.launching.ranks import Launcher, packed
 from peat_lightning.checks.training.running.side import Side, overlay_of, run_side
-from peat_lightning.checks.training.trace import CANDIDATE, Plan, Purpose, Run, Series, Trace, load_trace, save_trace
+from peat_lightning.checks.training.trace import (
+    CANDIDATE,
+    Mode,
+    Plan,
+    Purpose,
+    Run,
+    Series,
+    Trace,
+    save_trace,
+)
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.progress import doing
 
-_MOST_RESTARTS, _LARGE = 6, 10**7
+_MOST_RESTARTS, _LARGE = 8, 10**7
+
+
+class Program(NamedTuple):
+    """A side, and where it runs. Each run of a command has processes of its own."""
+
+    side: Side
+    launcher: Launcher
 
 
 class Recorder:
-    def __init__(
-        self, candidate: Side, reference: Side | None, folder: Path, launcher: Launcher, *, are_scripts: bool
-    ) -> None:
-        """Each run of a script has a process of its own."""
-        self._candidate, self._reference, self._folder = candidate, reference, folder
-        self._launcher, self._are_scripts = launcher, are_scripts
-        self._sent = packed(candidate) if launcher.processes > 1 else None
+    def __init__(self, candidate: Program, reference: Program | None, folder: Path, mode: Mode) -> None:
+        self._candidate, self._reference, self._folder, self.mode = candidate, reference or candidate, folder, mode
+        self._is_alone = not mode.shares_ranks and self._reference.launcher is candidate.launcher
+        if candidate.launcher.processes > 1:
+            packed(candidate.side)  # so that it is refused before any run
         self._most_scales: dict[str, float] = {}
         self._reference_seconds = 0.0
-        #: The series whose reference's tensors are on disk.
+        #: The series whose reference is on disk.
         self._stored: Series | None = None
 
-    def record(self, run: Run) -> list[Trace]:
-        """A loss scaler begins too high, and skips batches until it is low enough. So it begins again from lower."""
-        if self._stored != run.series and not (
-            run.is_the_reference or run.purpose in (Purpose.BATCHES, Purpose.UNWATCHED)
+    def restore(self, run: Run, reference: Trace) -> None:
+        save_trace(reference, Plan(self._folder, run))
+        self._stored = run.series
+
+    def record(self, run: Run) -> dict[Run, list[Trace]]:
+        """With the runs that it needs first. The reference's ranks come joined."""
+        made: dict[Run, list[Trace]] = {}
+        if run.is_the_reference and self.mode.sketches:  # it must know which of its weights are drawn at random
+            Plan(self._folder, run).path(0, "trace").unlink(missing_ok=True)
+            first = run._replace(purpose=Purpose.OTHER_SEED)
+            made[first] = self._until_it_ran(first)
+        elif self._stored != run.series and not (
+            run.is_the_reference or run.purpose in (Purpose.BATCHES, Purpose.FIRST_BATCH, Purpose.UNWATCHED)
         ):
             self.record(run.reference)
+        return made | {run: self._until_it_ran(run)}
+
+    def _until_it_ran(self, run: Run) -> list[Trace]:
+        """A loss scaler begins too high, and skips batches until it is low enough. So it begins again from lower."""
         doing(f"the {run.side}" + f" ({run.purpose.value})" * (run.purpose is not Purpose.JUDGED))
+        program = self._candidate if run.side == CANDIDATE else self._reference
         for _ in range(_MOST_RESTARTS):
-            traces = self._once(run)
-            if wanted := traces[0].wants_ranks:
-                if run.side != CANDIDATE:
-                    raise PeatError(f"the reference's Trainer wants {wanted} processes; give it devices=1")
-                self._launcher, self._sent = self._launcher._replace(processes=wanted), packed(self._candidate)
-            elif (scales := [t.overflowed for t in traces if t.overflowed]) and run.purpose is Purpose.JUDGED:
-                self._most_scales[run.side] = min(scales) / 16
-            else:
+            traces = self._once(run, program)
+            if (wanted := traces[0].wants_ranks) > 1 and run.side != CANDIDATE and not self.mode.sketches:
+                raise PeatError(f"the reference wants {wanted} processes; run it in one, or start it with torchrun")
+            if program.launcher.follows(traces[0]):
+                continue
+            if not (scales := [t.overflowed for t in traces if t.overflowed]) or run.purpose is not Purpose.JUDGED:
                 break
+            self._most_scales[run.side] = min(scales) / 16
         return traces
 
-    def _once(self, run: Run) -> list[Trace]:
-        most_scale, start = self._most_scales.get(run.side, math.inf), time.monotonic()
-        plan = Plan(self._folder, run, self._reference is None, self._launcher.processes, most_scale)
+    def _once(self, run: Run, program: Program) -> list[Trace]:
+        launcher, start = program.launcher, time.monotonic()
+        ranks = 1 if run.side != CANDIDATE and self._is_alone else launcher.processes
+        most_scale, is_borrowed = self._most_scales.get(run.side, math.inf), ranks == 1 and not launcher.is_a_command
+        plan = Plan(
+            self._folder,
+            run,
+            self.mode,
+            self._candidate.launcher.processes,
+            ranks,
+            most_scale,
+            is_borrowed,
+            launcher.shrinks,
+        )
         if run.is_the_reference:
             shutil.rmtree(tensors := plan.tensor_path().parent, ignore_errors=True)
             tensors.mkdir()
             self._stored = run.series
-        side = self._candidate if run.side == CANDIDATE else self._reference or self._candidate
         try:
-            if run.side == CANDIDATE and self._sent:
-                return self._launched(self._sent, plan, self._launcher)
-            if self._are_scripts:
-                save_trace(self._launched(packed(side), plan, self._launcher._replace(processes=1))[0], plan)
-            else:
-                run_side(side, plan)
+            traces = [run_side(program.side, plan)] if is_borrowed else self._launched(program, plan)
         finally:
             overlay_of(plan).end_run()
-        trace = load_trace(plan)
-        assert trace is not None
         self._reference_seconds = time.monotonic() - start if run.is_the_reference else self._reference_seconds
-        if sum(map(math.prod, trace.shapes.values())) > _LARGE or run.purpose is Purpose.BATCHES:
+        if is_borrowed and (sum(map(math.prod, traces[0].shapes.values())) > _LARGE or run.purpose is Purpose.BATCHES):
             gc.collect()  # a trainer holds its model in a cycle
-        return [trace]
+        if not is_borrowed and (run.side != CANDIDATE or self.mode.sketches):  # later runs are measured against it
+            (whole := joined(traces, with_samples=True)).rank = 0
+            save_trace(whole, plan)
+            return traces if run.side == CANDIDATE else [whole]
+        return traces
 
-    def _launched(self, side: bytes, plan: Plan, launcher: Launcher) -> list[Trace]:
-        launcher.prepare([__name__])
-        traces = launcher.run(partial(_in_its_process, side, plan), plan, Trace, 2 * self._reference_seconds)
-        if traces[0].refusal:
-            raise PeatError(traces[0].refusal)
-        launcher.prepare(traces[0].imports)
-        return traces if launcher.processes > 1 else [msgspec.structs.replace(traces[0], rank=0)]
+    def _launched(self, program: Program, plan: Plan) -> list[Trace]:
+        launcher, is_alone = program.launcher, plan.ranks == 1
+        launcher.prepare([__name__], is_alone=is_alone)
+        work = partial(_in_its_process, packed(program.side), plan)
+        traces = launcher.run(work, plan, Trace, 2 * self._reference_seconds, is_alone=is_alone)
+        launcher.prepare(traces[0].imports, is_alone=is_alone)
+        return traces
 
 
 def _in_its_process(side: bytes, plan: Plan, rank: int, on_progress: Callable[[], None]) -> None:

@@ -1,12 +1,13 @@
 """Runs one side in this process, under a watcher, and saves its trace."""
 
 import inspect
+import sys
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,8 +15,20 @@ from torch.optim import Optimizer
 
 from peat_lightning.checks.training.data.fetching import Fetching, Seeding
 from peat_lightning.checks.training.derived.trainers import in_trainers
-from peat_lightning.checks.training.running.servers import slow_imports
-from peat_lightning.checks.training.trace import Ending, Plan, Purpose, Trace, load_trace, save_trace
+from peat_lightning.checks.training.launching.children import handing_over
+from peat_lightning.checks.training.launching.servers import slow_imports
+from peat_lightning.checks.training.shrinking.models import standing_in
+from peat_lightning.checks.training.shrinking.settings import without_a_gpu
+from peat_lightning.checks.training.trace import (
+    Ending,
+    Places,
+    Plan,
+    Purpose,
+    Trace,
+    load_ending,
+    load_trace,
+    save_trace,
+)
 from peat_lightning.checks.training.watching.taps import Taps
 from peat_lightning.checks.training.watching.watcher import Enough, Watcher
 from peat_lightning.interpreter.launches import Launches
@@ -25,8 +38,9 @@ from peat_lightning.step.determinism import seeded
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.step.files.overlay import Overlay
 from peat_lightning.step.files.protecting import protecting
-from peat_lightning.step.outside_patches import everywhere
+from peat_lightning.step.outside_patches import once_imported
 from peat_lightning.step.streams import streams_rewound
+from peat_lightning.step.trackers import without_trackers
 from peat_lightning.support.messages import PeatError, one_line
 
 Side = Callable[[], object]
@@ -38,15 +52,33 @@ _OUR_FOLDERS = (
     Path(torch.__file__).parent / "_dynamo/eval_frame.py",
 )
 _OTHER_SEED = 7919
-#: Those would train unwatched to their end, and write where they like.
-STARTS_PROCESSES = "it starts processes of its own; pass the function that each of them runs, with processes="
 
 
 def overlay_of(plan: Plan) -> Overlay:
     return Overlay(plan.folder / "files")
 
 
-def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], object] | None = None) -> None:
+@contextmanager
+def contained(ending: Ending, plan: Places, overlay: Overlay, stop: Callable[[], NoReturn]) -> Iterator[None]:
+    """What each run of the user's code has around it, whichever check makes it."""
+
+    def refuse(words: str) -> NoReturn:
+        ending.obstacle = ending.refusal = words
+        stop()
+
+    with ExitStack() as inside:
+        inside.enter_context(protecting(overlay))
+        inside.enter_context(handing_over(ending, stop))
+        inside.enter_context(without_trackers(plan.folder))
+        inside.enter_context(launching(Launches(), pretend=False))
+        loading = partial(standing_in, ending=ending, refuse=refuse, shrinks=plan.shrinks)
+        inside.enter_context(once_imported("transformers.modeling_utils", loading))
+        if plan.shrinks and not torch.accelerator.is_available():
+            inside.enter_context(without_a_gpu(ending.not_run))
+        yield
+
+
+def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], object] | None = None) -> Trace:
     """Each rank gets a seed of its own, as unseeded processes have. Only a process of its own reports its progress."""
     trace, overlay, purpose = Trace(rank), overlay_of(plan), plan.run.purpose
     reference = None if plan.run.is_the_reference or purpose is Purpose.BATCHES else load_trace(plan.reference)
@@ -63,18 +95,16 @@ def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], ob
         try:
             with suppress(Enough), ExitStack() as inside:
                 inside.enter_context(seeded(rank, _OTHER_SEED * (purpose is Purpose.OTHER_SEED)))
-                inside.enter_context(protecting(overlay))
-                inside.enter_context(everywhere({torch.multiprocessing.start_processes: partial(_refuse, watcher)}))
+                inside.enter_context(contained(trace, plan, overlay, watcher.stop))
                 inside.enter_context(streams_rewound())
                 inside.enter_context(given_back(side))
-                inside.enter_context(launching(Launches(), pretend=False))
                 inside.enter_context(in_trainers(watcher))
                 if purpose is not Purpose.UNWATCHED:
                     inside.enter_context(fetching.watching())
                     inside.callback(lambda: trace.fetches.extend(fetching.noted()))
                 if purpose in (Purpose.UNWATCHED, Purpose.BATCHES):
                     inside.enter_context(listening(_Counter(watcher, on_pass)))
-                else:
+                elif purpose is not Purpose.FIRST_BATCH:
                     inside.enter_context(Taps(watcher, on_pass).standing_in())
                 _watched(side, watcher)
         except Exception as error:
@@ -82,8 +112,11 @@ def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], ob
             trace.may_be_ours = purpose is not Purpose.UNWATCHED and watcher.has_begun
             if isinstance(error, PeatError) and Path(_frames_of(error)[-1].filename).is_relative_to(_OUR_FOLDERS[0]):
                 raise
+    if trace.refusal and plan.is_borrowed:
+        raise PeatError(trace.refusal)
     trace.imports = slow_imports() if on_progress else []
     save_trace(trace, plan)
+    return load_ending(plan, rank, Trace) or trace  # as plain data, which keeps nothing of the run alive
 
 
 def _frames_of(error: Exception) -> traceback.StackSummary:
@@ -93,6 +126,9 @@ def _frames_of(error: Exception) -> traceback.StackSummary:
 def note_failure(trace: Ending, error: Exception) -> None:
     own = [frame for frame in _frames_of(error) if not any(map(Path(frame.filename).is_relative_to, _OUR_FOLDERS))]
     trace.failure, trace.stack = f"raised {one_line(error)[:400]}", "".join(traceback.format_list(own))
+    if isinstance(exit := error.__cause__, SystemExit):
+        trace.failure, trace.has_exited = f"exited with {exit.code!r}", isinstance(exit.code, int)
+        sys.stdout.flush()
 
 
 def to_its_end(side: Side) -> None:
@@ -110,10 +146,6 @@ def _watched(side: Side, watcher: Watcher) -> None:
         watcher.after_an_exception()
         raise
     watcher.after_the_end()
-
-
-def _refuse(watcher: Watcher, *_: Any, **__: Any) -> None:
-    watcher.give_up(STARTS_PROCESSES)
 
 
 class _Counter(Listener):

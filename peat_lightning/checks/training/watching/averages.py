@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from peat_lightning.checks.training.reachable import Found
 from peat_lightning.checks.training.trace import Average, Pull
-from peat_lightning.step.distributed import is_sharded, local
+from peat_lightning.step.distributed import is_partitioned, is_sharded, local
 from peat_lightning.support.tensors import is_plain, is_real, spread_sample
 from peat_lightning.support.torch_names import storage_address
 
@@ -53,7 +53,11 @@ class Averages:
 
     def learn(self, roots: Iterable[nn.Module], trained: Mapping[str, Tensor], others: Iterable[Tensor]) -> None:
         """`others` are no averages either, as an optimizer's master copies are not."""
-        self._trained = {name: t for name, t in trained.items() if _is_dense(t) and is_real(t) and local(t).numel()}
+        self._trained = {
+            n: t
+            for n, t in trained.items()
+            if _is_dense(t) and is_real(t) and local(t).numel() and not is_partitioned(t)
+        }
         self._taken = {storage_address(local(t)) for t in (*self._trained.values(), *others) if _is_dense(t)}
         names, self._layouts = {id(tensor): name for name, tensor in self._trained.items()}, {}
         for module in (module for root in roots for module in root.modules()):

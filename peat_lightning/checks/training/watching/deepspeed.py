@@ -1,12 +1,14 @@
 """DeepSpeed's own optimizers step flat FP32 copies of the weights, and clip them inside their step."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 
 from peat_lightning.checks.training.trace import GRADIENT, READ
@@ -31,8 +33,6 @@ class DeepSpeedSteps:
         self._engines.add(id(engine))
         stage, setup = int(engine.zero_optimization_stage()), self._watcher.trace.setup
         setup.wrappers.append(f"DeepSpeed's ZeRO {stage}" if stage else "DeepSpeed")
-        if stage > 2:
-            self._watcher.give_up("ZeRO stage 3 cannot be watched; check the same set-up at stage 2")
         if any(hasattr(engine.optimizer, name) for name in _GROUPS):  # otherwise it steps an ordinary optimizer
             setup.is_deepspeed = True
             if not stage:  # its copies were made of the weights as they were before they took over the reference's
@@ -50,7 +50,7 @@ class DeepSpeedSteps:
     def _step(self, engine: Any, take: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         watcher, outer, squares = self._watcher, engine.optimizer, [0.0]
         scale = watcher.step.scale = float(getattr(getattr(outer, "loss_scale_config", outer), "cur_scale", 1.0))
-        before = self._take_gradients(outer, scale)
+        before = self._take_gradients(outer, scale, float(engine.gradient_clipping() or 0))
 
         def note(optimizer: Optimizer) -> None:
             shards = (p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
@@ -72,19 +72,36 @@ class DeepSpeedSteps:
                 if (gradient := watcher.reference_gradient(name)) is not None:
                     watcher.measure(READ, name, gradient * (1 if abs(factor - 1) < 1e-5 else float(f"{factor:.9g}")))
 
-    def _take_gradients(self, outer: Any, scale: float) -> dict[str, float]:
+    def _take_gradients(self, outer: Any, scale: float, clip: float) -> dict[str, float]:
         """The square of each one's norm, once it is the reference's."""
         watcher, squares = self._watcher, {}
-        parts = zip(
-            next(getattr(outer, n) for n in _GROUPS if hasattr(outer, n)), outer.optimizer.param_groups, strict=True
-        )
-        groups = {id(parameter): group for part, group in parts for parameter in part}
+        parts = next(getattr(outer, name) for name in _GROUPS if hasattr(outer, name))
+        numbers = getattr(outer, "sub_group_to_group_id", range(len(parts)))  # ZeRO 3 cuts a large group up
+        groups = {id(own): outer.optimizer.param_groups[numbers[i]] for i, part in enumerate(parts) for own in part}
+        trained = [(name, parameter) for name, parameter in watcher.models.distinct() if id(parameter) in groups]
+        states = [*outer.optimizer.state] or [torch.empty(0)]
+
+        def gradients() -> Iterator[tuple[str, Tensor, Any]]:
+            return ((name, own, divided(distributed.gradient_of(own), scale)) for name, own in trained)
+
         with plainly():
-            for name, parameter in ((name, p) for name, p in watcher.models.distinct() if id(p) in groups):
-                watcher.note_settings(name, outer.optimizer, groups[id(parameter)], groups[id(parameter)]["params"][0])
-                theirs = watcher.measure(GRADIENT, name, own := divided(distributed.gradient_of(parameter), scale))
-                if own is not None:
-                    squares[name] = float((own if theirs is None else theirs.to(own.dtype)).double().square().sum())
-                if theirs is not None:
+            stage, factor = GRADIENT, 1.0
+            if watcher.plan.mode.sketches:  # no clip changes a stand-in, so the real gradient's is worked out
+                norm = math.sqrt(sum(_square(own) for *_, own in gradients() if own is not None))
+                stage, factor = READ, min(clip / (norm + 1e-6), 1.0) if clip else 1.0
+            for name, parameter, own in gradients():
+                watcher.note_settings(
+                    name, outer.optimizer, group := groups[id(parameter)], (group["params"] or states)[0]
+                )
+                watcher.measure(GRADIENT, name, own)
+                if stage == READ:
+                    watcher.measure(READ, name, divided(own, 1 / factor))
+                if (theirs := watcher.taken_over(stage, name, own)) is not None:
                     distributed.overwrite_gradient(parameter, theirs * scale)
+                if own is not None:
+                    squares[name] = _square(own if theirs is None else theirs.to(own.dtype))
         return squares
+
+
+def _square(gradient: Tensor) -> float:
+    return float(gradient.double().square().sum())

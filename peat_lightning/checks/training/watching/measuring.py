@@ -5,6 +5,7 @@ a small gradient into a whole step, and in bf16 that would hide a wrong rate.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from peat_lightning.checks.training.trace import (
     save_tensor,
 )
 from peat_lightning.checks.training.watching.starts import FIRST
-from peat_lightning.step.distributed import digest
+from peat_lightning.step.distributed import digest, whole
 from peat_lightning.support.tensors import as_real
 
 
@@ -28,20 +29,33 @@ class Measurer:
     def __init__(self, plan: Plan, reference: Trace | None) -> None:
         self._plan, self._reference = plan, reference
 
+    def view(self, tensor: Tensor) -> Tensor:
+        return whole(tensor)
+
+    def kept(self, name: str, gradient: Tensor) -> Tensor:
+        return gradient.detach().clone()
+
+    def taken_over(self, step: int, stage: str, name: str, own: Tensor, found: Distance) -> Tensor | None:
+        if self._reference is None or (stage not in (GRADIENT, READ) and not found.apart):
+            return None
+        theirs = self.stored(step, stage, name)
+        return torch.zeros_like(own) if theirs is None else theirs.to(own.device)
+
     def stored(self, step: int, stage: str, name: str) -> Tensor | None:
         name = self._reference.ties.get(name, name) if self._reference else name
         key = (FIRST, name) if step < 0 else (step, stage, name)
         return load_tensor(self._plan.tensor_path(*key))
 
-    def measure(self, step: int, stage: str, name: str, own: Tensor | None) -> tuple[Distance | None, Tensor | None]:
-        """Also the reference's tensor. A gradient that is None counts as zeros."""
+    def measure(self, step: int, stage: str, name: str, own: Any) -> Distance | None:
+        """A gradient that is None counts as zeros."""
+        own = None if own is None else whole(own)
         if self._reference is None:
-            return (None if own is None else self._store(step, stage, name, own)), None
+            return None if own is None else self._store(step, stage, name, own)
         theirs = self.stored(step, stage, name)
         if stage in (GRADIENT, READ) and (own is None) != (theirs is None):
-            own, theirs = (torch.zeros_like(theirs), theirs) if theirs is not None else (own, torch.zeros_like(own))  # type: ignore[arg-type]
+            own, theirs = (torch.zeros_like(theirs), theirs) if theirs is not None else (own, torch.zeros_like(own))
         if own is None or theirs is None or own.shape != theirs.shape:
-            return None, None
+            return None
         theirs = theirs.to(own.device)
         known = self._reference.steps[step].stages[stage].get(self._reference.ties.get(name, name))
         found = Distance(
@@ -54,7 +68,7 @@ class Measurer:
             difference, change = _less(own, theirs), _less(theirs, before)
             found.apart, found.along = _norm(difference), float(torch.dot(difference, change.to(difference)))
             found.is_zero = not (own if before is None else _less(own, before.to(own))).any()
-        return found, theirs
+        return found
 
     def _store(self, step: int, stage: str, name: str, own: Tensor) -> Distance:
         """What has not changed, such as a frozen weight, takes no more room."""

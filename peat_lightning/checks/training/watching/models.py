@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from peat_lightning.checks.training.reachable import frames_of_the_side, variables_in
 from peat_lightning.checks.training.trace import Trace
+from peat_lightning.step.distributed import shape_of
 from peat_lightning.support.torch_names import plain_name, reshard
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -64,7 +65,7 @@ class Models:
         )
         held = {id(tensor): name for name, tensor in self.parameters.items()}
         shared = {name: held[id(tensor)] for name, tensor in parameters.items() if id(tensor) in held}
-        shapes = {name: tuple(tensor.shape) for name, tensor in parameters.items() if name not in shared}
+        shapes = {name: shape_of(tensor) for name, tensor in parameters.items() if name not in shared}
         of_buffers = {name: tuple(getattr(*place).shape) for name, place in buffers.items()}
         names = resumed.names if resumed else self._named(shapes, of_buffers, variable if self._roots else None)
         self._roots.append(_Root(root, names, trains))

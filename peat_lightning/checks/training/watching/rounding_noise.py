@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.checks.training.trace import Noise
+from peat_lightning.step.distributed import is_sharded
 from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.support.randomness import own_generator
@@ -37,6 +38,8 @@ class Shaker:
         if type(value) is tuple and value:
             return self.shaken(value[0]), *value[1:]
         if not (isinstance(value, Tensor) and is_real(value) and value.layout == torch.strided and not value.is_nested):
+            return value
+        if is_sharded(value):  # the next plain tensor is moved
             return value
         return _Shake.apply(value, self)
 

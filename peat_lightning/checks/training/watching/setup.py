@@ -1,6 +1,8 @@
 """What really runs: the wrappers around the model, its device, and its precision."""
 
 import os
+import platform
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +16,10 @@ from peat_lightning.support.flags import convolutions_allow_tf32, forbid_tf32_in
 from peat_lightning.support.torch_names import is_ddp
 
 _IN_CUDNN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
+_LIBRARIES = (
+    *("torch", "torchvision", "triton", "numpy", "lightning", "pytorch_lightning", "timm", "deepspeed", "flash_attn"),
+    *("transformers", "tokenizers", "accelerate", "datasets", "peft", "trl", "bitsandbytes", "xformers", "torchao"),
+)
 
 
 def note_model(setup: Setup, root: nn.Module) -> None:
@@ -31,6 +37,9 @@ def note_model(setup: Setup, root: nn.Module) -> None:
     setup.asks_for_fsdp |= os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     setup.is_compiled |= "OptimizedModule" in kinds or any(vars(m).get("_compiled_call_impl") for m in modules)
     setup.device = setup.device or parameters[0].device.type
+    setup.versions = {"Python": platform.python_version()} | {
+        name: str(sys.modules[name].__version__) for name in _LIBRARIES if hasattr(sys.modules.get(name), "__version__")
+    }
     note_precision(setup, root, (parameter for parameter in parameters if parameter.requires_grad))
 
 

@@ -1,6 +1,5 @@
 """A side's first values. They are compared, then replaced by the reference's, and in the end put back for the user."""
 
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +9,8 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.thresholds import MARGIN
+from peat_lightning.checks.training.sketching.measuring import Sketcher
+from peat_lightning.checks.training.sketching.sketches import moments_of
 from peat_lightning.checks.training.trace import Moments, Plan, Purpose, Start, Trace, load_tensor, save_tensor
 from peat_lightning.checks.training.watching.models import Models
 from peat_lightning.step import distributed
@@ -21,8 +22,10 @@ _SAMPLED = 2**20
 
 
 class Starts:
-    def __init__(self, plan: Plan, trace: Trace, reference: Trace | None, undo: ExitStack) -> None:
-        self._plan, self._trace, self._reference, self._undo = plan, trace, reference, undo
+    def __init__(
+        self, plan: Plan, trace: Trace, reference: Trace | None, undo: ExitStack, sketcher: Sketcher | None
+    ) -> None:
+        self._plan, self._trace, self._reference, self._undo, self._sketcher = plan, trace, reference, undo, sketcher
         self._kept: dict[int, Tensor] = {}
         #: A model is met again after a first validation. What was replaced then is equal only for that reason.
         self._replaced: dict[tuple[int, int], Start] = {}
@@ -33,7 +36,8 @@ class Starts:
 
     def _keep(self, tensor: Tensor, place: Any, equal: Path | None) -> None:
         """A side may close over a model that its next run, and the user, will need as it was."""
-        if id(tensor) in self._kept or distributed.is_sharded(tensor) or torch.nn.parameter.is_lazy(tensor):
+        is_real = not (distributed.is_sharded(tensor) or torch.nn.parameter.is_lazy(tensor))
+        if id(tensor) in self._kept or not (self._plan.is_borrowed and is_real):
             return
         self._kept[id(tensor)], path = tensor, self._plan.path(self._trace.rank, FIRST, len(self._kept))
         if equal is None:
@@ -49,6 +53,9 @@ class Starts:
         return any(start.moments for start in starts.values())
 
     def _begin(self, name: str, tensor: Tensor, models: Models) -> Start:
+        if self._sketcher:
+            self._keep(tensor, models.place_of(name), None)
+            return self._sketcher.begin(name, tensor)
         values, is_noted = distributed.whole(tensor), self._plan.run.purpose in (Purpose.JUDGED, Purpose.OTHER_SEED)
         path = self._plan.tensor_path(FIRST, self._reference.ties.get(name, name) if self._reference else name)
         start = Start(distributed.digest(values) if is_noted else 0)
@@ -88,9 +95,4 @@ def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _moments(tensor: Tensor) -> Moments:
-    values = spread_sample(as_real(tensor), _SAMPLED).cpu().double().nan_to_num(0, 0, 0)
-    squares, root = (values - values.mean()).square(), math.sqrt(len(values))
-    deviation = math.sqrt(squares.mean())
-    # Few values show too little of their tails, so they get at least a normal distribution's.
-    error = max(float(squares.std(correction=0)) / (2 * deviation or 1), deviation / math.sqrt(2)) / root
-    return Moments(float(values.mean()), deviation / root, deviation, error)
+    return moments_of(spread_sample(as_real(tensor), _SAMPLED).cpu())

@@ -15,6 +15,7 @@ from peat_lightning.checks.training.trace import Purpose
 from peat_lightning.checks.training.watching import setup
 from peat_lightning.checks.training.watching.deepspeed import DeepSpeedSteps
 from peat_lightning.checks.training.watching.packing import Probe
+from peat_lightning.checks.training.watching.pipelines import noting_pipelines
 from peat_lightning.checks.training.watching.rounding_noise import Shaker
 from peat_lightning.checks.training.watching.samples import with_another_first_sample
 from peat_lightning.checks.training.watching.watcher import Watcher
@@ -57,6 +58,7 @@ class Taps(Listener):
                 inside.enter_context(around(kind, "load_state_dict", self._load))
             for name in _COLLECTIVES if dist.is_available() else ():
                 inside.enter_context(around(dist, name, partial(self._collective, name)))
+            inside.enter_context(noting_pipelines(self._watcher.trace.setup))
             if self._probe:
                 inside.enter_context(around(torch.autograd, "backward", self._probe.backward))
             inside.enter_context(around(LoaderIterator, "__next__", self._next_batch))
@@ -108,7 +110,11 @@ class Taps(Listener):
             samples.enter_layer(args)
         if self._shaker and has_weights and args and isinstance(args[0], Tensor) and not args[0].requires_grad:
             args = self._shaker.shaken(args)  # or nothing would move a first layer's sums
+        modules = self._watcher.modules if self._trains else None
+        entered = modules.entering(args) if modules else None
         output = call(module, *args, **kwargs)
+        if modules:
+            modules.leaving(module, entered, output)
         if self._shaker and (has_weights or next(module.children(), None) is None):
             output = self._shaker.shaken(output)
         if self._run.purpose is Purpose.COUPLING and has_weights:

@@ -1,5 +1,6 @@
 """Follows one run from step to step. `taps.py` tells it what torch is doing."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -14,7 +15,9 @@ from torch.optim import Optimizer
 from peat_lightning.budgets.thresholds import LATER_STEPS, LATER_WORK
 from peat_lightning.checks.training.data.seeing import Seeing
 from peat_lightning.checks.training.reachable import frames_of_the_side, reachable
-from peat_lightning.checks.training.trace import BUFFER, CANDIDATE, GRADIENT, READ, UPDATE, Plan, Purpose, Step, Trace
+from peat_lightning.checks.training.sketching.measuring import Sketcher
+from peat_lightning.checks.training.sketching.modules import Modules
+from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, UPDATE, Distance, Plan, Purpose, Step, Trace
 from peat_lightning.checks.training.watching import setup
 from peat_lightning.checks.training.watching.averages import Averages
 from peat_lightning.checks.training.watching.measuring import Measurer
@@ -42,13 +45,18 @@ class Watcher:
     def __init__(self, plan: Plan, trace: Trace, reference: Trace | None, undo: ExitStack) -> None:
         self.plan, self.trace, self._reference, self._undo = plan, trace, reference, undo
         self.models, self.samples, self.step = Models(trace, reference), Samples(), Step()
-        self._starts, self._measurer = Starts(plan, trace, reference, undo), Measurer(plan, reference)
+        sketcher = Sketcher(plan, reference) if plan.mode.sketches else None
+        self._starts, self.measurer = (
+            Starts(plan, trace, reference, undo, sketcher),
+            sketcher or Measurer(plan, reference),
+        )
+        self._modules = Modules(trace.modules) if sketcher and self._is_in_full else None
         self._averages, self._schedules, self.seeing = Averages(trace.averages), Schedules(), Seeing()
         self.switch = Switch(trace.randomness, is_off=not plan.run.series.is_as_written, on_draw=self._after_draw)
         #: Those that the side has made. Any other is the user's, and is put back as it was.
         self.optimizers: WeakSet[Optimizer] = WeakSet()
         #: The gradients as the last backward pass left them. None once a clip has had them measured.
-        self._left: dict[str, Tensor] | None = {}
+        self._left: dict[str, Any] | None = {}
         self._counts: dict[str, int] = {}
         self._frames: list[FrameType] = []
         #: How many steps after the judged ones are looked at. None until those are done.
@@ -66,7 +74,11 @@ class Watcher:
 
     @property
     def is_a_rank(self) -> bool:
-        return self.plan.processes > 1 and self.plan.run.side == CANDIDATE
+        return self.plan.ranks > 1
+
+    @property
+    def modules(self) -> Modules | None:
+        return None if self.trace.steps else self._modules
 
     @property
     def _is_in_full(self) -> bool:
@@ -105,6 +117,7 @@ class Watcher:
             setup.without_tf32(self.trace.setup, root, self._reference.setup if self._reference else None)
             setup.note_model(self.trace.setup, root)
         self.trace.setup.has_batch_norm |= any(is_batch_norm(part) and part.training for part in root.modules())
+        self._modules.meet(root) if self._modules else None
         self.switch.meet(root)
         self._frames = frames_of_the_side()
         held = [tensor for optimizer in self.optimizers for tensor in parameters_of(optimizer)]
@@ -129,7 +142,8 @@ class Watcher:
     def keep_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
             self.optimizers.add(optimizer)
-            self._undo.callback(optimizer.load_state_dict, deepcopy(optimizer.state_dict()))
+            if self.plan.is_borrowed:
+                self._undo.callback(optimizer.load_state_dict, deepcopy(optimizer.state_dict()))
 
     def before_backward(self) -> None:
         self.has_begun = True
@@ -151,7 +165,9 @@ class Watcher:
     def after_backward(self) -> None:
         self.switch.after_backward()
         if self.is_judging:
-            self._left = {name: p.grad.detach().clone() for name, p in self.models.distinct() if p.grad is not None}
+            with plainly():
+                gradients = ((name, parameter.grad) for name, parameter in self.models.distinct())
+                self._left = {name: self.measurer.kept(name, own) for name, own in gradients if own is not None}
 
     def before_clip(self, limit: float) -> None:
         """Whatever the loop did between the backward pass and here, such as an all-reduce, belongs to the gradient."""
@@ -161,7 +177,7 @@ class Watcher:
             self._left = None
             with plainly():
                 for name, parameter in self.models.distinct():
-                    self.measure(GRADIENT, name, distributed.gradient_of(parameter))
+                    self.measure(GRADIENT, name, distributed.gradient_of(parameter, self.measurer.view))
 
     def before_update(self, optimizer: Optimizer) -> None:
         groups = {id(tensor): group for group in optimizer.param_groups for tensor in group["params"]}
@@ -182,11 +198,12 @@ class Watcher:
                     self._read(name, parameter, 1.0 if scale is None else float(scale))
 
     def _read(self, name: str, parameter: Tensor, scale: float) -> None:
-        read = divided(distributed.gradient_of(parameter), scale)
+        read = divided(distributed.gradient_of(parameter, self.measurer.view), scale)
         if self._left is not None or name not in self.step.stages[GRADIENT]:
             left = (self._left or {}).pop(name, None)  # an optimizer may step inside the backward pass
-            self.measure(GRADIENT, name, read if left is None else divided(distributed.whole(left), self.step.scale))
-        if (theirs := self.measure(READ, name, read)) is not None and read is not None:
+            self.measure(GRADIENT, name, read if left is None else divided(left, self.step.scale))
+        self.measure(READ, name, read)
+        if (theirs := self.taken_over(READ, name, read)) is not None:
             distributed.overwrite_gradient(parameter, theirs if scale == 1 else theirs * scale)
 
     def after_loading(self, owner: Any, missing_keys: Sequence[str]) -> None:
@@ -251,7 +268,13 @@ class Watcher:
         elif self._reference and self._index >= len(self._reference.steps):
             self._look_past(len(self._reference.later) * self._is_in_full)
         elif not self._reference and (min(self._counts.values()) >= wanted or self._index >= _MOST_TURNS * wanted):
-            work = sum(tensor.numel() for _, tensor in self.models.distinct()) * step.terms * max(step.backwards, 1)
+            work = (
+                sum(math.prod(trace.shapes[name]) for name, _ in self.models.distinct())
+                * step.terms
+                * max(step.backwards, 1)
+            )
+            if self.is_a_rank:  # the ranks must agree, and their batches differ
+                work = _agreed(work, self.models.roots()[0])
             self._look_past(0 if self.plan.derives else min(LATER_STEPS, int(LATER_WORK / work)))
 
     def _look_past(self, steps: int) -> None:
@@ -265,7 +288,7 @@ class Watcher:
 
     def after_an_exception(self) -> None:
         """A side may have data for no more than the judged steps. Returns only if the exception counts."""
-        if self.plan.run.purpose in (Purpose.UNWATCHED, Purpose.BATCHES):
+        if self.plan.run.purpose in (Purpose.UNWATCHED, Purpose.BATCHES, Purpose.FIRST_BATCH):
             return
         if self.step.settings and not self.is_judging:
             self.end_step()
@@ -286,31 +309,35 @@ class Watcher:
     def _unowned(self, name: str, parameter: Tensor) -> None:
         """It may still be updated, by hand or through a master copy, but not from a gradient that we can replace."""
         if self._left is not None:
-            left = self._left.pop(name, None)
-            self.measure(GRADIENT, name, None if left is None else divided(distributed.whole(left), self.step.scale))
+            self.measure(GRADIENT, name, divided(self._left.pop(name, None), self.step.scale))
         self.step.unforced.add(name)
 
     def _take_over(self, stage: str, name: str, tensor: Tensor) -> None:
-        theirs, found = self.measure(stage, name, distributed.whole(tensor)), self.step.stages[stage].get(name)
-        if theirs is not None and found and found.apart and not tensor.is_inference():
+        found = self.measure(stage, name, own := self.measurer.view(tensor))
+        if (theirs := self.taken_over(stage, name, own)) is not None and not tensor.is_inference():
             distributed.overwrite(tensor, theirs)
         if found and stage == UPDATE and name in self.trace.frozen and not (found.size or found.apart):
             del self.step.stages[stage][name]
 
-    def measure(self, stage: str, name: str, tensor: Tensor | None) -> Tensor | None:
-        """Returns the reference's tensor."""
+    def measure(self, stage: str, name: str, tensor: Any) -> Distance | None:
         if not self.is_judging or self.plan.run.purpose is Purpose.OTHER_SEED:
             return None
-        found, theirs = self._measurer.measure(self._index, stage, name, tensor)
+        found = self.measurer.measure(self._index, stage, name, tensor)
         self.step.stages[stage] |= {name: found} if found else {}
         self.step.with_gradient |= {name} if stage == GRADIENT and tensor is not None else set()
-        return theirs
+        return found
+
+    def taken_over(self, stage: str, name: str, own: Tensor | None) -> Tensor | None:
+        """What this run goes on with in its place, once it has been measured."""
+        found = self.step.stages[stage].get(name)
+        return None if own is None or not found else self.measurer.taken_over(self._index, stage, name, own, found)
 
     def reference_gradient(self, name: str) -> Tensor | None:
-        return self._measurer.stored(self._index, GRADIENT, name) if self.is_judging else None
+        is_stored = self.is_judging and isinstance(self.measurer, Measurer)
+        return self.measurer.stored(self._index, GRADIENT, name) if is_stored else None  # type: ignore[union-attr]
 
     def note_settings(self, name: str, optimizer: Optimizer, group: dict[str, Any], key: Tensor) -> None:
-        if self.plan.derives and self.is_a_rank and self._reference:
+        if self.plan.derives and self.is_a_rank and self._reference and not self.plan.mode.shares_ranks:
             # In one process, the same code may work out another rate, or another length for its schedule.
             theirs = self._reference.steps[self._index].settings.get(name, {})
             group |= {k: tuple(v) if k == "betas" else v for k, v in theirs.items() if k in _SCHEDULED and k in group}
@@ -338,8 +365,14 @@ def plainly() -> Iterator[None]:
         yield
 
 
-def divided(gradient: Tensor | None, scale: float) -> Tensor | None:
+def divided(gradient: Any, scale: float) -> Any:
     return gradient if gradient is None or scale == 1 else gradient / scale
+
+
+def _agreed(work: int, model: nn.Module) -> int:
+    if not torch.distributed.is_initialized():
+        return work
+    return max(distributed.on_every_rank(lambda: work, distributed.communication_device(model)))
 
 
 def _is_numeric(value: Any) -> bool:

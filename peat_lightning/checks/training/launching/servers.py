@@ -5,13 +5,14 @@ Python's own fork server is one for each process, outlives its use, and runs the
 
 import gc
 import json
+import multiprocessing
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -30,13 +31,15 @@ _open: list["Servers"] = []
 
 
 def slow_imports() -> list[str]:
-    """Those of this process."""
+    """Those of this process. An import may start CUDA, as flash-attn's does, and no later fork could use it."""
+    if sys.platform != "linux" or sys.modules["torch"].accelerator.is_available():
+        return []
     return [name for name in list(sys.modules) if name.partition(".")[0] in _SLOW_LIBRARIES or name.startswith(_OURS)]
 
 
 class Servers:
     def __init__(self) -> None:
-        self._servers: dict[Hashable, Any] = {}
+        self._servers: dict[str, Any] = {}
         self._imports: dict[str, None] = {}
         #: An import may make temporary files, which a server that is killed would leave.
         self._folder = tempfile.TemporaryDirectory(prefix="peat-", ignore_cleanup_errors=True)
@@ -48,7 +51,7 @@ class Servers:
             for server in self._servers.values():
                 _send(server, {"imports": new})
 
-    def prepare(self, key: Hashable, environment: Mapping[str, str]) -> None:
+    def prepare(self, key: str, environment: Mapping[str, str]) -> None:
         """Some variables are read as Python starts, or on import. Processes that differ in those need other keys."""
         if key not in self._servers or self._servers[key].poll() is not None:
             streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -56,9 +59,8 @@ class Servers:
             self._servers[key] = psutil.Popen([sys.executable, "-m", __name__], env=environment, text=True, **streams)
             _send(self._servers[key], {"imports": list(self._imports)})
 
-    def start(self, key: Hashable, job: Path, environment: Mapping[str, str], log: Path) -> psutil.Process:
-        """`job` holds a pickled function of no arguments."""
-        request = {"job": str(job), "environment": environment, "log": str(log), "folder": str(Path.cwd())}
+    def start(self, key: str, request: Mapping[str, Any]) -> psutil.Process:
+        """Its `job` is a file with a pickled function of the `rank`."""
         _send(server := self._servers[key], request)
         if not (answer := server.stdout.readline()):
             raise PeatError(f"a new process of {sys.executable} ended while it imported torch and its libraries")
@@ -92,6 +94,8 @@ def _serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # an import may print
     children: list[int] = []
+    given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:], own_paths = sys.path[1:], [path for path in sys.path[1:] if path not in given]
     for request in map(json.loads, sys.stdin):
         for name in request.get("imports", ()):
             with suppress(Exception):
@@ -101,23 +105,26 @@ def _serve() -> None:
             gc.freeze()  # or a collection in the child would walk and copy all that was imported
             if not (child := os.fork()):
                 answers.close()
-                _work(request)
+                _work(request, own_paths)
             children.append(child)
             print(child, file=answers, flush=True)
 
 
-def _work(request: Mapping[str, Any]) -> None:
+def _work(request: Mapping[str, Any], own_paths: list[str]) -> None:
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a trainer would save on it. The check ends this process
         log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         for source, stream in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
             os.dup2(source, stream)
         os.chdir(request["folder"])
+        # A process that is killed does not remove the folder that it shares with its workers.
+        multiprocessing.current_process()._config["tempdir"] = tempfile.mkdtemp()  # type: ignore[attr-defined]
         os.environ.clear()
         os.environ.update(request["environment"])
         tempfile.tempdir = None
-        sys.path[:] = request["environment"]["PYTHONPATH"].split(os.pathsep)
-        pickle.loads(Path(request["job"]).read_bytes())()
+        sys.path[:] = dict.fromkeys([*os.environ["PYTHONPATH"].split(os.pathsep), *own_paths])
+        sys.argv = request["words"] or sys.argv[:1]
+        pickle.loads(Path(request["job"]).read_bytes())(request["rank"])
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

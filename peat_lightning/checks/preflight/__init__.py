@@ -1,0 +1,1 @@
+"""Every check that applies to an unedited training command."""

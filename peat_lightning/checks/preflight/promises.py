@@ -1,0 +1,116 @@
+"""The model's promises, on the first batch that the run itself gives it."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from peat_lightning.checks.model.check import check_model
+from peat_lightning.checks.training.running.runs import Program, Recorder
+from peat_lightning.checks.training.running.side import Side
+from peat_lightning.checks.training.trace import REFERENCE, Against, Mode, Purpose, Run, Series
+from peat_lightning.step.distributed import is_sharded
+from peat_lightning.step.events import Listener, listening
+from peat_lightning.support.messages import one_line
+from peat_lightning.support.torch_names import as_written, is_ddp, tree_leaves
+from peat_lightning.verdict.verdict import Verdict
+
+_WRAPPERS = ("OptimizedModule", "DeepSpeedEngine", "_FabricModule")
+
+
+class _Call(NamedTuple):
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _Seen(BaseException):
+    pass
+
+
+def _is_hugging_faces(module: nn.Module) -> bool:
+    return hasattr(module, "config") and hasattr(module, "main_input_name")
+
+
+class _FirstCall(Listener):
+    """A Hugging Face model says what it promises, so it is preferred to a module around it. Then the largest is."""
+
+    def __init__(self) -> None:
+        self.calls, self._depth = list[_Call](), 0
+
+    def around_forward(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_a_wrapper = is_ddp(module) or type(module).__name__ in _WRAPPERS
+        is_wanted = not (self._depth or is_a_wrapper) or (_is_hugging_faces(module) and not is_a_wrapper)
+        if is_wanted and torch.is_grad_enabled() and any(own.requires_grad for own in module.parameters()):
+            self.calls.append(_Call(module, tuple(map(_copied, args)), {k: _copied(own) for k, own in kwargs.items()}))
+        self._depth += not is_a_wrapper
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            self._depth -= not is_a_wrapper
+
+    def before_backward(self, losses: list[Tensor]) -> None:
+        raise _Seen
+
+    @property
+    def chosen(self) -> _Call:
+        return max(
+            self.calls, key=lambda own: (_is_hugging_faces(own.model), sum(p.numel() for p in own.model.parameters()))
+        )
+
+
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _predicts_the_next_token(tensors: list[Tensor]) -> bool:
+    """Then it must not see that token."""
+    first, *others = tensors
+    if first.dim() != 2 or first.is_floating_point() or first.shape[1] < 4:
+        return False
+    return any(own.shape == first.shape and torch.equal(own[:, :-1], first[:, 1:]) for own in others)
+
+
+def _verdict_on(call: _Call, allow: tuple[str, ...]) -> Verdict | str:
+    model, causal = call.model, None
+    if any(map(is_sharded, model.parameters())):
+        return "the script shards its model, which then cannot be copied; call check_model before that"
+    if not _is_hugging_faces(model):
+        tensors = [own for own in tree_leaves((call.args, call.kwargs)) if isinstance(own, Tensor) and own.dim()]
+        is_by_position = any(getattr(part, "batch_first", True) is False for part in model.modules())
+        if len({len(own) for own in tensors}) != 1 or is_by_position:
+            return "the first axis of the model's inputs may not be the samples; call check_model with such a batch"
+        causal = _predicts_the_next_token(tensors) or None
+    if "_original_forward" in vars(model):  # Accelerate's autocast
+        del vars(model)["forward"], vars(model)["_original_forward"]
+    verdict = check_model(model, args=call.args, kwargs=call.kwargs, causal=causal, allow=allow)
+    return verdict.findings[0].message if verdict.status == "inconclusive" else verdict
+
+
+def _up_to_its_first_batch(side: Side, allow: tuple[str, ...], answer: Path) -> None:
+    with suppress(_Seen), listening(first := _FirstCall()), as_written():
+        side()
+    try:
+        found = _verdict_on(first.chosen, allow) if first.calls else "no module was called for training"
+    except Exception as error:  # the run itself is judged by the other checks
+        found = one_line(error)[:300]
+    answer.write_text(json.dumps(found if isinstance(found, str) else found.to_dict()))
+
+
+def promises_of(program: Program, allow: tuple[str, ...]) -> Verdict | str:
+    """Or why they could not be tried."""
+    with program.launcher.folder() as folder:
+        side, run = partial(_up_to_its_first_batch, program.side, allow, answer := folder / "promises.json"), _RUN
+        trace = Recorder(program._replace(side=side), None, folder, Mode(Against.DERIVED)).record(run)[run][0]
+        if not answer.exists():
+            return f"in one process, the run {trace.failure or 'could not be watched'}"
+        found = json.loads(answer.read_text())
+        return found if isinstance(found, str) else Verdict.from_dict(found)
+
+
+_RUN = Run(Series(1, is_as_written=True), REFERENCE, Purpose.FIRST_BATCH)

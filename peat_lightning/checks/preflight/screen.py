@@ -1,0 +1,69 @@
+"""One screen: a row for each check, the worst first, and then what was not checked."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from peat_lightning.checks.preflight.check import MODEL, RESUME, Preflight
+from peat_lightning.support.names import printable
+from peat_lightning.verdict.findings import NOTE
+from peat_lightning.verdict.verdict import Verdict
+
+#: Of a row's findings, and of the lines of its advice or its traceback.
+_MOST_FINDINGS, _MOST_HINTS = 4, 8
+
+
+def screen_of(result: Preflight, width: int) -> str:
+    lines = [f"{result.status.upper()}  {printable(result.command)}"]
+    label = max((len(own.status) for own in result.verdicts.values()), default=0)
+    for name, verdict in result.verdicts.items():
+        lines += _block(f"  {verdict.status.upper():{label}}  {name:6}  ", list(_row(name, verdict)), width)
+    lines += _block("  ", result.ran, width)
+    told = " ".join(result.ran)
+    gaps = {
+        name: [own for own in verdict.coverage.left_out if own not in told] for name, verdict in result.verdicts.items()
+    }
+    if MODEL in gaps:  # most have no use for such a model, which the report explains
+        gaps[MODEL] = [own.partition(" (")[0] for own in gaps[MODEL]]
+    reasons = result.not_checked | {name: ", ".join(own) for name, own in gaps.items() if own}
+    lines += ["  not checked:"] * bool(reasons)
+    for name, reason in reasons.items():
+        lines += _block(f"    {name:6}  ", [f"all of it: {reason}" if name in result.not_checked else reason], width)
+    return "\n".join(lines)
+
+
+def _block(start: str, paragraphs: list[str], width: int) -> Iterator[str]:
+    for index, text in enumerate(paragraphs):
+        indents = {"initial_indent": " " * len(start) if index else start, "subsequent_indent": " " * (len(start) + 2)}
+        yield from textwrap.wrap(
+            printable(text).replace("more steps=", "more --steps"),
+            width,
+            break_long_words=False,
+            break_on_hyphens=False,
+            **indents,
+        )  # type: ignore[arg-type]
+
+
+def _row(name: str, verdict: Verdict) -> Iterator[str]:
+    if verdict:
+        yield f"{verdict.title}: {verdict.reason}" if name in (RESUME, MODEL) else verdict.reason
+    messages = {
+        own.message: "note: " * (own.severity == NOTE) + f"step {own.step}: " * (own.step is not None)
+        for own in reversed(verdict.findings)
+    }
+    shown = list(dict.fromkeys(own.message for own in verdict.findings))
+    yield from (messages[own] + own for own in shown[:_MOST_FINDINGS])
+    yield from [f"and {len(shown) - _MOST_FINDINGS} more, which --json lists"] * (len(shown) > _MOST_FINDINGS)
+    yield from [f"it would pass with --allow {','.join(verdict.waivers)}"] * bool(verdict.waivers)
+    yield from verdict.hints[-_MOST_HINTS:]
+
+
+def document_of(result: Preflight) -> dict[str, Any]:
+    checks = {name: verdict.to_dict() for name, verdict in result.verdicts.items()}
+    return {
+        "status": result.status,
+        "command": result.command,
+        "ran": result.ran,
+        "checks": checks,
+        "not_checked": result.not_checked,
+    }
