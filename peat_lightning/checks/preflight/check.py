@@ -7,6 +7,7 @@ from typing import NamedTuple
 from peat_lightning.checks.model.promises.check import WAIVERS as OF_A_MODEL
 from peat_lightning.checks.preflight.promises import promises_of
 from peat_lightning.checks.resume import check as resume
+from peat_lightning.checks.resume import lives
 from peat_lightning.checks.resume.judging import words as resume_words
 from peat_lightning.checks.resume.judging.losses import WAIVERS as OF_A_RESUME
 from peat_lightning.checks.resume.judging.losses import Kind
@@ -55,6 +56,8 @@ def preflight(
     found: dict[str, Verdict | str] = {}
     with progress_bar("Preflight") as progress:
         progress(0, 3)
+        for generation in (0, 1):  # the processes for the resume import meanwhile
+            program.launcher.prepare([lives.__name__], generation=generation)
         ruling = _steps(program, reference, settings)
         found[STEPS] = steps = _with_batch_norm(_of_the_steps(title, ruling), ruling)
         if any(finding.kind == "crash" for finding in steps.findings):

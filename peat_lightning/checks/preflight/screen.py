@@ -34,14 +34,9 @@ def screen_of(result: Preflight, width: int) -> str:
 
 def _block(start: str, paragraphs: list[str], width: int) -> Iterator[str]:
     for index, text in enumerate(paragraphs):
-        indents = {"initial_indent": " " * len(start) if index else start, "subsequent_indent": " " * (len(start) + 2)}
-        yield from textwrap.wrap(
-            printable(text).replace("more steps=", "more --steps"),
-            width,
-            break_long_words=False,
-            break_on_hyphens=False,
-            **indents,
-        )  # type: ignore[arg-type]
+        first, rest = " " * len(start) if index else start, " " * (len(start) + 2)
+        wrapper = textwrap.TextWrapper(width, first, rest, break_long_words=False, break_on_hyphens=False)
+        yield from wrapper.wrap(printable(text).replace("more steps=", "more --steps"))
 
 
 def _row(name: str, verdict: Verdict) -> Iterator[str]:

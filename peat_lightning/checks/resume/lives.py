@@ -16,7 +16,7 @@ from peat_lightning.checks.resume.watching.trainers import in_trainers
 from peat_lightning.checks.resume.watching.watcher import Watcher
 from peat_lightning.checks.training.data.fetching import Fetching, Seeding
 from peat_lightning.checks.training.launching.ranks import Launcher
-from peat_lightning.checks.training.launching.servers import slow_imports
+from peat_lightning.checks.training.launching.servers import read_on_import, slow_imports
 from peat_lightning.checks.training.running.side import contained, note_failure, to_its_end
 from peat_lightning.checks.training.trace import save_trace
 from peat_lightning.step.files.overlay import Overlay
@@ -83,6 +83,7 @@ def _overlay_of(plan: Plan) -> Overlay:
 def run_life(sent: bytes, plan: Plan, rank: int, on_progress: Callable[[], object]) -> None:
     """It never unwinds, since a job that is preempted runs no `finally` and no exit handler."""
     life, overlay, threads = Life(rank), _overlay_of(plan), set(threading.enumerate())
+    variables = read_on_import()
     fetching = Fetching(
         plan.path(rank, "fetches"), Seeding.CONSTANT if plan.run.terms.is_steady else Seeding.AS_WRITTEN
     )
@@ -93,7 +94,7 @@ def run_life(sent: bytes, plan: Plan, rank: int, on_progress: Callable[[], objec
 
     def end() -> NoReturn:
         await_writers(threads)  # a checkpoint may be saved in the background
-        life.fetches, life.imports = fetching.noted(), slow_imports()
+        life.fetches, life.imports = fetching.noted(), slow_imports(variables)
         save_trace(life, plan)
         while True:  # the other ranks may still need this one. The check kills them all
             threading.Event().wait()

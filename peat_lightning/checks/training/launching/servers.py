@@ -30,9 +30,16 @@ _OURS = ("peat_lightning.checks", "peat_lightning.interpreter")
 _open: list["Servers"] = []
 
 
-def slow_imports() -> list[str]:
-    """Those of this process. An import may start CUDA, as flash-attn's does, and no later fork could use it."""
-    if sys.platform != "linux" or sys.modules["torch"].accelerator.is_available():
+def read_on_import() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(("HF_", "TRANSFORMERS_", "DS_"))}
+
+
+def slow_imports(variables: Mapping[str, str]) -> list[str]:
+    """Those of this process that a server may make for it, if it had `variables` at its start.
+
+    An import may start CUDA, as flash-attn's does, and no later fork could use it. And a script may set HF_HOME first.
+    """
+    if sys.platform != "linux" or sys.modules["torch"].accelerator.is_available() or read_on_import() != variables:
         return []
     return [name for name in list(sys.modules) if name.partition(".")[0] in _SLOW_LIBRARIES or name.startswith(_OURS)]
 
@@ -94,6 +101,7 @@ def _serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # an import may print
     children: list[int] = []
+    gc.disable()  # collecting is a third of an import's time
     given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:], own_paths = sys.path[1:], [path for path in sys.path[1:] if path not in given]
     for request in map(json.loads, sys.stdin):
@@ -112,6 +120,7 @@ def _serve() -> None:
 
 def _work(request: Mapping[str, Any], own_paths: list[str]) -> None:
     try:
+        gc.enable()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a trainer would save on it. The check ends this process
         log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         for source, stream in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from peat_lightning.checks.training.data.fetching import Fetching, Seeding
 from peat_lightning.checks.training.derived.trainers import in_trainers
 from peat_lightning.checks.training.launching.children import handing_over
-from peat_lightning.checks.training.launching.servers import slow_imports
+from peat_lightning.checks.training.launching.servers import read_on_import, slow_imports
 from peat_lightning.checks.training.shrinking.models import standing_in
 from peat_lightning.checks.training.shrinking.settings import without_a_gpu
 from peat_lightning.checks.training.trace import (
@@ -66,7 +66,12 @@ def contained(ending: Ending, plan: Places, overlay: Overlay, stop: Callable[[],
         ending.obstacle = ending.refusal = words
         stop()
 
+    def note_imports() -> None:
+        ending.imports = slow_imports(variables)
+
+    variables = read_on_import()
     with ExitStack() as inside:
+        inside.callback(note_imports)
         inside.enter_context(protecting(overlay))
         inside.enter_context(handing_over(ending, stop))
         inside.enter_context(without_trackers(plan.folder))
@@ -114,7 +119,6 @@ def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], ob
                 raise
     if trace.refusal and plan.is_borrowed:
         raise PeatError(trace.refusal)
-    trace.imports = slow_imports() if on_progress else []
     save_trace(trace, plan)
     return load_ending(plan, rank, Trace) or trace  # as plain data, which keeps nothing of the run alive
 

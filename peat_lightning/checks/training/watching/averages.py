@@ -167,7 +167,8 @@ class Averages:
 
 
 def is_a_keeper(value: Any) -> bool:
-    return bool(_A_KEEPER.search(type(value).__name__))
+    """A progress bar has an EMA too, of its speed."""
+    return bool(_A_KEEPER.search(type(value).__name__)) and not type(value).__module__.startswith("tqdm")
 
 
 def keepers_of(found: Found) -> list[Any]:
