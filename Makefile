@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # What verdicts and callbacks promise is tested again on a second device.
-ON_A_DEVICE := second_device contract any_function variations check_model wrong_passes false_words guard_lost_steps
+ON_A_DEVICE := second_device contract any_function variations check_model wrong_passes false_words guard_lost_steps baselines
 
 .PHONY: demo test docs slow gpu
 

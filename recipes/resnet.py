@@ -1,6 +1,7 @@
 """Train or fine-tune ResNet, or another of the paper's CNNs, on CIFAR with Lightning and PEAT."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,13 +99,15 @@ def main(argv: Sequence[str] | None = None, more_callbacks: Sequence[Any] = ()) 
         logger=TensorBoardLogger(args.out, name="logs", default_hp_metric=False),
         max_epochs=args.epochs,
         precision=args.precision,
-        devices=1,
+        devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),  # as torchrun says
         log_every_n_steps=min(10, len(training)),
         enable_checkpointing=bool(args.save_every),
     )
     module = Classifier(cnns.build(args.model, classes, args.weights), args.lr)
     trainer.fit(module, training, validation, ckpt_path=args.checkpoint)
-    options.report(args.out, {name: trainer.callback_metrics[f"val_{name}"].item() for name in ("loss", "accuracy")})
+    metrics = {name: trainer.callback_metrics[f"val_{name}"].item() for name in ("loss", "accuracy")}
+    if trainer.is_global_zero:
+        options.report(args.out, metrics)
 
 
 if __name__ == "__main__":

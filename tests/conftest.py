@@ -69,9 +69,9 @@ def nothing_left_behind():
     assert switches() == before
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session", autouse=True)
 def servers():
-    """A module's checks share the processes that import torch and the trainers."""
+    """All checks share the processes that import torch and the trainers."""
     with serving():
         yield
 

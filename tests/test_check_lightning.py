@@ -132,7 +132,6 @@ def test_a_run_that_is_its_own_plain_run_says_so():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("module", "status"), [(Classifier, "pass"), (Dividing, "fail")])
-@pytest.mark.usefixtures("servers")
 def test_its_own_ranks(module, status):
     verdict = check_training(lambda: fit(module(), loader(4), devices=2, strategy="ddp", accumulate_grad_batches=2))
     assert (verdict.status, "on 2 ranks" in verdict.title, "with DDP" in str(verdict)) == (status, True, True), str(

@@ -18,7 +18,7 @@ from peat_lightning import PeatError, Verdict, assert_resume, check_resume, writ
 from zoo import resumes
 from zoo.resumes import CORRECT, EMULATED, WRONG, X, Y, in_hugging_face, in_lightning, loop, processes_of
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("servers")]
+pytestmark = [pytest.mark.cpu_only]
 QUICK = ("a loop loses four things", "Lightning, shuffled", "a loop with an FP16 scaler", "Lightning")
 #: Other cases take the same paths. `benchmarks/resumes.py` runs them all.
 COVERED = (

@@ -36,13 +36,11 @@ def cases(setups):
 
 
 @pytest.mark.parametrize("setup", list(cases(CORRECT)))
-@pytest.mark.usefixtures("servers")
 def test_a_correct_set_up_passes(setup):
     assert assert_training(**setup.sides(), processes=setup.processes).coverage.judged == 3
 
 
 @pytest.mark.parametrize("setup", list(cases(WRONG)))
-@pytest.mark.usefixtures("servers")
 def test_a_wrong_set_up_is_named(setup):
     verdict = check_training(**setup.sides(), processes=setup.processes)
     assert (verdict.status, verdict.findings[0].kind, setup.words in str(verdict)) == ("fail", setup.kind, True), (

@@ -15,7 +15,7 @@ from small_training import Classifier, fit, small
 from zoo.hugging_face import trainer_of
 from zoo.resumes import Stream, X, Y, loop
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("servers")]
+pytestmark = [pytest.mark.cpu_only]
 
 
 class Noisy(Dataset):

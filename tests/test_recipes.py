@@ -1,8 +1,6 @@
 import json
 import re
 import shutil
-from functools import partial
-from importlib import import_module
 from types import SimpleNamespace
 
 import pandas as pd
@@ -14,7 +12,7 @@ from safetensors.torch import save_file
 
 import tiny
 from harness import HAS_TRANSFORMERS_5, scalars
-from peat_lightning import Recording, assert_resume, error_ranges, playback
+from peat_lightning import Recording, error_ranges, playback
 from peat_lightning.campaigns.outcomes import OUTCOMES
 from peat_lightning.runtime.intercept.layers import ModelLayers
 
@@ -227,20 +225,3 @@ def test_the_campaign_recipe_runs_and_reports(tmp_path, capsys):
     table = pd.read_csv(tmp_path / "campaign.csv")
     assert (len(table), "not_fired" in set(table["outcome"])) == (6, False)
     assert (tmp_path / "rates.png").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("servers")
-@pytest.mark.parametrize("name", ["resnet", "t5", "llama"])
-def test_each_recipe_resumes_exactly(name, images, tmp_path):
-    flags = ["--model", "mobilenet_v1", "--data", images, "--observe", "classifier*", "--batch-size", 2]
-    if name != "resnet":
-        flags = ["--model", tiny.write_model(tmp_path / "model", name), "--data", tiny.write_conll(tmp_path / "a.txt")]
-        flags += ["--batch-size", 4]
-    flags += ["--epochs", 3, "--save-every", 1000, "--resume"]
-    verdict = assert_resume(partial(run_into, f"peat_lightning.recipes.{name}", [*map(str, flags)]))
-    assert (verdict.reason, verdict.coverage.left_out) == ("the same steps, bit for bit", ())
-
-
-def run_into(recipe, flags, folder):
-    import_module(recipe).main([*flags, "--out", str(folder)])

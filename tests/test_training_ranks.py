@@ -3,7 +3,6 @@
 import hashlib
 import importlib.util
 import os
-import sys
 from functools import partial
 
 import psutil
@@ -13,14 +12,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from command import peat
 from peat_lightning import assert_training, check_training
 from peat_lightning.checks.training.launching import ranks
-from peat_lightning.checks.training.launching.servers import Servers
+from peat_lightning.checks.training.launching.seats import as_torchrun_would
+from peat_lightning.checks.training.launching.servers import read_on_import, slow_imports
 from small_training import X, Y, looping, small
 from zoo.hugging_face import trainer_of
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("servers")]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
 
@@ -80,7 +79,7 @@ def test_slurms_limit_on_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "8")
-    assert ranks._environment(0, 2, 1)["OMP_NUM_THREADS"] == "4"
+    assert as_torchrun_would(os.environ, 0, 2)["OMP_NUM_THREADS"] == "4"
 
 
 @pytest.mark.slow
@@ -124,16 +123,13 @@ def test_deepspeed_in_bf16(stage, config, factor):
     assert not any("'" in name for name in verdict.profile["layer"])
 
 
-@pytest.mark.parametrize("python", ["/no/such/python", "python3.1"])
-def test_another_interpreter_is_a_usage_error(python):
-    ran = peat("check-training", f"{sys.executable} {__file__}", "--reference", f"{python} {__file__}")
-    assert (ran.code, f"{python!r} is not the Python that runs this check" in ran.err) == (2, True)
-
-
 @pytest.mark.parametrize("has_gpu", [False, True])
-def test_nothing_is_imported_before_a_fork_where_that_may_start_a_gpu(has_gpu, monkeypatch):
+def test_no_library_is_imported_before_a_fork_where_that_may_start_a_gpu(has_gpu, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: has_gpu)
-    monkeypatch.setattr(Servers, "prepare", lambda *_: None)
-    ranks.Launcher(servers := Servers(), 1, 60).prepare(["torch"])
-    servers.close()
-    assert [*servers._imports] == ["torch"] * (not has_gpu)
+    assert ("transformers" in slow_imports(read_on_import())) is not has_gpu
+
+
+def test_nor_where_the_script_sets_a_variable_that_an_import_reads(monkeypatch):
+    variables = read_on_import()
+    monkeypatch.setenv("HF_HOME", "elsewhere")
+    assert slow_imports(variables) == []

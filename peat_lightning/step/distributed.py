@@ -123,13 +123,24 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         tensor.data.copy_(_placed_like(tensor, values))
 
 
+def _partition(parameter: Any, values: Tensor) -> Tensor:
+    """DeepSpeed's own setters fail on a tensor that its ranks do not divide evenly."""
+    size, rank = parameter.ds_tensor.ds_numel, dist.get_rank(parameter.ds_process_group)
+    share = values.flatten()[rank * size :][:size].to(parameter.device).float()
+    return nn.functional.pad(share, (0, size - len(share)))
+
+
 def overwrite_master(parameter: Tensor, values: Tensor) -> None:
-    if is_deepspeeds(parameter):
+    if is_deepspeeds(parameter) and is_partitioned(parameter):
+        sys.modules["deepspeed"].utils.safe_set_local_fp32_param(parameter, _partition(parameter, values))
+    elif is_deepspeeds(parameter):
         sys.modules["deepspeed"].utils.safe_set_full_fp32_param(parameter, values.to(parameter.device).float())
 
 
 def overwrite_gradient(parameter: Tensor, values: Tensor) -> None:
-    if is_deepspeeds(parameter):
+    if is_deepspeeds(parameter) and is_partitioned(parameter):
+        sys.modules["deepspeed"].utils.safe_set_local_grad(parameter, _partition(parameter, values))
+    elif is_deepspeeds(parameter):
         sys.modules["deepspeed"].utils.safe_set_full_grad(parameter, values.to(parameter.device))
     elif parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = values.to(parameter.device, parameter.dtype).sparse_mask(parameter.grad.coalesce())

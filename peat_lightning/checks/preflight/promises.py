@@ -1,5 +1,6 @@
 """The model's promises, on the first batch that the run itself gives it."""
 
+import inspect
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -80,7 +81,10 @@ def _verdict_on(call: _Call, allow: tuple[str, ...]) -> Verdict | str:
     model, causal = call.model, None
     if any(map(is_sharded, model.parameters())):
         return "the script shards its model, which then cannot be copied; call check_model before that"
-    if not _is_hugging_faces(model):
+    if _is_hugging_faces(model):  # a trainer may add keywords that change what the outputs mean
+        named = inspect.signature(type(getattr(model, "get_base_model", lambda: model)()).forward).parameters
+        call = call._replace(kwargs={k: own for k, own in call.kwargs.items() if k in named or isinstance(own, Tensor)})
+    else:
         tensors = [own for own in tree_leaves((call.args, call.kwargs)) if isinstance(own, Tensor) and own.dim()]
         is_by_position = any(getattr(part, "batch_first", True) is False for part in model.modules())
         if len({len(own) for own in tensors}) != 1 or is_by_position:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from peat_lightning.checks.training.data.records import Fetch, Seen
-from peat_lightning.checks.training.trace import Ending, Setup, name_for
+from peat_lightning.checks.training.trace import USERS_FOLDER, Ending, Setup, name_for
 
 ACCELERATE = "Accelerate"
 #: What a step computes, in the order in which it does. Each average of the weights comes under its own name.
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
 
     @property
     def users_folder(self) -> Path:
-        return self.folder / "checkpoints"
+        return self.folder / USERS_FOLDER
 
     @property
     def first_step(self) -> int:

@@ -24,6 +24,8 @@ PLACES = ("model", "layer", "first")
 #: For each row of the last layer that has a gradient: its micro-batch, that gradient's norm, and a sketch of the row.
 HEAD = "head"
 LIGHTNING, HUGGING_FACE = "Lightning", "Hugging Face"
+#: In a check's folder, the one that is empty at the start of each run, for the user's checkpoints.
+USERS_FOLDER = "checkpoints"
 PIPELINE = "a pipeline schedule"
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from peat_lightning.checks.training.joining import joined
 from peat_lightning.checks.training.judging.causes import IN_A_TRAINER, IN_ITS_OWN_LOSS, Difference, mean_of_means
 from peat_lightning.checks.training.judging.evidence import Evidence
 from peat_lightning.checks.training.judging.limits import (
@@ -151,7 +152,7 @@ class Steps:
         elif (ours.is_mixed or theirs.is_mixed) and ours.backwards * len(self._ranks) != theirs.backwards:
             yield from _MIXUP.points(step=step)
         else:
-            rows = [sum(trace.steps[step].rows for trace in self._ranks), theirs.rows]
+            rows = [joined(self._ranks, with_samples=True).steps[step].rows, theirs.rows]
             counts = f" (the candidate {rows[0]} rows, and the reference {rows[1]})" * (
                 rows[0] != rows[1] and all(rows)
             )

@@ -27,6 +27,7 @@ _A_PYTHON = re.compile(r"python[\d.]*t?")
 _OF_NODES = re.compile(r"srun|mpirun|mpiexec|--(nnodes|num.machines|num.nodes|hostfile)(?!=1$)(=.*)?")
 _AN_OPERATOR = re.compile(r"\d?[;&|<>]+\d?")
 _UNWATCHED = re.compile(r"(.*/)?(ba|z|da)?sh|.*\.sh|--no.python|--container.*|PYTHONPATH=.*|--export=(?!ALL).*")
+_WITHOUT_OUR_HOOK = re.compile(r"-[bBdiOPqRsuvx]*[cIES]")
 _A_LOG = re.compile(r"-[oe].*|--(output|error)(=.*)?")
 
 
@@ -110,9 +111,10 @@ def _require_in_sight(words: Sequence[str]) -> None:
         raise PeatError(
             f"{program!r} is no Python program, so your files would not be safe from it; give the command that it runs"
         )
+    is_pythons = False
     for before, word in pairwise(["", *words]):
-        is_a_flag = before and not word.startswith("--") and word.startswith("-")
-        if _UNWATCHED.fullmatch(word) or (is_a_flag and is_python(before) and {*word} & {*"cIES"}):
+        is_pythons = is_python(before) or (is_pythons and before != "-m")
+        if _UNWATCHED.fullmatch(word) or (is_pythons and _WITHOUT_OUR_HOOK.match(word)):
             raise PeatError(f"with {word!r} the script could run unwatched; leave it out, or give the Python command")
         if program == "srun" and _A_LOG.fullmatch(word):
             raise PeatError(f"{word!r} would write over your log; leave it out")
@@ -129,7 +131,7 @@ def _require_in_sight(words: Sequence[str]) -> None:
 
 def run_script(more: Sequence[str] = (), folder: Path | None = None) -> None:
     """In a rank, whose `sys.argv` is the script and its flags, or `-m` and a module."""
-    words = [word.replace(FOLDER, str(folder)) if folder else word for word in (*sys.argv, *more)]
+    words = [*sys.argv, *(word.replace(FOLDER, str(folder)) for word in more)]
     is_module = words[0] == "-m"
     sys.argv = words[is_module:]
     sys.path.insert(0, str(Path.cwd() if is_module else Path(words[0]).resolve().parent))

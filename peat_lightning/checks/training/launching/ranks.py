@@ -19,6 +19,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from peat_lightning.checks.training.launching.command import FOLDER
 from peat_lightning.checks.training.launching.hosts import Host
 from peat_lightning.checks.training.launching.seats import (
     HAS_A_STORE,
@@ -29,7 +30,7 @@ from peat_lightning.checks.training.launching.seats import (
     own_seat,
 )
 from peat_lightning.checks.training.launching.servers import serving
-from peat_lightning.checks.training.trace import Ending, Kind, Places, load_ending
+from peat_lightning.checks.training.trace import USERS_FOLDER, Ending, Kind, Places, load_ending
 from peat_lightning.support.messages import PeatError, one_line
 
 #: Ranks that do nothing for so many seconds are waiting for each other.
@@ -135,7 +136,8 @@ class Launcher:
         try:
             for rank, (key, seat) in enumerate(seats):
                 request = {"job": str(job), "log": str(log), "rank": rank, "environment": seat.environment}
-                request |= {"words": seat.words, "folder": seat.folder}
+                words = [word.replace(FOLDER, str(plan.folder / USERS_FOLDER)) for word in seat.words]
+                request |= {"words": words, "folder": seat.folder}
                 ranks.append((seat.host, seat.host.ask("start", key, request)()))
             endings = _awaited(ranks, plan, kind, self.timeout, patience)
         finally:

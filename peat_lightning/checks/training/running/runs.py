@@ -16,6 +16,7 @@ from peat_lightning.checks.training.launching.ranks import Launcher, packed
 from peat_lightning.checks.training.running.side import Side, overlay_of, run_side
 from peat_lightning.checks.training.trace import (
     CANDIDATE,
+    USERS_FOLDER,
     Mode,
     Plan,
     Purpose,
@@ -98,10 +99,12 @@ class Recorder:
             shutil.rmtree(tensors := plan.tensor_path().parent, ignore_errors=True)
             tensors.mkdir()
             self._stored = run.series
+        (users := self._folder / USERS_FOLDER).mkdir()
         try:
             traces = [run_side(program.side, plan)] if is_borrowed else self._launched(program, plan)
         finally:
             overlay_of(plan).end_run()
+            shutil.rmtree(users, ignore_errors=True)
         self._reference_seconds = time.monotonic() - start if run.is_the_reference else self._reference_seconds
         if is_borrowed and (sum(map(math.prod, traces[0].shapes.values())) > _LARGE or run.purpose is Purpose.BATCHES):
             gc.collect()  # a trainer holds its model in a cycle

@@ -1,5 +1,6 @@
 """Stands in for `from_pretrained`. It builds a small model, or refuses one that cannot fit before it is downloaded."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
@@ -36,6 +37,10 @@ def standing_in(module: Any, ending: Ending, refuse: Callable[[str], NoReturn], 
             return load(kind, pretrained_model_name_or_path, *args, **kwargs)
         if any(map(kwargs.get, _QUANTIZING)) or vars(config).get("quantization_config"):
             ending.not_run.append("quantization (a shrunk model has none)")
+        if sys.modules["transformers"].__version__.startswith("4.") and not (
+            kwargs.get("dtype") or kwargs.get("torch_dtype")
+        ):
+            kwargs["torch_dtype"] = torch.get_default_dtype()  # later releases take the checkpoint's own
         config.name_or_path = str(pretrained_model_name_or_path)
         with torch.random.fork_rng([]), torch.device("cpu"):
             torch.default_generator.manual_seed(0)  # as a checkpoint is the same in every process

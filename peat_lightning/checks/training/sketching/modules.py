@@ -1,6 +1,7 @@
 """Each module's settings, and a few sums of what enters and leaves it in the first step. They place a difference."""
 
-from functools import partial
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from peat_lightning.checks.training.trace import ModuleRecord
 from peat_lightning.support.tensors import in_fp64, is_plain, is_real
-from peat_lightning.support.torch_names import plain_name
+from peat_lightning.support.torch_names import in_backward_pass, plain_name
 
 _COLUMNS = 8
 
@@ -30,9 +31,28 @@ def added(first: list[float], second: list[float]) -> list[float]:
     return [one + other for one, other in zip(first, second, strict=True)] if len(first) == len(second) else second
 
 
+@dataclass
+class _Rows:
+    """A row that has no gradient in any module is padding, in which attention back ends differ."""
+
+    used: Tensor | None = None
+    calls: list[tuple[ModuleRecord, Tensor | None, Tensor]] = field(default_factory=list)
+
+    def note(self, gradient: Tensor | None) -> None:
+        if is_plain(gradient):
+            used = gradient.any(-1).reshape(-1)
+            self.used = used if self.used is None else self.used | used.to(self.used.device)
+
+
 class Modules:
     def __init__(self, records: dict[str, ModuleRecord]) -> None:
         self._records, self._known = records, dict[nn.Module, tuple[str, ModuleRecord]]()
+        #: By a pass and a number of rows. Passes overlap in a pipeline.
+        self._waiting: dict[tuple[int, int], _Rows] = defaultdict(_Rows)
+        self._pass = 0
+
+    def begin_pass(self) -> None:
+        self._pass += 1
 
     def meet(self, root: nn.Module) -> None:
         for path, module in root.named_modules():
@@ -46,16 +66,20 @@ class Modules:
         return _columns(args)
 
     def leaving(self, module: nn.Module, entered: Tensor | None, output: Any) -> None:
-        if module in self._known:
-            record = self._records.setdefault(*self._known[module])
-            first = output[0] if isinstance(output, tuple) and output else output
-            if record is self._known[module][1] and (left := _columns(first)) is not None and first.requires_grad:
-                first.register_hook(partial(self._note, record, entered, left))
+        first = output[0] if isinstance(output, tuple) and output else output
+        if module not in self._known or (left := _columns(first)) is None:
+            return
+        record, rows = self._records.setdefault(*self._known[module]), self._waiting[self._pass, len(left)]
+        if first.requires_grad:
+            first.register_hook(rows.note)
+        if record is self._known[module][1] and not in_backward_pass():  # a wrapper shares its module's name
+            rows.calls.append((record, entered if entered is not None and len(entered) == len(left) else None, left))
 
-    def _note(self, record: ModuleRecord, entered: Tensor | None, left: Tensor, gradient: Tensor | None) -> None:
-        """A row with no gradient is padding, in which attention back ends differ."""
-        if gradient is not None and is_plain(gradient):
-            used = gradient.any(-1).reshape(-1)
-            record.rows, record.output = record.rows + int(used.sum()), added(record.output, _sums(left[used]))
-            if entered is not None and len(entered) == len(left):
-                record.input = added(record.input, _sums(entered[used]))
+    def add_up(self) -> None:
+        for key, rows in [item for item in self._waiting.items() if item[1].used is not None]:
+            del self._waiting[key]
+            for record, entered, left in rows.calls:
+                used = left[rows.used.to(left.device)]  # type: ignore[union-attr]
+                record.rows, record.output = record.rows + len(used), added(record.output, _sums(used))
+                if entered is not None:
+                    record.input = added(record.input, _sums(entered[rows.used.to(entered.device)]))  # type: ignore[union-attr]

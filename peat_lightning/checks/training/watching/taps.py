@@ -58,7 +58,7 @@ class Taps(Listener):
                 inside.enter_context(around(kind, "load_state_dict", self._load))
             for name in _COLLECTIVES if dist.is_available() else ():
                 inside.enter_context(around(dist, name, partial(self._collective, name)))
-            inside.enter_context(noting_pipelines(self._watcher.trace.setup))
+            inside.enter_context(noting_pipelines(self._watcher))
             if self._probe:
                 inside.enter_context(around(torch.autograd, "backward", self._probe.backward))
             inside.enter_context(around(LoaderIterator, "__next__", self._next_batch))
@@ -66,6 +66,8 @@ class Taps(Listener):
             yield
 
     def around_forward(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._watcher.is_paused:
+            return call(module, *args, **kwargs)
         self._watcher.trace.setup.recomputes |= in_backward_pass()
         is_outermost = not self._modules and not in_backward_pass()
         is_frozen = self._run.series.freezes_batch_norm and is_batch_norm(module)
@@ -88,6 +90,7 @@ class Taps(Listener):
             self._on_pass()
         watcher.before_forward(module, trains=self._trains)
         self._deepspeed.meet(module)
+        watcher.modules.begin_pass() if watcher.modules else None
         if self._trains and self._run.purpose is Purpose.JUDGED:
             watcher.seeing.enter(args, kwargs)
         self._trains &= watcher.is_judging

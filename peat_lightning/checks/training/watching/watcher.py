@@ -164,6 +164,7 @@ class Watcher:
 
     def after_backward(self) -> None:
         self.switch.after_backward()
+        self.modules.add_up() if self.modules else None
         if self.is_judging:
             with plainly():
                 gradients = ((name, parameter.grad) for name, parameter in self.models.distinct())
@@ -258,6 +259,7 @@ class Watcher:
             self._take_over(UPDATE, name, parameter)
         for name, buffer in self.models.buffers():
             self._take_over(BUFFER, name, buffer)
+        self.modules.add_up() if self.modules else None
         step.sketches = self.samples.take_sketches()
         trace.steps.append(step)
         names = {*self._counts, *waiting, *step.settings}
