@@ -134,6 +134,13 @@ def metrics(labels: list[str], prediction: Any) -> dict[str, float]:
     return {"accuracy": tokens.accuracy, "f1": entities.f1}
 
 
+def loss_for_each_label(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> torch.Tensor:
+    """The model's own loss is a mean on each rank, so a label would count for more where a rank has few."""
+    logits, labels = outputs.logits.flatten(0, 1).float(), labels.flatten()
+    count = (labels != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / count
+
+
 class SaveAfterEvaluation(transformers.TrainerCallback):
     """An evaluation draws a random number. So a checkpoint of an epoch's last step is written again after it."""
 
@@ -181,6 +188,7 @@ def trainer_arguments(args: argparse.Namespace, *, read_last_sub_token: bool) ->
         "train_dataset": prepare(training[: args.limit]),
         "eval_dataset": prepare(validation[: args.limit]),
         "data_collator": transformers.DataCollatorForTokenClassification(tokenizer),
+        "compute_loss_func": loss_for_each_label,
         "compute_metrics": partial(metrics, labels),
     }
 

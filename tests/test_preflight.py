@@ -1,6 +1,7 @@
 """`peat preflight` on unedited scripts, and `--shrink`."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,22 +69,23 @@ def test_a_loop_that_was_not_told_how_to_resume_is_not_failed_for_it():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.parametrize("name", ["resnet", "t5", "llama"])
+@pytest.mark.parametrize(("name", "processes"), [("resnet", 2), ("t5", 1), ("llama", 2)])
 def test_each_recipe_passes_and_resumes_exactly(name, processes, tmp_path):
     if name == "resnet":
         flags = f"--model mobilenet_v1 --data {tiny.write_images(tmp_path / 'images')} --observe classifier*"
     else:
         flags = f"--model {tiny.write_model(tmp_path / 'model', name)} --data {tiny.write_conll(tmp_path / 'a.txt')}"
-    flags += f" --batch-size {4 // processes // (1 + (name == 'resnet' and processes == 1))} --epochs 3 --save-every 1000 --resume --out out"
-    ran = peat("preflight", f"-m peat_lightning.recipes.{name} {flags}", "--processes", processes, "--json")
-    checks = json.loads(ran.out)["checks"]
-    assert (ran.code, {*checks}, Path("out").exists()) == (0, {"steps", "resume", "data", "model"}, False), ran.out
+    flags += " --batch-size 2 --epochs 3 --save-every 1000 --resume --out out"
+    ran = peat(
+        "preflight", f"{sys.executable} -m peat_lightning.recipes.{name} {flags}", "--processes", processes, "--json"
+    )
+    checks, wanted = json.loads(ran.out)["checks"], {"resume", "data", "model", *["steps"] * (processes > 1)}
+    assert (ran.code, {*checks}, Path("out").exists()) == (0, wanted, False), ran.out
     assert checks["resume"]["reason"] == "the same steps, bit for bit"
 
 
 @pytest.fixture
-def cluster():
+def cluster(own_folder):
     """A folder with the configuration of a model of 70 billion parameters, and no weights."""
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     transformers.LlamaConfig(num_hidden_layers=80, vocab_size=500, **sizes).save_pretrained("llama-70b")

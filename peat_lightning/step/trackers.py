@@ -26,7 +26,7 @@ def without_trackers(scratch: Path) -> Iterator[None]:
         for name, value in _OFFLINE.items():
             inside.enter_context(replaced_item(os.environ, name, value))
         inside.enter_context(once_imported("wandb", lambda module: everywhere({module.init: _disabled})))
-        inside.enter_context(once_imported("mlflow.tracking._tracking_service.client", partial(_mlflow_in, scratch)))
+        inside.enter_context(once_imported("mlflow.tracking._tracking_service.registry", partial(_mlflow_in, scratch)))
         inside.enter_context(once_imported("huggingface_hub.hf_api", _without_uploads))
         yield
 
@@ -36,10 +36,10 @@ def _disabled(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _mlflow_in(scratch: Path, module: Any) -> Any:
-    def connect(connect: Callable[..., None], client: Any, *_: Any, **__: Any) -> None:
-        connect(client, (scratch / "mlruns").as_uri())
+    def get_store(get: Callable[..., Any], registry: Any, *_: Any, **__: Any) -> Any:
+        return get(registry, (scratch / "mlruns").as_uri())
 
-    return around(module.TrackingServiceClient, "__init__", connect)
+    return around(module.TrackingStoreRegistry, "get_store", get_store)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from peat_lightning.checks.training.check import Settings, compare
 from peat_lightning.checks.training.judging.points import Hint, Point
 from peat_lightning.checks.training.judging.records import WAIVERS as OF_TRAINING
 from peat_lightning.checks.training.judging.ruling import NoTrainer, Ruling
-from peat_lightning.checks.training.judging.words import how_it_ran, verdict_of
+from peat_lightning.checks.training.judging.words import how_it_ran, is_its_own_plain_run, verdict_of
 from peat_lightning.checks.training.running.runs import Program
 from peat_lightning.checks.training.trace import CANDIDATE, Against
 from peat_lightning.support.messages import counted
@@ -29,6 +29,7 @@ from peat_lightning.verdict.verdict import Verdict
 STEPS, RESUME, DATA, MODEL = CHECKS = "steps", "resume", "data", "model"
 WAIVERS = tuple(dict.fromkeys((*OF_TRAINING, *OF_A_RESUME, *OF_A_MODEL)))
 _REFERENCES = {Against.GIVEN: "the reference", Against.DERIVED: "the plain run", Against.STORED: "the baseline"}
+_PLAIN_ALREADY = "it is a plain run already, with no accumulation, ranks, checkpointing or compiling"
 _FOR_EACH_PART = (
     "BatchNorm normalises each rank's micro-batch alone, as is usual, so the steps were judged in its eval mode"
 )
@@ -76,8 +77,12 @@ def preflight(
             found[DATA] = _data(
                 points, max(len(resumed.whole[0].steps), steps.coverage.judged), program.launcher.processes
             )
-    if not steps.findings and _is_its_own_reference(ruling):
-        found[STEPS] = "a loop has no plain run that could be derived; give --reference"
+    if ruling.judged and is_its_own_plain_run(ruling.pair) and steps.status in ("pass", "inconclusive"):
+        found[STEPS] = (
+            _PLAIN_ALREADY
+            if ruling.pair.derivation
+            else "a loop has no plain run that could be derived; give --reference"
+        )
     verdicts = {name: own for name in CHECKS if isinstance(own := found[name], Verdict)}
     verdicts = dict(sorted(verdicts.items(), key=lambda item: (*SEVERITIES, "pass").index(item[1].status)))
     reasons = {name: own for name in CHECKS if isinstance(own := found[name], str)}
@@ -99,13 +104,6 @@ def _with_batch_norm(verdict: Verdict, ruling: Ruling) -> Verdict:
     if not (ruling.judged and pair.series.freezes_batch_norm and pair.ranks[0].setup.has_batch_norm):
         return verdict
     return replace(verdict, findings=[*verdict.findings, Label().finding("depends_on_split", NOTE, _FOR_EACH_PART)])
-
-
-def _is_its_own_reference(ruling: Ruling) -> bool:
-    if ruling.pair.records.mode.against is not Against.ITSELF:
-        return False
-    setup = ruling.pair.ranks[0].setup
-    return len(ruling.pair.ranks) == 1 and not (setup.is_compiled or setup.recomputes)
 
 
 def _of_the_steps(title: str, ruling: Ruling) -> Verdict:

@@ -144,12 +144,18 @@ def _what_else_was_seen(pair: Pair) -> Iterator[str]:
         yield "packing was not probed" + ", as no row shows where a document begins" * (not probes)
 
 
+def is_its_own_plain_run(pair: Pair) -> bool:
+    setup, is_split = pair.ranks[0].setup, pair.derivation.is_split if pair.derivation else len(pair.ranks) > 1
+    is_derived = pair.records.mode.against in (Against.DERIVED, Against.ITSELF)
+    return is_derived and not (is_split or setup.wrappers or setup.is_compiled or setup.recomputes)
+
+
 def _not_run(pair: Pair) -> Iterator[str]:
     ours, theirs, derivation = pair.ranks[0].setup, pair.reference.setup, pair.derivation
     yield from fsdp_that_did_not_run(ours)
     if ours.had_an_empty_step:
         yield "DeepSpeed's empty first step (without ZeRO it makes Adam's first updates up to 26% smaller)"
-    if derivation and not (derivation.is_split or ours.wrappers or ours.is_compiled or ours.recomputes):
+    if derivation and is_its_own_plain_run(pair):
         yield "any other set-up (with no accumulation, ranks, checkpointing or compiling, it is its own plain run)"
     mode = pair.records.mode
     if mode.against is Against.ITSELF:
