@@ -40,10 +40,12 @@ nav:
   - index.md
   - tutorial.md
   - Checks:
+      - preflight.md
       - checking-kernels.md
       - checking-models.md
       - checking-training.md
       - resuming.md
+      - baselines.md
       - my-check-failed.md
       - commands.md
       - ci.md

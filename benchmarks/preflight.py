@@ -117,7 +117,7 @@ def memory(options):
         "run": "training",
         **largest_process([str(Path(sys.executable).with_name("torchrun")), *command.split()[1:]]),
     }
-    check = [sys.executable, "-m", "peat_lightning", "check-training", command]
+    check = [sys.executable, "-m", "peat_lightning", "check-training", command, "--steps", "2"]
     yield {"run": "by sketches", **largest_process([*check, "--save-baseline", "a.peat"])}
     yield {"run": "against one process", **largest_process([*check, "--reference", str(SHARDED)])}
 
@@ -131,7 +131,7 @@ def main():
     for name in options.parts:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            show(name, pd.DataFrame(parts[name](options)))
+            show({name: pd.DataFrame(parts[name](options))}, as_json=False)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A flipped bit ruins a run, and the guard saves it. A kernel and a training loop hide bugs. It runs offline."""
+"""A flipped bit ruins a run, and the guard saves it. A kernel and a training script hide bugs. It runs offline."""
 
 import argparse
 import logging
@@ -16,7 +16,8 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from peat_lightning import Fault, Guard, PEATCallback, PlaybackRecorder, Window, check_kernel, check_training
+from peat_lightning import Fault, Guard, PEATCallback, PlaybackRecorder, Window, check_kernel
+from peat_lightning.cli.main import app
 
 EPOCHS = 12
 #: The top bit of the exponent makes one activation about 1e37. The next BatchNorm scales it away, so that training goes
@@ -113,28 +114,10 @@ def catch_a_kernel_bug() -> None:
         print(f"\n{name}, in check_kernel:\n\n{check_kernel(kernel, op='layer_norm', args=args)}")
 
 
-def train_in_parts(parts: int) -> None:
-    """It forgets to divide the loss by `parts`."""
-    digits = load_digits()
-    images, classes = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
-    model = nn.Sequential(nn.Linear(64, 32), nn.GELU(), nn.Linear(32, 10))
-    optimizer = torch.optim.AdamW(model.parameters())
-    for batch in torch.arange(len(images)).split(64):
-        for rows in batch.chunk(parts):
-            F.cross_entropy(model(images[rows]), classes[rows]).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def catch_a_loops_bug() -> None:
-    def accumulated() -> None:
-        train_in_parts(4)
-
-    def plain() -> None:
-        train_in_parts(1)
-
-    print("A loop accumulates four micro-batches. Under Adam its loss curve is the plain loop's. In check_training:\n")
-    print(check_training(accumulated, reference=plain))
+def catch_a_scripts_faults() -> None:
+    command = f"python -m {__package__}.digits"
+    print(f'$ peat preflight "{command}"\n', flush=True)
+    app(["preflight", command.replace("python", shlex.quote(sys.executable))], standalone_mode=False)
 
 
 def main() -> None:
@@ -158,8 +141,8 @@ def main() -> None:
     print("\n2. A bug in a kernel.\n")
     catch_a_kernel_bug()
 
-    print("\n3. A bug in a training loop.\n")
-    catch_a_loops_bug()
+    print("\n3. Two silent faults in an ordinary Lightning script.\n")
+    catch_a_scripts_faults()
 
     tensorboard = Path(sys.executable).with_name("tensorboard")
     print(f"\nSee the three training runs:\n\n    {tensorboard} --logdir {shlex.quote(str(out))}")

@@ -63,7 +63,7 @@ def _run_command(line):
         command = [sys.executable, *{"python": [], "pytest": ["-m", "pytest"]}[program], *arguments]
         ran = subprocess.run(command, capture_output=True, text=True)
         code, out, err = ran.returncode, ran.stdout, ran.stderr
-    assert code == 0, f"{line}\n{out}{err}"
+    assert code == out.startswith("FAIL"), f"{line}\n{out}{err}"
     return out
 
 

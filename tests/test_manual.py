@@ -44,8 +44,9 @@ def test_the_reference_has_every_public_name():
     assert [name for name in names if not re.search(rf"(peat_lightning\.|`){name}\b", page)] == []
 
 
-def test_the_manual_shows_the_workflow_as_it_is():
-    assert (ROOT / "examples/check-kernels.yml").read_text() in (ROOT / "docs/ci.md").read_text()
+@pytest.mark.parametrize(("workflow", "page"), [("check-kernels", "ci"), ("check-baseline", "baselines")])
+def test_the_manual_shows_a_workflow_as_it_is(workflow, page):
+    assert (ROOT / f"examples/{workflow}.yml").read_text() in (ROOT / f"docs/{page}.md").read_text()
 
 
 def test_the_triton_example(tmp_path):

@@ -165,7 +165,7 @@ def test_the_demo_shows_a_hurt_run_and_then_a_caught_bug(tmp_path, monkeypatch, 
     printed = capsys.readouterr().out
     clean, faulty = map(float, re.search(r"accuracy: (.*)% clean, (.*)% faulty", printed).groups())
     assert clean > faulty + 15
-    assert (f"Validation accuracy: {clean:.1f}%\n" in printed, "your accumulation count" in printed) == (True, True)
+    assert (f"Validation accuracy: {clean:.1f}%\n" in printed, "a short window of 1" in printed) == (True, True)
     assert re.search(r"assert_close passes.*\nIMPRECISE .*E\[x\^2\] - E\[x\]\^2.*\nPASS ", printed, re.DOTALL)
     assert printed.rstrip().endswith(f"tensorboard --logdir {tmp_path}")
 

@@ -10,6 +10,7 @@ parser.add_argument("--model", help="default: a tiny Llama")
 parser.add_argument("--accumulate", type=int, default=4)
 parser.add_argument("--attention", default="sdpa")
 parser.add_argument("--epsilon", type=float)
+parser.add_argument("--gpu", action="store_true")
 options = parser.parse_args()
 
 rows = torch.randint(96, (64, 16), generator=torch.Generator().manual_seed(0))
@@ -24,6 +25,10 @@ else:
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=96, **sizes, **settings))
 arguments = transformers.TrainingArguments(
-    "out", per_device_train_batch_size=2, gradient_accumulation_steps=options.accumulate, use_cpu=True, report_to=[]
+    "out",
+    per_device_train_batch_size=2,
+    gradient_accumulation_steps=options.accumulate,
+    use_cpu=not options.gpu,
+    report_to=[],
 )
 transformers.Trainer(model, arguments, train_dataset=data).train()

@@ -7,7 +7,6 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from peat_lightning.support.tensors import as_real, fp64_device
 _SIDE, _SIZE = 16, 256
 #: The elements that are worked on at once, and the rows.
 _CHUNK, _MOST_ROWS = 2**18, 2**10
-_TABLE_BITS = 20
+_LEVELS = 2**23
 
 
 def _words(key: str, count: int) -> Tensor:
@@ -129,22 +128,15 @@ def moments_of(tensor: Tensor) -> Moments:
     return Moments(mean, deviation / root, deviation, error)
 
 
-@cache
-def _table() -> Tensor:
-    """Uniform, with a deviation of one."""
-    return (((_words("table", 2**_TABLE_BITS) >> 8) - 2**23 + 0.5).double() * (math.sqrt(3) / 2**23)).float()
-
-
 def stand_in(key: str, like: Tensor, deviation: float, mean: float = 0.0) -> Tensor:
     """Values that depend only on the key and on their place in the whole tensor, on any device and in any shard."""
-    matrix, shift = _Matrix(like), 32 - _TABLE_BITS
-    rows, columns = (_words(f"{axis} of {key}", size) >> shift for axis, size in enumerate(matrix.shape))
-    table, rows, columns = (
-        own.to(matrix.values.device) for own in (_table(), rows[matrix.rows], columns[matrix.columns])
-    )
-    values = torch.empty_like(matrix.values)
-    for chunk in matrix.chunks():
-        values[chunk] = table[rows[chunk, None] ^ columns] * deviation + mean
+    matrix = _Matrix(like)
+    rows, columns = (_words(f"{axis} of {key}", size) >> 1 | 1 for axis, size in enumerate(matrix.shape))
+    rows, columns = (own.to(matrix.values.device) for own in (rows[matrix.rows], columns[matrix.columns]))
+    values, spacing = torch.empty_like(matrix.values), deviation * math.sqrt(12) / _LEVELS
+    for chunk in matrix.chunks():  # the middle bits of a product are as good as uniform, and exact everywhere
+        levels = (rows[chunk, None] * columns).bitwise_right_shift_(8).bitwise_and_(_LEVELS - 1)
+        values[chunk] = levels.float().sub_((_LEVELS - 1) / 2).mul_(spacing).add_(mean)
     shard = distributed.local(like)
     values = (
         torch.view_as_complex(values.reshape(*shard.shape, 2)) if like.is_complex() else values.reshape(shard.shape)
