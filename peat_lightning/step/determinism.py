@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSamp
 
 from peat_lightning.step.outside_patches import everywhere
 from peat_lightning.step.patching import replaced, replaced_item
-from peat_lightning.step.state import RandomState, has_drawn_since, process_restored, random_state, set_random_state
+from peat_lightning.step.state import RandomState, has_drawn_since, random_state, set_random_state
 from peat_lightning.support.torch_names import in_backward_pass
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -57,7 +57,6 @@ def seeded(seed: int, shift: int = 0) -> Iterator[None]:
         return set_seed((seed + shift) % 2**32 if isinstance(seed, int) else seed, *args, **kwargs)
 
     with ExitStack() as inside:
-        inside.enter_context(process_restored())
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed + shift)
         if shift:

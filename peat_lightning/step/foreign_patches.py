@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import is_
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +32,8 @@ class Patches:
             yield
         finally:
             for holder, old in before:
+                if len(now := vars(holder)) == len(old) and all(map(is_, list(now.values()), old.values())):
+                    continue
                 for name, value in list(vars(holder).items()):
                     if value is not (earlier := old.get(name, _ABSENT)) and self._is_patch(holder, earlier, value):
                         self._replaced.append((holder, name, earlier, value))
@@ -54,8 +57,7 @@ class Patches:
     def _holders(self) -> list[Any]:
         names = (n for n in list(sys.modules) if n in _TORCH or n.partition(".")[0] not in _LEFT_ALONE)
         modules = [module for name in names if isinstance(module := sys.modules.get(name), ModuleType)]
-        kinds = (value for module in modules for value in list(vars(module).values()) if issubclass(type(value), type))
-        own = {kind for kind in kinds if {nn.Module, torch.autograd.Function} & {*kind.__mro__[1:]}}
+        own = {kind for base in (nn.Module, torch.autograd.Function) for kind in _heirs_of(base) if _has_a_home(kind)}
         return [*dict.fromkeys(modules), *(own | self._classes)]
 
     def _is_patch(self, holder: Any, earlier: Any, value: Any) -> bool:
@@ -65,6 +67,19 @@ class Patches:
         if is_switch:
             return holder in self._classes if is_class else holder.__name__ in self._homes
         return _is_code(value) and (is_class or _is_code(earlier))
+
+
+def _heirs_of(kind: type) -> Iterator[type]:
+    for heir in type.__subclasses__(kind):
+        yield heir
+        yield from _heirs_of(heir)
+
+
+def _has_a_home(kind: type) -> bool:
+    """Torch makes and changes classes of its own as it runs, such as one for each traced graph."""
+    home = str(kind.__module__)
+    is_left_alone = home.partition(".")[0] in _LEFT_ALONE and not home.startswith("torch.nn.")
+    return not is_left_alone and getattr(sys.modules.get(home), "__dict__", {}).get(kind.__name__) is kind
 
 
 def _is_code(value: Any) -> bool:

@@ -32,6 +32,10 @@ class _StandIn:
         return locate, (f"{self.function.__module__}.{self.function.__name__}",)
 
 
+def _original(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _original(function.function) if isinstance(function, _StandIn) else function
+
+
 @cache
 def _sizes_where_absent(functions: frozenset[Callable[..., Any]]) -> dict[str, int]:
     """The libraries' modules that hold none of these, each with how many names it had then."""
@@ -60,8 +64,7 @@ def everywhere(wrappers: Mapping[Callable[..., Any], Wrapper]) -> Iterator[None]
     """Each function's calls go through its wrapper, also in a module that has said `from os import remove`."""
     stand_ins = [_StandIn(function, wrapper) for function, wrapper in wrappers.items()]
     # Inside another such block a function may be a stand-in already, which is new each time.
-    is_nested = any(isinstance(function, _StandIn) for function in wrappers)
-    absent = {} if is_nested else _sizes_where_absent(frozenset(wrappers))
+    absent = _sizes_where_absent(frozenset(map(_original, wrappers)))
     _swap({id(stand_in.function): stand_in for stand_in in stand_ins}, absent)
     try:
         yield

@@ -39,6 +39,7 @@ from peat_lightning.step.events import Listener, listening
 from peat_lightning.step.files.overlay import Overlay
 from peat_lightning.step.files.protecting import protecting
 from peat_lightning.step.outside_patches import once_imported
+from peat_lightning.step.state import process_restored
 from peat_lightning.step.streams import streams_rewound
 from peat_lightning.step.trackers import without_trackers
 from peat_lightning.support.messages import PeatError, one_line
@@ -99,6 +100,7 @@ def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], ob
         watcher = Watcher(plan, trace, reference, undo)
         try:
             with suppress(Enough), ExitStack() as inside:
+                inside.enter_context(process_restored()) if plan.is_borrowed else None
                 inside.enter_context(seeded(rank, _OTHER_SEED * (purpose is Purpose.OTHER_SEED)))
                 inside.enter_context(contained(trace, plan, overlay, watcher.stop))
                 inside.enter_context(streams_rewound())
