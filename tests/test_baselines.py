@@ -56,6 +56,14 @@ def other_scaling(model):
     model.model.layers[1].self_attn.scaling *= 4
 
 
+def other_positions(model):
+    attention = model.model.layers[1].self_attn
+    attention.register_forward_pre_hook(
+        lambda _, args, given: (args, given | {"position_embeddings": given["position_embeddings"][::-1]}),
+        with_kwargs=True,
+    )
+
+
 def other_activation(model):
     model.model.layers[0].mlp.act_fn = nn.GELU()
 
@@ -66,11 +74,17 @@ def other_activation(model):
     [
         ({"rms_norm_eps": 1e-5}, "module", "model.layers.0.input_layernorm", "1e-05 here and 1e-06 in the baseline"),
         ({"patch": other_scaling}, "module", "model.layers.1.self_attn", "its scaling is 1 here and 0.25"),
+        (
+            {"patch": other_positions},
+            "module",
+            "model.layers.1.self_attn",
+            "before it calls model.layers.1.self_attn.o_",
+        ),
         ({"patch": other_activation}, "module", "model.layers.0.mlp.act_fn", "(GELU) is the first module"),
         ({"initializer_range": 0.04}, "first_values", "model.embed_tokens.weight", "drawn at another scale"),
         ({"by_tokens": False}, "mean_of_means", None, "the loss is probably a mean of means"),
     ],
-    ids=["epsilon", "scaling", "activation", "initial scale", "mean of means"],
+    ids=["epsilon", "scaling", "positions", "activation", "initial scale", "mean of means"],
 )
 def test_a_difference_is_named(of_llama, change, kind, layer, words):
     verdict = check_training(partial(llama, **change), reference=of_llama)
@@ -93,6 +107,35 @@ def test_it_is_small_and_holds_no_tokens(of_llama):
     stored = zlib.decompress(of_llama.read_bytes().partition(b"\n")[2])
     rows = [np.array(row["input_ids"][:4]) for row in samples("LlamaForCausalLM", 24)]
     assert (of_llama.stat().st_size < 2**18, [row for row in rows if row.tobytes() in stored]) == (True, [])
+
+
+def starting(change=lambda model: None, clip=5.0):
+    """As under LoRA and in a warm-up, its first step leaves some weights as they are."""
+    model = small()
+    with torch.no_grad():
+        model[2].weight.zero_()
+        change(model)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 4)
+    for x, y in zip(X.split(16), Y.split(16), strict=True):
+        F.cross_entropy(model(x), y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+
+
+@cpu_only
+def test_weights_that_stand_still_pass_and_what_three_steps_do_not_show_fails(tmp_path):
+    assert_training(starting, reference=(path := save_baseline(starting, tmp_path / "a.peat")))
+    changes = {
+        "begins at 1.05 times": {"change": lambda model: model[0].weight.mul_(1.05)},
+        "'2.bias' begins at -4.6": {"change": lambda model: model[2].bias.normal_(-4.6, 0.001)},
+        "is 50 here and 5 in the baseline": {"clip": 50.0},
+    }
+    for words, change in changes.items():
+        assert words in str(check_training(partial(starting, **change), reference=path))
+    assert "1.05 times" in str(check_training(partial(starting, **changes["begins at 1.05 times"]), reference=starting))
 
 
 def stored_loop(device="cpu", lr=0.01, decay=0.01, dtype=torch.float32, shift=0):

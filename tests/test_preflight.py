@@ -132,3 +132,32 @@ def test_no_run_reaches_a_tracker_that_the_script_names_itself(tmp_path):
 
     assert check_training(train, reference=looping())
     assert seen == [(True, [])]
+
+
+SAVES_AND_NEVER_LOADS = """
+import numpy, torch
+from accelerate import Accelerator
+
+torch.default_generator.manual_seed(0)
+model, accelerator = torch.nn.Linear(600, 600), Accelerator()
+torch.save(model.state_dict(), "first.pt")
+torch.from_file("old.bin", shared=True, size=1).fill_(1)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+for step in range(5):
+    accelerator.backward(model(torch.tensor(numpy.random.rand(4, 600)).float()).square().mean())
+    optimizer.step()
+    optimizer.zero_grad()
+    accelerator.save_state("state")
+"""
+
+
+@pytest.mark.slow
+def test_a_loop_under_accelerate_is_not_failed_for_starting_anew_and_leaves_no_first_checkpoint():
+    Path("train.py").write_text(SAVES_AND_NEVER_LOADS)
+    Path("old.bin").write_bytes(bytes(4))
+    ran = peat("preflight", "train.py")
+    assert (ran.code, "give --again" in ran.out) == (0, True), ran
+    assert ({path.name for path in Path().iterdir()}, Path("old.bin").read_bytes()) == (
+        {"train.py", "old.bin"},
+        bytes(4),
+    )

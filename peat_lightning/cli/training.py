@@ -1,6 +1,7 @@
 """`peat preflight`, `peat check-training` and `peat check-resume`. Each takes a training command as it is typed."""
 
 import json
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -101,7 +102,7 @@ class Job:
     def answer_with(self, status: str, document: dict[str, Any], text: str) -> Answer:
         if self.outputs.as_json:
             return Answer(status, json.dumps(document | self.outputs.files, indent=2, default=str))
-        return Answer(status, "\n".join([text, *self.outputs.lines()]))
+        return Answer(status, "\n".join([re.sub(r"(?<=\s)steps=(?=[),])", "--steps", text), *self.outputs.lines()]))
 
 
 def _reference(text: str) -> Command | Baseline:

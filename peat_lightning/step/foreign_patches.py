@@ -70,7 +70,7 @@ class Patches:
 
 
 def _heirs_of(kind: type) -> Iterator[type]:
-    for heir in type.__subclasses__(kind):
+    for heir in list[type](type.__subclasses__(kind)):
         yield heir
         yield from _heirs_of(heir)
 

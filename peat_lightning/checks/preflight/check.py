@@ -20,7 +20,7 @@ from peat_lightning.checks.training.judging.records import WAIVERS as OF_TRAININ
 from peat_lightning.checks.training.judging.ruling import NoTrainer, Ruling
 from peat_lightning.checks.training.judging.words import how_it_ran, is_its_own_plain_run, verdict_of
 from peat_lightning.checks.training.running.runs import Program
-from peat_lightning.checks.training.trace import CANDIDATE, Against
+from peat_lightning.checks.training.trace import CANDIDATE, HUGGING_FACE, LIGHTNING, Against
 from peat_lightning.support.messages import counted
 from peat_lightning.support.progress import progress_bar
 from peat_lightning.verdict.findings import NOTE, SEVERITIES, Coverage, Finding, Label
@@ -128,7 +128,9 @@ def _resume(title: str, ruling: Resumed, allow: Sequence[str], *, is_told: bool)
     verdict = resume_words.verdict_of(title, ruling, waivers, with_data=False)
     if life.steps and not (life.failure or life.obstacle or saves_in(ruling.whole)):
         return verdict.findings[0].message
-    starts_anew = ruling.kinds == {Kind.RESTART} and not life.setup.trainer
+    firsts = (resume.ranks[0].steps[0].weights for run in ruling.runs for resume in run[:1])
+    starts_anew = Kind.RESTART in ruling.kinds or (Kind.WEIGHTS in ruling.kinds and life.steps[0].weights in firsts)
+    starts_anew &= life.setup.trainer not in (HUGGING_FACE, LIGHTNING)  # those were handed their checkpoint
     if not is_told and (starts_anew or any(isinstance(point, NeedsAFlag) for point in ruling.points)):
         return "this command does not go on from a checkpoint; give --again the flags that make it do so"
     return verdict

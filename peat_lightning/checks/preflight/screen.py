@@ -36,7 +36,7 @@ def _block(start: str, paragraphs: list[str], width: int) -> Iterator[str]:
     for index, text in enumerate(paragraphs):
         first, rest = " " * len(start) if index else start, " " * (len(start) + 2)
         wrapper = textwrap.TextWrapper(width, first, rest, break_long_words=False, break_on_hyphens=False)
-        yield from wrapper.wrap(printable(text).replace("more steps=", "more --steps"))
+        yield from wrapper.wrap(printable(text))
 
 
 def _row(name: str, verdict: Verdict) -> Iterator[str]:

@@ -37,7 +37,13 @@ class Baseline(msgspec.Struct):
         judged, other_seed = (traces[Run(series, REFERENCE, own)][0] for own in (Purpose.JUDGED, Purpose.OTHER_SEED))
         steps, later = ([_without_data(step) for step in own] for own in (judged.steps, judged.later))
         draws = [
-            (run.noise, Trace(steps=[Step(step.stages) for step in own[0].steps], overflowed=own[0].overflowed))
+            (
+                run.noise,
+                Trace(
+                    steps=[replace(step, seen=Seen(), sketches=b"") for step in own[0].steps],
+                    overflowed=own[0].overflowed,
+                ),
+            )
             for run, own in traces.items()
             if run.noise and (run.series, run.side) == (series, REFERENCE)
         ]

@@ -61,7 +61,7 @@ def _step(steps: Sequence[Step], with_samples: bool) -> Step:
 def _modules(ranks: Sequence[Trace]) -> dict[str, ModuleRecord]:
     records: dict[str, ModuleRecord] = {}
     for name, own in (item for trace in ranks for item in trace.modules.items()):
-        known = records.setdefault(name, ModuleRecord(own.kind, own.settings))
+        known = records.setdefault(name, replace(own, rows=0, input=[], output=[]))
         known.rows += own.rows
         known.input, known.output = added(known.input, own.input), added(known.output, own.output)
     return records

@@ -171,6 +171,8 @@ class Start(msgspec.Struct):
     digest: int
     #: If it differs from the reference's by more than rounding: its moments, and the reference's.
     moments: tuple[Moments, Moments] | None = None
+    #: If it holds the reference's very draws at another scale.
+    factor: float | None = None
     #: Where tensors are sketched: its dtype's spacing too, and of the reference whether another seed changes it.
     sketch: Sketch | None = None
     step: float = 0.0
@@ -185,6 +187,8 @@ class ModuleRecord(msgspec.Struct):
     rows: int = 0
     input: list[float] = []
     output: list[float] = []
+    #: Whether its class is a library's. The user's own may hold a batch size, or a count of ranks.
+    is_installed: bool = False
 
 
 class Pull(msgspec.Struct):

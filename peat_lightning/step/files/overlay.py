@@ -134,8 +134,12 @@ class Overlay:
             for inner in Path(target).rglob("*") if is_folder else ():
                 self.note_made(str(inner))
 
+    @property
+    def has_begun(self) -> bool:
+        return self._began.exists()
+
     def training_begins(self) -> None:
-        if not self._began.exists():
+        if not self.has_begun:
             time.sleep(_TICK)  # or a file that was written just before might have the same time
             self._began.touch()
 

@@ -127,6 +127,9 @@ class _Calls(threading.local):
         if not str(_given(call, 0, "database")).startswith((":memory:", "file:")):
             self.write(call, 0, "database", keeps=True)
 
+    def map_file(self, call: Call) -> None:
+        self.write(call, 0, "filename", keeps=True) if _given(call, 1, "shared") else self.read(call, 0, "filename")
+
     def change_details(self, call: Call) -> Any:
         """A copy for the sake of a mode or a time would be too dear."""
         self.read(call)
@@ -206,6 +209,7 @@ class _Calls(threading.local):
             os.truncate: partial(self.write, keeps=True),
             sqlite3.connect: self.connect,
             safetensors.safe_open: partial(self.read, name="filename"),
+            torch.from_file: self.map_file,
             torch.load: partial(self.read, name="f"),
             safetensors.torch.load_file: partial(self.read, name="filename"),
         }

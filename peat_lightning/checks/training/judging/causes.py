@@ -313,8 +313,8 @@ class Difference:
     def _of_buffer(self) -> Iterator[Cause]:
         message = f"the buffer {listing([each.name for each in self.over], most=3)} differs"
         yield from self._of_batch_norm(message)
-        remedy = (
-            "checkpointing runs BatchNorm twice, so keep it outside, or in eval mode" * self._trace.setup.has_batch_norm
+        remedy = "checkpointing runs BatchNorm twice, so keep it outside, or in eval mode" * (
+            self._trace.setup.has_batch_norm and (self._trace.setup.recomputes or self._reference.setup.recomputes)
         )
         yield Cause("buffer", f"the weights are right, and {message}", remedy)
 

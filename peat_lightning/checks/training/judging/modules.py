@@ -8,6 +8,7 @@ from peat_lightning.checks.training.judging.points import Cause, Point, here_and
 from peat_lightning.checks.training.judging.records import Pair
 from peat_lightning.checks.training.trace import ModuleRecord
 from peat_lightning.checks.training.watching.rounding_noise import step_of
+from peat_lightning.support.messages import counted
 
 _AN_EPSILON = re.compile(r"(\w+_)?(eps|epsilon)")
 
@@ -17,19 +18,35 @@ def _changes(ours: ModuleRecord, theirs: ModuleRecord) -> dict[str, str]:
     return {key: f"its {key} is {here_and_there(a, b)}" for key, a, b in pairs if a != b and a == a}
 
 
-def epsilons(pair: Pair) -> Iterator[Point]:
-    """Its effect may lie below rounding in these steps, and show only once an activation is small."""
-    theirs = pair.reference.modules
+def settings(pair: Pair) -> Iterator[Point]:
+    """A setting's effect may lie below rounding in these steps, and show only at a small activation or a long row."""
+    ours, theirs = pair.candidate, pair.reference
+    is_whole = pair.records.is_stored and not (ours.setup.splits_the_model or theirs.setup.splits_the_model)
     changes = [
         (name, own.kind, change)
-        for name, own in pair.candidate.modules.items()
-        for key, change in _changes(own, theirs.get(name, own)).items()
-        if _AN_EPSILON.fullmatch(key)
+        for name, own in ours.modules.items()
+        for other in [theirs.modules.get(name, own)]
+        for key, change in _changes(own, other).items()
+        if _AN_EPSILON.fullmatch(key) or (is_whole and own.is_installed and own.kind == other.kind)
     ]
     for name, kind, change in changes[:1]:
-        others = f", and {len(changes) - 1} more modules have another epsilon too" * (len(changes) > 1)
-        message = f"{name or 'the model'} ({kind}): {change}{others}"
-        yield from Cause("module", message, "give both the same epsilon").points([name], 0)
+        count = len({own[0] for own in changes}) - 1
+        others = f", and a setting differs in {counted(count, 'more module')}" * bool(count)
+        yield from Cause("module", f"{name or 'the model'} ({kind}): {change}{others}", "give both the same").points(
+            [name], 0
+        )
+
+
+def clipping(pair: Pair) -> Iterator[Point]:
+    """The same script clips in the same way. DeepSpeed does it out of sight."""
+    setups = pair.candidate.setup, pair.reference.setup
+    if (
+        pair.records.is_stored
+        and setups[0].clip != setups[1].clip
+        and not any("Deep" in str(own.wrappers) for own in setups)
+    ):
+        limits = here_and_there(*(own.clip or "none" for own in setups))
+        yield from Cause("clipping", f"the limit of clip_grad_norm_ is {limits}", "clip both to the same norm").points()
 
 
 def _are_apart(ours: list[float], theirs: list[float], rows: int, resolution: float) -> bool:

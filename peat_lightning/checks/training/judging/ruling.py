@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from peat_lightning.checks.training.judging import modules
 from peat_lightning.checks.training.judging.alone import Alone, of_training, what_one_run_shows
 from peat_lightning.checks.training.judging.averages import averages
 from peat_lightning.checks.training.judging.causes import BATCH_NORM, PACKING_REMEDY
 from peat_lightning.checks.training.judging.dropout import dropout_rates, recomputed_masks
 from peat_lightning.checks.training.judging.later import forecasts, later_settings, lengths
 from peat_lightning.checks.training.judging.limits import Judged
-from peat_lightning.checks.training.judging.modules import epsilons
 from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Unseen, doubt
 from peat_lightning.checks.training.judging.records import TRIGGERS, OtherDraws, Pair, Records, Stopped
 from peat_lightning.checks.training.judging.starts import first_values, ranks_at_the_start, stages_with_one_name
@@ -139,9 +139,16 @@ def _ruling(pair: Pair) -> Ruling:
             first_values,
             recomputed_masks,
             dropout_rates,
-            epsilons,
+            modules.settings,
         ]
-        rules += [lambda _: steps.differences(), lambda _: steps.gaps(), later_settings, averages, forecasts]
+        rules += [
+            lambda _: steps.differences(),
+            lambda _: steps.gaps(),
+            modules.clipping,
+            later_settings,
+            averages,
+            forecasts,
+        ]
         for own in rules:
             if not Ruling(pair, points := [*points, *own(pair)]).is_a_pass:
                 break

@@ -11,8 +11,8 @@ from peat_lightning.checks.training.trace import CANDIDATE, PIPELINE, REFERENCE,
 from peat_lightning.support.messages import listing
 
 _KIND = "first_values"
-#: Fewer elements tell nothing of their distribution.
-_LEAST_ELEMENTS = 8
+#: Fewer elements tell so little of their own spread that the limit must widen.
+_FEW_ELEMENTS = 8
 
 
 def stages_with_one_name(pair: Pair) -> Iterator[Point]:
@@ -56,9 +56,11 @@ def first_values(pair: Pair) -> Iterator[Point]:
             return
     if differing and (names := _fixed(pair, REFERENCE, list(differing)) or _fixed(pair, CANDIDATE, list(differing))):
         yield from _not_by_chance(pair, names[0], listing(names, most=3)).points(names, 0)
-    elif names := [
-        name for name, own in differing.items() if _size(name, ours) >= _LEAST_ELEMENTS and _are_apart(*own)
-    ]:
+    elif names := [name for name in differing if ours.starts[name].factor]:
+        factor = f"{names[0]!r} begins at {ours.starts[names[0]].factor:.4g} times the reference's values"
+        message = f"{listing(names, most=3)} is drawn at another scale: {factor}"
+        yield from Cause(_KIND, message, "initialise both alike").points(names, 0)
+    elif names := [name for name, own in differing.items() if _are_apart(*own, _size(name, ours))]:
         own, theirs = (f"{moments.mean:.2g} ± {moments.deviation:.2g}" for moments in differing[names[0]])
         message = (
             f"{listing(names, most=3)} is drawn at another scale: {names[0]!r} begins at {here_and_there(own, theirs)}"
@@ -88,7 +90,11 @@ def _size(name: str, trace: Trace) -> int:
     return math.prod((trace.shapes | trace.buffers)[name])
 
 
-def _are_apart(ours: Moments, theirs: Moments) -> bool:
-    means = abs(ours.mean - theirs.mean) > FIRST_ERRORS * math.hypot(ours.mean_error, theirs.mean_error)
-    errors = math.hypot(ours.deviation_error, theirs.deviation_error)
-    return means or abs(ours.deviation - theirs.deviation) > FIRST_ERRORS * errors
+def _are_apart(ours: Moments, theirs: Moments, size: int) -> bool:
+    if size < 2:
+        return False
+    limit = FIRST_ERRORS * max(_FEW_ELEMENTS / size, 1) ** 2
+    means = abs(ours.mean - theirs.mean) > limit * math.hypot(ours.mean_error, theirs.mean_error)
+    return means or abs(ours.deviation - theirs.deviation) > limit * math.hypot(
+        ours.deviation_error, theirs.deviation_error
+    )

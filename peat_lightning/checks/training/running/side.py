@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from peat_lightning.checks.training.data.fetching import Fetching, Seeding
@@ -39,6 +39,7 @@ from peat_lightning.step.events import Listener, listening
 from peat_lightning.step.files.overlay import Overlay
 from peat_lightning.step.files.protecting import protecting
 from peat_lightning.step.outside_patches import once_imported
+from peat_lightning.step.patching import around
 from peat_lightning.step.state import process_restored
 from peat_lightning.step.streams import streams_rewound
 from peat_lightning.step.trackers import without_trackers
@@ -67,6 +68,14 @@ def contained(ending: Ending, plan: Places, overlay: Overlay, stop: Callable[[],
         ending.obstacle = ending.refusal = words
         stop()
 
+    def begin(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """What it writes from here on may be a checkpoint, and is no download."""
+        if not overlay.has_begun and all(
+            frame.f_code.co_name != "from_pretrained" for frame, _ in traceback.walk_stack(inspect.currentframe())
+        ):
+            overlay.training_begins()
+        return function(*args, **kwargs)
+
     def note_imports() -> None:
         ending.imports = slow_imports(variables)
 
@@ -74,6 +83,8 @@ def contained(ending: Ending, plan: Places, overlay: Overlay, stop: Callable[[],
     with ExitStack() as inside:
         inside.callback(note_imports)
         inside.enter_context(protecting(overlay))
+        inside.enter_context(around(Optimizer, "add_param_group", begin))
+        inside.enter_context(around(nn.Module, "state_dict", begin))
         inside.enter_context(handing_over(ending, stop))
         inside.enter_context(without_trackers(plan.folder))
         inside.enter_context(launching(Launches(), pretend=False))

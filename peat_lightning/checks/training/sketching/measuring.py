@@ -11,7 +11,14 @@ import xxhash
 from torch import Tensor
 
 from peat_lightning.budgets.thresholds import MARGIN
-from peat_lightning.checks.training.sketching.sketches import Sums, difference, moments_of, stand_in, stored
+from peat_lightning.checks.training.sketching.sketches import (
+    Sums,
+    difference,
+    factor_between,
+    moments_of,
+    stand_in,
+    stored,
+)
 from peat_lightning.checks.training.trace import (
     BUFFER,
     CANDIDATE,
@@ -102,6 +109,7 @@ class Sketcher:
             step = max(torch.finfo(torch.float32).eps * MARGIN, start.step, theirs.step) if start.step else 0.0
             is_apart = difference(start.sketch, theirs.sketch)[0] > 2 * step * theirs.sketch.norm
             start.moments = (moments_of(self.view(tensor)), theirs.own_moments) if is_apart else None
+            start.factor = factor_between(start.sketch, theirs.sketch, step) if is_apart else None
         if (wanted := theirs or start).is_drawn and (moments := wanted.own_moments) and start.step:
             # In fewer digits, so that ranks whose sums round otherwise agree.
             deviation, mean = (float(f"{own:.4g}") for own in (moments.deviation, moments.mean))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.checks.training.trace import ModuleRecord
+from peat_lightning.support.code import is_installed
 from peat_lightning.support.tensors import in_fp64, is_plain, is_real
 from peat_lightning.support.torch_names import in_backward_pass, plain_name
 
@@ -25,6 +26,14 @@ def _columns(value: Any) -> Tensor | None:
 def _sums(rows: Tensor) -> list[float]:
     """They do not depend on the rows' order, or on how those are split."""
     return torch.cat([in_fp64(rows).sum(0), in_fp64(rows).square().sum(0)]).tolist()
+
+
+def _settings(module: nn.Module) -> dict[str, float]:
+    """An adapter keeps its scale in a dict, by its name."""
+    public = {key: value for key, value in vars(module).items() if not key.startswith("_")}
+    tables = ((key, table) for key, table in public.items() if type(table) is dict and len(table) <= _COLUMNS)
+    inner = {f"{key}[{name!r}]": value for key, table in tables for name, value in table.items() if type(name) is str}
+    return {key: float(value) for key, value in (public | inner).items() if type(value) in (int, float)}
 
 
 def added(first: list[float], second: list[float]) -> list[float]:
@@ -57,9 +66,10 @@ class Modules:
     def meet(self, root: nn.Module) -> None:
         for path, module in root.named_modules():
             name = plain_name(f"{path}.").removeprefix("_forward_module.").removeprefix("module.").strip(".")
-            numbers = ((key, value) for key, value in vars(module).items() if type(value) in (int, float))
-            settings = {key: float(value) for key, value in numbers if not key.startswith("_")}
-            self._known.setdefault(module, (name, ModuleRecord(type(module).__name__, settings)))
+            record = ModuleRecord(
+                type(module).__name__, _settings(module), is_installed=is_installed(type(module).__module__)
+            )
+            self._known.setdefault(module, (name, record))
 
     def entering(self, args: Any) -> Tensor | None:
         """Before the call, which may write over it."""

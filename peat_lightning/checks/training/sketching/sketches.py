@@ -112,6 +112,15 @@ def difference(ours: Sketch | None, theirs: Sketch | None) -> tuple[float, float
     return max(norm, abs(ours.norm - theirs.norm)), factor * theirs.norm**2
 
 
+def factor_between(ours: Sketch, theirs: Sketch, step: float) -> float | None:
+    """If one is a multiple of the other, but for rounding. Two numbers or fewer may be so by chance."""
+    own, other = _numbers(ours), _numbers(theirs)
+    if len(own) != len(other) or len(own) < 3 + 5 * (step > 1e-6) or not (own.any() and other.any()):
+        return None
+    factor = float(own @ other / (other @ other))
+    return factor if np.linalg.norm(own - factor * other) <= 4 * step * np.linalg.norm(own) else None
+
+
 def moments_of(tensor: Tensor) -> Moments:
     matrix, count = _Matrix(tensor), max(tensor.numel() * (1 + tensor.is_complex()), 1)
 

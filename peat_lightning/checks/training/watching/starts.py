@@ -10,7 +10,7 @@ from torch import Tensor
 
 from peat_lightning.budgets.thresholds import MARGIN
 from peat_lightning.checks.training.sketching.measuring import Sketcher
-from peat_lightning.checks.training.sketching.sketches import moments_of
+from peat_lightning.checks.training.sketching.sketches import Sums, factor_between, moments_of, stored
 from peat_lightning.checks.training.trace import Moments, Plan, Purpose, Start, Trace, load_tensor, save_tensor
 from peat_lightning.checks.training.watching.models import Models
 from peat_lightning.step import distributed
@@ -68,6 +68,8 @@ class Starts:
             return start
         if not is_equal and not _is_rounding(values, wanted.to(values.device)):
             start.moments = _moments(values), _moments(wanted)
+            ours, theirs = (stored(*Sums.of(name, own, masks=True).of_the_whole()) for own in (values, wanted))
+            start.factor = factor_between(ours, theirs, _step_of(values, wanted))
         # A table that the module builds for itself keeps its own rounding, which no state dict would replace.
         if (not is_equal and (start.moments or models.is_loadable(name))) or distributed.is_sharded(tensor):
             distributed.overwrite(tensor, wanted)
@@ -87,10 +89,14 @@ def _restore(tensor: Any, place: Any, path: Path) -> None:
             distributed.overwrite(tensor, values)
 
 
+def _step_of(*tensors: Tensor) -> float:
+    steps = [torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point() or t.is_complex()]
+    return max([torch.finfo(torch.float32).eps * MARGIN, *steps]) if steps else 0
+
+
 def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
-    steps = [torch.finfo(t.dtype).eps for t in (ours, theirs) if t.is_floating_point() or t.is_complex()]
+    step = _step_of(ours, theirs)
     ours, theirs = (as_real(tensor).float().nan_to_num().clamp(-1e15, 1e15) for tensor in (ours, theirs))
-    step = max([torch.finfo(torch.float32).eps * MARGIN, *steps]) if steps else 0
     return bool((ours - theirs).norm() <= step * theirs.norm())
 
 
