@@ -13,14 +13,14 @@ test: docs
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 -m "not slow"
-	$(BIN)/pytest -n 2 -m "not slow" --device standin $(ON_A_DEVICE:%=tests/test_%.py)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" --device standin $(ON_A_DEVICE:%=tests/test_%.py)
 
 docs: .venv/.installed
 	$(BIN)/mkdocs build --strict
 
 slow: .venv/.installed
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 gpu: .venv/.installed
 	$(BIN)/python benchmarks/gpu.py

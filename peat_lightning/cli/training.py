@@ -47,7 +47,7 @@ class Job:
     def title(self) -> str:
         return repr(self.command) + f" against {self.reference!r}" * (self.reference is not None)
 
-    def run(self, name: str, work: Work) -> int:
+    def run(self, work: Work) -> int:
         require_integer("processes", self.processes, 1)
         training.checked_timeout(self.timeout)
         reference: Command | Program | Baseline | None
@@ -58,7 +58,6 @@ class Job:
         self.outputs.check()
         with ExitStack() as inside:
             inside.enter_context(_cleaning_up_when_ended())
-            inside.enter_context(progress_bar(name))
             launch, launcher = self._start(command, self.processes, shared, inside)
             if launcher is None:
                 answer = Answer(*launch.answer)  # type: ignore[union-attr]
@@ -79,14 +78,14 @@ class Job:
         launch = None
         if command.is_our_own_python:
             launcher = inside.enter_context(own_launcher(processes, self.timeout, command.words[1:]))
-        elif seats := (launch := inside.enter_context(launched(command, shared, is_second=is_second))).seats(
-            self.timeout
-        ):
+        else:
+            launch = inside.enter_context(launched(command, shared, is_second=is_second))
+            with progress_bar("Launching"):
+                if not (seats := launch.seats(self.timeout)):
+                    return launch, None
             if len(seats) > 1 and processes not in (1, len(seats)):
                 raise PeatError(f"the command starts {len(seats)} ranks itself; leave --processes {processes} out")
             launcher = Launcher(seats, max(len(seats), processes), self.timeout, shared)
-        else:
-            return launch, None
         launcher.shrinks = self.shrinks
         is_on_a_laptop = self.shrinks and not (torch.accelerator.is_available() or shared or self.reference)
         if is_on_a_laptop and launcher.processes > MOST_RANKS:
@@ -137,7 +136,7 @@ def run_check_training(job: Job, steps: int, allow: Sequence[str], baseline: Pat
         verdict = training.save(f"{job.title} against itself", program, baseline, settings)
         return job.answer(verdict, f"saved {baseline} ({format_bytes(baseline.stat().st_size)})")
 
-    return job.run("Checking the training", work)
+    return job.run(work)
 
 
 def run_check_resume(job: Job, again: str | None, allow: Sequence[str]) -> int:
@@ -146,7 +145,6 @@ def run_check_resume(job: Job, again: str | None, allow: Sequence[str]) -> int:
 
     waivers, flags = tuple(parse_choices("allow", allow, losses.WAIVERS)), words_of(again) if again else None
     return job.run(
-        "Checking the resume",
         lambda program, _: job.answer(
             words.verdict_of(job.title, ruling_on_a_command(program.launcher, flags), waivers)
         ),
@@ -168,4 +166,4 @@ def run_preflight(job: Job, again: str | None, steps: int, allow: Sequence[str])
             write_summary(screen_of(result, 110), result.verdicts, job.outputs.report)
         return job.answer_with(result.status, document_of(result), screen_of(result, console().width))
 
-    return job.run("Preflight", work)
+    return job.run(work)
