@@ -131,7 +131,8 @@ def test_no_run_reaches_a_tracker_that_the_script_names_itself(tmp_path):
         looping()()
 
     assert check_training(train, reference=looping())
-    assert seen == [(True, [])]
+    assert (seen, wandb.run, wandb.sdk.wandb_setup.singleton().settings.mode) == ([(True, [])], None, "online")
+    wandb.teardown()
 
 
 SAVES_AND_NEVER_LOADS = """

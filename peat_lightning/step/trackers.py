@@ -25,9 +25,20 @@ def without_trackers(scratch: Path) -> Iterator[None]:
     with ExitStack() as inside:
         for name, value in _OFFLINE.items():
             inside.enter_context(replaced_item(os.environ, name, value))
-        inside.enter_context(once_imported("wandb", lambda module: everywhere({module.init: _disabled})))
+        inside.enter_context(once_imported("wandb", _without_wandb))
         inside.enter_context(once_imported("mlflow.tracking._tracking_service.registry", partial(_mlflow_in, scratch)))
         inside.enter_context(once_imported("huggingface_hub.hf_api", _without_uploads))
+        yield
+
+
+@contextmanager
+def _without_wandb(module: Any) -> Iterator[None]:
+    """It reads its mode once for each process, and the user's own run may follow the check."""
+    with ExitStack() as inside:
+        inside.enter_context(replaced_item(vars(module.sdk.wandb_setup), "_singleton", None))
+        for name in ("run", "log", "config", "summary"):
+            inside.enter_context(replaced_item(vars(module), name, getattr(module, name)))
+        inside.enter_context(everywhere({module.init: _disabled}))
         yield
 
 
