@@ -235,3 +235,19 @@ def test_a_text_file_whose_header_was_skipped_loses_no_row(tmp_path):
         next(file)
         assert_training(lambda: fit(Classifier(), torch.utils.data.DataLoader(rows, 4), max_steps=5))
         assert len(list(rows)) == 499
+
+
+def test_a_tokenizers_vocabulary_is_neither_left_nor_written_over(tmp_path):
+    from tokenizers.models import BPE
+
+    (tmp_path / "vocab.json").write_text("old")
+
+    def saving():
+        (tmp_path / "checkpoint").mkdir()
+        for folder in (tmp_path, tmp_path / "checkpoint"):
+            vocabulary, _ = BPE({"a": 0}, []).save(str(folder))
+            assert Path(vocabulary).read_text() == '{"a":0}'
+        looping()()
+
+    assert check_training(saving, reference=looping())
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"vocab.json": "old"}

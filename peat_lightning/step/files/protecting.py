@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from numpy.lib import _datasource
 
 from peat_lightning.step.files.commands import paths_changed_by
 from peat_lightning.step.files.overlay import Overlay
-from peat_lightning.step.files.writers import WRITERS
+from peat_lightning.step.files.writers import FOLDER_WRITERS, WRITERS
 from peat_lightning.step.outside_patches import everywhere, once_imported
 from peat_lightning.step.patching import Wrapper, around, replaced_item
 from peat_lightning.support.messages import log
@@ -229,6 +230,8 @@ def protecting(overlay: Overlay) -> Iterator[None]:
         patches.enter_context(replaced_item(_datasource._file_openers._file_openers, None, open))  # type: ignore[attr-defined]
         for module in WRITERS:
             patches.enter_context(once_imported(module, partial(_writers_of, calls)))
+        for module in FOLDER_WRITERS:
+            patches.enter_context(once_imported(module, _folder_writers_of))
         try:
             yield
         finally:
@@ -247,6 +250,19 @@ def _writers_of(calls: _Calls, module: Any) -> Iterator[None]:
             else:
                 functions[getattr(module, function)] = wrapper
         patches.enter_context(everywhere(functions)) if functions else None
+        yield
+
+
+@contextmanager
+def _folder_writers_of(module: Any) -> Iterator[None]:
+    def save(save: Callable[..., list[str]], owner: Any, folder: str, *args: Any, **kwargs: Any) -> list[str]:
+        with tempfile.TemporaryDirectory() as scratch:
+            files = save(owner, scratch, *args, **kwargs)
+            return [shutil.copyfile(file, os.path.join(folder, os.path.basename(file))) for file in files]
+
+    with ExitStack() as patches:
+        for kind, method in FOLDER_WRITERS[module.__name__]:
+            patches.enter_context(around(getattr(module, kind), method, save))
         yield
 
 

@@ -10,3 +10,5 @@ WRITERS = {
     "torchvision.io": [("write_file", 0, "filename"), ("write_png", 1, "filename"), ("write_jpeg", 1, "filename")],
     "cv2": [("imwrite", 0, "filename")],
 }
+#: Methods that are given a folder, choose their files' names themselves, and return those.
+FOLDER_WRITERS = {"tokenizers.models": [("Model", "save")]}
