@@ -72,7 +72,8 @@ def test_a_loop_that_was_not_told_how_to_resume_is_not_failed_for_it():
 @pytest.mark.parametrize(("name", "processes"), [("resnet", 2), ("t5", 1), ("llama", 2)])
 def test_each_recipe_passes_and_resumes_exactly(name, processes, tmp_path):
     if name == "resnet":
-        flags = f"--model mobilenet_v1 --data {tiny.write_images(tmp_path / 'images')} --observe classifier*"
+        images = tiny.write_images(tmp_path / "images", training=8 * processes)
+        flags = f"--model mobilenet_v1 --data {images} --observe classifier*"
     else:
         flags = f"--model {tiny.write_model(tmp_path / 'model', name)} --data {tiny.write_conll(tmp_path / 'a.txt')}"
     flags += " --batch-size 2 --epochs 3 --save-every 1000 --resume --out out"

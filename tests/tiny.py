@@ -48,13 +48,13 @@ def write_ner_tables(folder):
     return folder
 
 
-def write_images(folder, label="label", classes=3):
+def write_images(folder, label="label", classes=3, training=8):
     import datasets
 
     random = np.random.default_rng(0)
     features = datasets.Features({"img": datasets.Image(), label: datasets.ClassLabel(num_classes=classes)})
     (folder / "plain_text").mkdir(parents=True)
-    for split, count in (("train", 8), ("test", 4)):
+    for split, count in (("train", training), ("test", 4)):
         images = [Image.fromarray(random.integers(0, 255, (32, 32, 3), dtype=np.uint8)) for _ in range(count)]
         table = datasets.Dataset.from_dict({"img": images, label: [i % classes for i in range(count)]}, features)
         table.to_parquet(folder / "plain_text" / f"{split}-00000-of-00001.parquet")
