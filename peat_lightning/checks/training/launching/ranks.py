@@ -31,6 +31,7 @@ from peat_lightning.checks.training.launching.seats import (
 )
 from peat_lightning.checks.training.launching.servers import serving
 from peat_lightning.checks.training.trace import USERS_FOLDER, Ending, Kind, Places, load_ending
+from peat_lightning.support.files import write_whole
 from peat_lightning.support.messages import PeatError, one_line
 
 #: Ranks that do nothing for so many seconds are waiting for each other.
@@ -242,8 +243,7 @@ def _meet(rank: int, told: Path) -> Any:
         if os.environ.get(HAS_A_STORE) == "True":
             store = dist.TCPStore(address, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
         listener.close()
-        told.with_suffix(".part").write_text(str(port))
-        told.with_suffix(".part").rename(told)
+        write_whole(told, str(port))
     while not told.exists():
         time.sleep(_POLL)
     os.environ["MASTER_PORT"] = told.read_text()
