@@ -3,8 +3,11 @@
 import hashlib
 import importlib.util
 import os
+import time
+from contextlib import closing
 from functools import partial
 
+import cloudpickle
 import psutil
 import pytest
 import torch
@@ -14,8 +17,9 @@ from torch import nn
 
 from peat_lightning import assert_training, check_training
 from peat_lightning.checks.training.launching import ranks
+from peat_lightning.checks.training.launching.hosts import has_ended
 from peat_lightning.checks.training.launching.seats import as_torchrun_would
-from peat_lightning.checks.training.launching.servers import read_on_import, slow_imports
+from peat_lightning.checks.training.launching.servers import Servers, read_on_import, slow_imports
 from small_training import X, Y, looping, small
 from zoo.hugging_face import trainer_of
 
@@ -133,3 +137,20 @@ def test_nor_where_the_script_sets_a_variable_that_an_import_reads(monkeypatch):
     variables = read_on_import()
     monkeypatch.setenv("HF_HOME", "elsewhere")
     assert slow_imports(variables) == []
+
+
+def test_a_run_has_its_own_threads_whatever_ran_before(tmp_path):
+    def note(path, rank):
+        path.write_text(str(torch.get_num_threads()))
+
+    with closing(Servers()) as servers:
+        servers.preload(["torch"])
+        for threads in ("1", "2"):
+            environment = {**os.environ, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "MKL_DYNAMIC": "false"}
+            (job := tmp_path / "job").write_bytes(cloudpickle.dumps(partial(note, tmp_path / threads)))
+            request = {"job": str(job), "log": str(tmp_path / "log"), "folder": str(tmp_path), "words": [], "rank": 0}
+            servers.prepare("the only rank", environment)
+            process = servers.start("the only rank", request | {"environment": environment})
+            while not has_ended(process):
+                time.sleep(0.01)
+            assert (tmp_path / threads).read_text() == threads

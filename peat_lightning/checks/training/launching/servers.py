@@ -27,6 +27,8 @@ _SLOW_LIBRARIES = (
     *("transformers", "accelerate", "datasets", "deepspeed", "peft", "trl"),
 )
 _OURS = ("peat_lightning.checks", "peat_lightning.interpreter")
+#: Libraries read these once, as they load, and choose their threads and instructions by them.
+_OF_THE_ARITHMETIC = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "DNNL_", "ONEDNN_")
 _open: list["Servers"] = []
 
 
@@ -60,6 +62,7 @@ class Servers:
 
     def prepare(self, key: str, environment: Mapping[str, str]) -> None:
         """Some variables are read as Python starts, or on import. Processes that differ in those need other keys."""
+        key = _whole_key(key, environment)
         if key not in self._servers or self._servers[key].poll() is not None:
             streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             environment = {**environment, "TMPDIR": self._folder.name}
@@ -68,7 +71,7 @@ class Servers:
 
     def start(self, key: str, request: Mapping[str, Any]) -> psutil.Process:
         """Its `job` is a file with a pickled function of the `rank`."""
-        _send(server := self._servers[key], request)
+        _send(server := self._servers[_whole_key(key, request["environment"])], request)
         if not (answer := server.stdout.readline()):
             raise PeatError(f"a new process of {sys.executable} ended while it imported torch and its libraries")
         return psutil.Process(int(answer))
@@ -78,6 +81,10 @@ class Servers:
             with suppress(psutil.Error, OSError), server:
                 server.kill()
         self._folder.cleanup()
+
+
+def _whole_key(key: str, environment: Mapping[str, str]) -> str:
+    return repr((key, sorted(item for item in environment.items() if item[0].startswith(_OF_THE_ARITHMETIC))))
 
 
 def _send(server: Any, request: Mapping[str, Any]) -> None:
