@@ -10,10 +10,11 @@ import standin
 from peat_lightning import check_kernel
 from tables import show
 from zoo.further_reports import FURTHER
+from zoo.later_reports import LATER
 from zoo.public_bugs import PUBLIC
 from zoo.triggers import SEARCHED
 
-SETS = {"public": PUBLIC, "searched": SEARCHED, "further": FURTHER}
+SETS = {"public": PUBLIC, "searched": SEARCHED, "further": FURTHER, "later": LATER}
 
 
 def row_for(name, bug, device):

@@ -28,7 +28,7 @@ from .trainers.guard import Guard as Guard
 from .trainers.loop import attach as attach
 from .trainers.peat_callback import PEATCallback as PEATCallback
 from .trainers.recorder import PlaybackRecorder as PlaybackRecorder
-from .verdict.findings import Coverage as Coverage
+from .verdict.coverage import Coverage as Coverage
 from .verdict.findings import Finding as Finding
 from .verdict.verdict import Verdict as Verdict
 

@@ -61,6 +61,11 @@ def classify(profile: pd.DataFrame, *, th1: float = 1.0, th2: float = 10.0) -> p
         th1: The paper's rule for norm layers finds RZ where `xmax - xmin < th1` and `rmin > th2`.
         th2: The second limit of that rule.
     """
+    return signatures(profile, th1, th2).drop(columns="reason")
+
+
+def signatures(profile: pd.DataFrame, th1: float = 1.0, th2: float = 10.0) -> pd.DataFrame:
+    """As `classify`, with the `reason` apart from the numbers."""
     require_columns(profile, ("layer", "op", "error", "phase", "mean", "top10", "relative"))
     keys = [*error_keys(profile), "op"]
     table = _evidence(profile, keys)
@@ -70,8 +75,8 @@ def classify(profile: pd.DataFrame, *, th1: float = 1.0, th2: float = 10.0) -> p
         fields = {name: row[name] for name in table.columns.difference(keys)}
         evidence = Evidence(**fields, is_norm=row["op"].endswith("_norm"), is_forward_weight=forward_weight)
         signature, reason = _judge(evidence, th1, th2)
-        verdicts.append((signature, f"{reason}: {evidence}"))
-    return table[keys].join(pd.DataFrame(verdicts, columns=["signature", "evidence"]))
+        verdicts.append((signature, f"{reason}: {evidence}", reason))
+    return table[keys].join(pd.DataFrame(verdicts, columns=["signature", "evidence", "reason"]))
 
 
 def _judge(evidence: Evidence, th1: float, th2: float) -> tuple[str, str]:

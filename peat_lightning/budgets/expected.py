@@ -44,6 +44,8 @@ class Expected:
     untaped: str | None = None
     #: The integer results as they are, since FP64 cannot hold one above 2^53.
     integers: Results = {}
+    #: The outputs that are Python numbers.
+    numbers: Collection[str] = ()
 
     def __init__(self, call: Call, allowance: Allowance, outputs: Iterable[Tensor] = ()) -> None:
         self.call, self.allowance = call, allowance

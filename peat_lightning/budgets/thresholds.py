@@ -10,6 +10,10 @@ FEW_SHARE, FEW_ELEMENTS = 1 / 50, 8
 #: Among the million elements of a whole model, 16 draws underrate some by half. 128 would take eight times as long.
 WHOLE_MODEL_MARGIN = 2
 
+#: A transform's intermediates are a few times larger than the results that they cancel to. So under `winograd`, each
+#: element of a convolution gets so many times the largest summing error in its plane.
+TRANSFORM_GROWTH = 4
+
 #: An aggregate may be so many standard errors off, which chance exceeds once in 16,000 tests.
 DEVIATIONS = 4
 #: The mean signed error that is allowed, in units of roundoff. Truncation leans by 0.72, and rounding by none.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from peat_lightning.budgets.allowance import Allowance
+from peat_lightning.interpreter.targets import AMD_ONLY
 from peat_lightning.support.messages import PeatError, require_choice
 from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.verdict.findings import DEFAULT_FAMILIES, FAMILIES, GIVEN, family_of
@@ -17,7 +18,7 @@ Choices = str | Sequence[str]
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-WAIVERS = (*CONTRACT_WAIVERS, "flush_denormals", "winograd", *(name for name in PRECISIONS if name != "fp64"))
+WAIVERS = (*CONTRACT_WAIVERS, "flush_denormals", "winograd", AMD_ONLY, *(name for name in PRECISIONS if name != "fp64"))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from peat_lightning.recording.reader import RecordingLike, open_archive
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.selection import Names
+from peat_lightning.support.threads import one_at_a_time
 from peat_lightning.support.work import Device, Progress, Work, choose_device
 from peat_lightning.verdict.case import Breach, CannotJudge, Case, Outcome, Reruns
 from peat_lightning.verdict.decide import alone, decide
@@ -24,6 +25,7 @@ from peat_lightning.verdict.verdict import Verdict
 _COMPILED = " (the eager kernels of a compiled run, and not what torch.compile made; check_model judges that)"
 
 
+@one_at_a_time
 def check_recording(
     recording: RecordingLike,
     *,

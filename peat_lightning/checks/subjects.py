@@ -1,11 +1,14 @@
 """The calls that a check judges, as the kernel receives them: in its dtypes, on its device, with their strides."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +23,7 @@ from peat_lightning.ops.dry_run import DryRun, drawn_gradients, dry_run, loss_sc
 from peat_lightning.ops.function import FunctionOp, as_function, call_module, module_signature, name_of, plain_function
 from peat_lightning.ops.op import OUTPUT, BuiltinOp, Op
 from peat_lightning.ops.running import current_autocast, run
-from peat_lightning.ops.trees import named_tensors
+from peat_lightning.ops.trees import named_leaves, named_tensors
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.support.flags import full_fp32
 from peat_lightning.support.messages import PeatError, listing, one_line
@@ -65,6 +68,9 @@ class Subject:
             return run(call.to(torch.float32))
 
 
+_MOST_NUMBERS = 16
+
+
 class ReferenceOp(FunctionOp):
     """A user's reference, as an op that lives for one check."""
 
@@ -81,8 +87,25 @@ class ReferenceOp(FunctionOp):
     def bind(self, /, *args: Any, **kwargs: Any) -> Call:
         return super().bind(*args, **kwargs) if self.module is None else super().bind(self.module, *args, **kwargs)
 
+    def outputs_in(self, returned: Any, call: Call) -> Results:
+        """A Python number is judged as a tensor of one element. Many of them are judged as one vector."""
+        leaves = named_leaves(returned, self.output)
+        numbers = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Real | np.bool_)}
+        scalars = {name: _as_tensor(number, call) for name, number in numbers.items()}
+        if len(scalars) > _MOST_NUMBERS:
+            scalars = {f"the numbers in {self.output}": torch.stack([*scalars.values()])}
+        return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor)} | scalars
+
     def gradient_name(self, argument: str) -> str:
         return f"grad of {argument}"
+
+
+def _as_tensor(number: Any, call: Call) -> Tensor:
+    if isinstance(number, Integral | np.bool_) and abs(int(number)) < 2**63:
+        return torch.full((), int(number), dtype=torch.int64, device=call.device)
+    dtype = torch.float64 if torch.float64 in call.dtypes else torch.float32
+    number = float(number) if not abs(number) > torch.finfo(dtype).max else math.copysign(math.inf, number)
+    return torch.full((), number, dtype=dtype, device=call.device)
 
 
 def from_examples(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> list[Subject]:

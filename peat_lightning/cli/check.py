@@ -11,7 +11,8 @@ from peat_lightning.cli.request import Answer, Request
 from peat_lightning.cli.solutions import check_solutions, solutions_in
 from peat_lightning.cli.supervisor import Tell, supervise
 from peat_lightning.support.messages import PeatError
-from peat_lightning.verdict.findings import Coverage, Finding
+from peat_lightning.verdict.coverage import KernelCoverage
+from peat_lightning.verdict.findings import Finding
 from peat_lightning.verdict.verdict import Verdict
 
 EXIT_CODES = {"pass": 0, "imprecise": 1, "fail": 1, "inconclusive": 3}
@@ -52,7 +53,7 @@ def _answer(request: Request, timeout: float, *, is_one_of_many: bool = False) -
     answer = supervise(partial(_job, request), timeout, ["peat_lightning.cli.check_job"] * is_one_of_many)
     if isinstance(answer, Finding):
         name = request.options.get("op") or str(request.kernel)
-        return Answer.of(Verdict(name, [answer], Coverage(), name, reason="crashes or hangs"), request)
+        return Answer.of(Verdict(name, [answer], KernelCoverage(), name, reason="crashes or hangs"), request)
     return answer
 
 

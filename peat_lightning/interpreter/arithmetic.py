@@ -3,7 +3,7 @@
 Each step widens its operands, works in FP32, and rounds to nearest even, as PyTorch and a GPU do.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -16,12 +16,17 @@ from scipy import special
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from peat_lightning.interpreter.launches import Rejected
-
 _FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _EMULATED = ("bf16", *_FP8)
 _QUIET_NAN = 0x7FC0
+#: By `input_precision`: the bits of FP32 that each piece of an operand loses, and the number of pieces.
+_PIECES = {"TF32x3": (13, 2), "BF16x3": (16, 2), "BF16x6": (16, 3)}
+_TF32_MASK = np.uint32(0xFFFFE000)
 _tritons_dtype = cache(interpreter._get_np_dtype)
+
+
+class BranchesOnABlock(Exception):
+    """A function that was written for scalars has been given whole blocks."""
 
 
 def numpy_dtype(kind: Any) -> np.dtype:
@@ -50,6 +55,14 @@ def rounded(values: Any, kind: Any) -> Any:
     return TensorHandle(narrow.view(torch.uint8).numpy(), kind.scalar)
 
 
+def saturated(values: Any, kind: Any) -> Any:
+    """As NVIDIA's `cvt.rzi`, which gives 0 for a NaN. Triton converts to 8 bits by way of 16, so those wrap around."""
+    dtype = np.dtype(f"{'i' if kind.scalar.is_int_signed() else 'u'}{max(kind.scalar.primitive_bitwidth // 8, 2)}")
+    limits, values = np.iinfo(dtype), np.nan_to_num(values.astype(np.float64))
+    is_over = values >= float(limits.max)  # FP64 cannot hold the largest of 64 bits
+    return np.where(is_over, dtype.type(limits.max), np.where(is_over, 0, values.clip(min=limits.min)).astype(dtype))
+
+
 def as_tensor(handle: Any, shape: Any) -> Any:
     return tl.tensor(handle, tl.block_type(handle.dtype, list(shape)) if len(shape) else handle.dtype)
 
@@ -58,14 +71,15 @@ class Builder(interpreter.InterpreterBuilder):
     def __init__(self) -> None:
         super().__init__()
         # The check for overflow is compiled only for debugging, and would triple the work on integers.
-        self.options = replace(self.options, sanitize_overflow=False)  # type: ignore[has-type]
-        self.codegen_fns["min_dot_size"] = lambda *_: (1, 1, 16)
+        precisions = ("ieee", "tf32", *map(str.lower, _PIECES))
+        self.options = replace(self.options, sanitize_overflow=False, allowed_dot_input_precisions=precisions)  # type: ignore[has-type]
 
     def get_bf16(self, value: float) -> Any:
         return rounded([value], tl.bfloat16)
 
     def cast_impl(self, src: Any, dst_type: Any) -> Any:
-        return rounded(widened(src).data, dst_type)
+        is_to_integer = src.dtype.scalar.is_floating() and dst_type.scalar.is_int()
+        return rounded(saturated(widened(src).data, dst_type) if is_to_integer else widened(src).data, dst_type)
 
     def create_fp_to_fp(self, src: Any, dst_type: Any, rounding_mode: Any) -> Any:
         is_known = all(
@@ -95,7 +109,28 @@ class Builder(interpreter.InterpreterBuilder):
         if any(own.dtype.is_fp8() and own.dtype.name not in _FP8 for own in (a, b)):
             return super().create_dot(a, b, d, input_precision, max_num_imprecise_acc)
         wide = np.promote_types((total := widened(d).data).dtype, np.float32 if d.dtype.is_floating() else np.int32)
-        return rounded(np.matmul(widened(a).data.astype(wide), widened(b).data.astype(wide)) + total, d.dtype)
+        left, right = (widened(operand).data.astype(wide) for operand in (a, b))
+        precision = input_precision.name if a.dtype.is_fp32() and input_precision is not None else ""
+        if precision == "TF32":  # the matrix unit ignores the last 13 bits
+            left, right = ((operand.view(np.uint32) & _TF32_MASK).view(np.float32) for operand in (left, right))
+        product = _in_pieces(left, right, *_PIECES[precision]) if precision in _PIECES else np.matmul(left, right)
+        return rounded(product + total, d.dtype)
+
+
+def _in_pieces(left: Any, right: Any, lost_bits: int, count: int) -> Any:
+    """Each operand is a sum of narrow pieces, and the products of two small pieces are left out."""
+
+    def pieces(rest: Any) -> Iterator[Any]:
+        for _ in range(count):
+            bits = (
+                (rest.view(np.uint32) + np.uint32(1 << lost_bits - 1)) >> np.uint32(lost_bits) << np.uint32(lost_bits)
+            )
+            yield (piece := np.where(np.isfinite(rest), bits.view(np.float32), rest))
+            rest = rest - piece
+
+    lefts, rights = [*pieces(left)], [*pieces(right)]
+    small = sum(lefts[i] @ rights[j] for i in range(count) for j in range(count - i) if i + j)
+    return lefts[0] @ rights[0] + np.where(np.isnan(small), np.float32(0), small)
 
 
 def _in_fp32(apply: Callable[[Any], Any], tensor: Any) -> Any:
@@ -126,7 +161,7 @@ class Reduction(interpreter.ReduceOps):
             return _in_fp32(super().apply_impl, input[0])
         try:
             return self._in_a_tree(input)
-        except Rejected:  # it branches on its scalars
+        except BranchesOnABlock:
             self.combine_fn = SimpleNamespace(fn=self.combine_fn)
             return self.generic_reduce(input)
 
@@ -157,7 +192,7 @@ class Scan(interpreter.ScanOps):
             for shift in (2**power for power in range((len(places) - 1).bit_length())):
                 longer = _combined(self.combine_fn, kinds, [np.roll(own, shift, -1) for own in arrays], arrays)
                 arrays = [np.where(places >= shift, new, old) for new, old in zip(longer, arrays, strict=True)]
-        except Rejected:  # it branches on its scalars
+        except BranchesOnABlock:
             self.combine_fn = SimpleNamespace(fn=self.combine_fn)
             return super().generic_scan(input)
         return [self.to_tensor(np.moveaxis(own, -1, self.axis), kind) for own, kind in zip(arrays, kinds, strict=True)]

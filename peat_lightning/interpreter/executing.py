@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,14 +15,17 @@ from unittest.mock import patch
 import numpy as np
 import triton.language as tl
 from torch import Tensor
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, TensorWrapper
 
 from peat_lightning.interpreter.arithmetic import Reduction, Scan, numpy_dtype
-from peat_lightning.interpreter.launches import Launches, Rejected, Uninterpretable
+from peat_lightning.interpreter.builds import Build
+from peat_lightning.interpreter.compiler import require_compilable
+from peat_lightning.interpreter.launches import Builds, Launches, Uninterpretable
 from peat_lightning.interpreter.memory import CheckedBuilder
+from peat_lightning.interpreter.pretence import is_on_the_host
+from peat_lightning.interpreter.targets import Cause, Rejected
 from peat_lightning.interpreter.translation import Language, plain
 from peat_lightning.support.messages import one_line, without_warnings
 from peat_lightning.support.torch_names import tree_leaves
@@ -50,6 +54,8 @@ def executing(launches: Launches) -> Iterator[None]:
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if isinstance(kernel, JITFunction) and is_on_a_gpu([*args, *kwargs.values()]):
             return compiled_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        if hasattr(os, "fork"):
+            _compile(Build(kernel, args, kwargs), launches, is_warmup=warmup)
         if not warmup:
             machine().launch(kernel, grid, args, kwargs)
         return _Compiled(kernel)
@@ -58,6 +64,13 @@ def executing(launches: Launches) -> Iterator[None]:
         for kind in (JITFunction, interpreter.InterpretedFunction):
             inside.enter_context(patch.object(kind, "run", run))
         yield
+
+
+def _compile(build: Build, launches: Launches, *, is_warmup: bool) -> None:
+    if not is_warmup:
+        require_compilable(build, launches.targets)
+    if launches.builds is not None:
+        launches.builds.append(Builds([build]))
 
 
 class _Compiled:
@@ -83,17 +96,12 @@ def _tritons_patches() -> list[tuple[Any, str, Any, Any]]:
     return patches
 
 
-def _static_assert(condition: Any, msg: str = "") -> None:
-    if not condition:
-        raise CompileTimeAssertionFailure(None, None, msg)
-
-
 class _Machine:
     def __init__(self, launches: Launches) -> None:
         self._launches, self._builder = launches, CheckedBuilder(launches)
         self._semantic = TritonSemantic(self._builder)
         self._language = language = Language(self._semantic, launches.lines)
-        ours = {"range": language.range, "static_assert": _static_assert, "static_print": lambda *_, **__: None}
+        ours = {"range": language.range, **dict.fromkeys(("static_assert", "static_print"), lambda *_, **__: None)}
         self._patches = [(owner, name, ours.get(name, new)) for owner, name, _, new in _tritons_patches()]
         replaced = (own for own in _tritons_patches() if isinstance(own[2], FunctionType | type))
         language.aliases |= {old: ours.get(name, new) for _, name, old, new in replaced}
@@ -112,7 +120,12 @@ class _Machine:
         on_host = executor._init_args_hst(args, kwargs)
         (bound := inspect.signature(kernel.fn).bind(*on_host[0], **on_host[1])).apply_defaults()
         sizes = self._sizes(grid(dict(bound.arguments)) if callable(grid) else grid)
-        self._builder.begin({name: [*_tensors([value])] for name, value in bound.arguments.items()}, sizes)
+        tensors = {name: [*_tensors([value])] for name, value in bound.arguments.items()}
+        if hosted := [name for name in tensors if any(t.numel() and is_on_the_host(t) for t in tensors[name])]:
+            raise Rejected(
+                f"{kernel.fn.__name__} gets a CPU tensor as {hosted[0]}, since that was made with no device="
+            )
+        self._builder.begin(tensors, sizes)
         self._launches.count += 1
         with self._patched(), self._blamed(kernel):
             kinds = inspect.get_annotations(kernel.fn)
@@ -129,7 +142,7 @@ class _Machine:
     def _sizes(self, grid: Any) -> list[int]:
         sizes = [*map(int, grid), 1, 1][: max(3, len(grid))]
         if len(sizes) > 3 or any(size > most for size, most in zip(sizes, _MOST_PROGRAMS, strict=False)):
-            raise Rejected(f"CUDA launches no grid of {tuple(grid)}")
+            raise Rejected(f"CUDA launches no grid of {tuple(grid)}", Cause.SIZE)
         return sizes
 
     def _argument(self, value: Any, annotation: Any) -> Any:
@@ -156,7 +169,7 @@ class _Machine:
 
     @contextmanager
     def _blamed(self, kernel: Callable[..., Any]) -> Iterator[None]:
-        """A compiled kernel raises nothing. So an error is the compiler's refusal, or a gap in the interpreter."""
+        """A compiled kernel raises nothing. So an error is a gap in the interpreter."""
         try:
             yield
         except Uninterpretable:
@@ -166,9 +179,4 @@ class _Machine:
             files = {code.co_filename for code in self._launches.lines}
             own = [frame for frame in frames if frame.filename in files]
             place = f"{own[-1].filename}:{own[-1].lineno}" if own else kernel.__name__
-            is_checked = isinstance(error, Rejected | CompileTimeAssertionFailure | AssertionError | ValueError)
-            is_tritons = "triton" in frames[-1].filename and not frames[-1].filename.endswith("interpreter.py")
-            if isinstance(error, Rejected | CompileTimeAssertionFailure) or (is_checked and is_tritons):
-                reason = getattr(error, "error_message", None) or error
-                raise Rejected(f"Triton refuses the line at {place} ({' '.join(str(reason).split())})") from error
             raise Uninterpretable(f"Triton's interpreter cannot run {place} ({one_line(error)[:150]})") from error

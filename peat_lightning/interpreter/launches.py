@@ -1,9 +1,16 @@
 """How a run's Triton kernels are launched, and what was seen of them."""
 
-import math
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from peat_lightning.interpreter.targets import TARGETS
+
+if TYPE_CHECKING:
+    from peat_lightning.interpreter.builds import Build
 
 
 class Launch(NamedTuple):
@@ -15,25 +22,32 @@ class Launch(NamedTuple):
     tuning: bool = False
     #: Whether the interpreter runs a grid's last program first.
     reverse: bool = False
-
-
-class Rejected(RuntimeError):
-    """Triton's compiler would refuse this launch."""
+    #: Whether `tl.dot` keeps all of FP32, where NVIDIA's GPUs would cut its operands to TF32.
+    ieee: bool = False
 
 
 class Uninterpretable(RuntimeError):
     """The interpreter cannot finish this launch, which says nothing about the kernel."""
 
 
-class OutOfTime(Uninterpretable):
-    pass
+class Builds(NamedTuple):
+    """Of one launch."""
+
+    each: Sequence[Build]
+    #: Whether its autotuner has other configurations, which may fit where these do not.
+    has_others: bool = False
 
 
 @dataclass
 class Launches:
     launch: Launch = field(default_factory=Launch)
-    #: On the clock of `time.monotonic`.
-    deadline: float = math.inf
+    #: A launch raises unless it compiles for one of these.
+    targets: Sequence[str] = tuple(TARGETS)
+    #: The masked loads, by their lines, whose undefined lanes get NaN and not zero.
+    poisoned: Collection[str] = ()
+    #: If it is a list, it gets each launch's builds. With `every_config`, an autotuner's launch has one for each.
+    builds: list[Builds] | None = None
+    every_config: bool = False
     #: The launches that were interpreted, and all their programs.
     count: int = 0
     programs: int = 0
@@ -43,5 +57,7 @@ class Launches:
     #: Each access outside the launch's tensors, and whether it was in the backward pass.
     strays: dict[str, bool] = field(default_factory=dict)
     lines: dict[CodeType, set[int]] = field(default_factory=dict)
-    #: Whether a GPU would have done one of the products in TF32.
+    #: The lines of the masked loads that left some lanes undefined.
+    undefined: set[str] = field(default_factory=set)
+    #: Whether one of the products was done in TF32.
     has_tf32: bool = False

@@ -1,7 +1,6 @@
 """Loads, stores and atomics in the interpreter. One outside the launch's tensors is noted, and left undone."""
 
 import inspect
-import time
 from collections.abc import Mapping, Sequence
 from traceback import walk_stack
 from typing import Any
@@ -11,12 +10,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime.interpreter import TensorHandle
 
-from peat_lightning.interpreter.arithmetic import Builder, numpy_dtype
-from peat_lightning.interpreter.launches import Launches, OutOfTime, Uninterpretable
+from peat_lightning.interpreter.arithmetic import Builder, numpy_dtype, rounded
+from peat_lightning.interpreter.launches import Launches, Uninterpretable
+from peat_lightning.support.deadline import require_time
 from peat_lightning.support.torch_names import in_backward_pass
 
 #: A program that polls memory this often waits for another, which the interpreter only runs afterwards.
 _MOST_POLLS = 5000
+#: Integers have no NaN. This fits each of their types, and is too small to make a loop endless.
+_INTEGER_POISON = 77
 
 
 class CheckedBuilder(Builder):
@@ -40,13 +42,16 @@ class CheckedBuilder(Builder):
         return self.create_bitcast(src, dst_type)
 
     def create_dot(self, a: Any, b: Any, d: Any, input_precision: Any, max_num_imprecise_acc: Any) -> Any:
-        self._launches.has_tf32 |= a.dtype.is_fp32() and str(input_precision).endswith(".TF32")
+        if self._launches.launch.ieee and input_precision.name == "TF32":
+            return super().create_dot(a, b, d, None, max_num_imprecise_acc)
+        self._launches.has_tf32 |= a.dtype.is_fp32() and input_precision.name == "TF32"
         return super().create_dot(a, b, d, input_precision, max_num_imprecise_acc)
 
     def create_masked_load(
         self, ptrs: Any, mask: Any, other: Any, cache_modifier: Any, eviction_policy: Any, is_volatile: bool
     ) -> Any:
         self._poll(is_volatile)
+        other = self._undefined(ptrs) if other is None and not mask.data.all() else other
         return super().create_masked_load(ptrs, self._inside(ptrs, mask, "reads"), other, None, None, False)
 
     def create_masked_store(self, ptrs: Any, value: Any, mask: Any, *_: Any) -> Any:
@@ -70,10 +75,29 @@ class CheckedBuilder(Builder):
         while waiting.any():
             places, turn = np.flatnonzero(waiting), np.zeros(waiting.shape, bool)
             turn.flat[places[np.unique(pointers.data.flat[places], return_index=True)[1]]] = True
-            old = self.create_masked_load(pointers, TensorHandle(turn, tl.int1), None, None, None, False)
+            old = super().create_masked_load(pointers, TensorHandle(turn, tl.int1), None, None, None, False)
             self.create_masked_store(pointers, self.create_fadd(old, values), TensorHandle(turn, tl.int1))
             before, waiting = np.where(turn, old.data, before), waiting & ~turn
         return TensorHandle(before, values.dtype)
+
+    def _undefined(self, pointers: Any) -> Any:
+        """What a masked load with no `other=` gives. None stands for zeros, as most GPUs give them today."""
+        if not (place := self._place(but_in_block_pointers=True)):
+            return None
+        self._launches.undefined.add(place)
+        kind = pointers.get_element_ty()
+        poison = np.full(pointers.data.shape, np.nan if kind.is_floating() else _INTEGER_POISON)
+        return rounded(poison, kind) if place in self._launches.poisoned else None
+
+    def _place(self, *, but_in_block_pointers: bool = False) -> str | None:
+        """The kernel's line. Triton pads a block pointer's load with zeros, and most libraries count on that."""
+        files = {code.co_filename for code in self._launches.lines}
+        for frame, line in walk_stack(inspect.currentframe()):
+            if frame.f_code.co_filename in files:
+                return f"{frame.f_code.co_filename}:{line}"
+            if but_in_block_pointers and frame.f_locals.get("boundary_check"):
+                return None
+        return "the kernel"
 
     def _poll(self, is_poll: bool) -> None:
         self._polls += bool(is_poll)
@@ -82,8 +106,7 @@ class CheckedBuilder(Builder):
 
     def _inside(self, pointers: Any, mask: Any, verb: str) -> Any:
         """The mask, less the lanes that lie outside every storage."""
-        if time.monotonic() > self._launches.deadline:
-            raise OutOfTime
+        require_time()
         addresses, size = pointers.data, max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
         used = addresses if mask.data.all() else addresses[np.broadcast_to(mask.data, addresses.shape)]
         if self._storages is None or not used.size:
@@ -99,9 +122,7 @@ class CheckedBuilder(Builder):
         return TensorHandle(mask.data & inside, tl.int1)
 
     def _note(self, address: int, verb: str) -> None:
-        files = {code.co_filename for code in self._launches.lines}
-        frames = (own for own in walk_stack(inspect.currentframe()) if own[0].f_code.co_filename in files)
-        place = next((f"{frame.f_code.co_filename}:{line}" for frame, line in frames), "the kernel")
+        place = self._place()
         nearest = min(self._storages or [(0, 0, "")], key=lambda own: min(abs(address - own[0]), abs(address - own[1])))
         side = "before the start" if address < nearest[0] else "past the end"
         if not any(known.startswith(f"{place} {verb}") for known in self._launches.strays):

@@ -11,8 +11,10 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from peat_lightning.support.code import captured_by, is_users
+from peat_lightning.support.tensors import is_plain
 
 _CUDA = torch.device("cuda", 0)
 #: Those of an A100.
@@ -37,7 +39,8 @@ _FACTORIES = (
     *("arange", "linspace", "logspace", "eye", "randperm", "normal", "empty_strided", "tril_indices", "triu_indices"),
     *("tensor", "as_tensor", "asarray", "scalar_tensor", "Generator", "autocast"),
 )
-_MOVERS = ("to", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
+_METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
+_host_storages = WeakIdKeyDictionary()
 
 
 def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,6 +54,45 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*map(placed, args), **kwargs)
 
     return call
+
+
+def is_on_the_host(tensor: Tensor) -> bool:
+    """Whether the user's code made it with no `device=`. On a machine with a GPU it would lie on the CPU."""
+    return bool(_host_storages) and is_plain(tensor) and tensor.untyped_storage() in _host_storages
+
+
+def _making(factory: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        made = _on_cpu(factory)(*args, **kwargs)
+        models = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        is_placed = kwargs.get("device") is not None or any(isinstance(value, str | torch.device) for value in args)
+        if is_plain(made) and not (is_placed or kwargs.get("pin_memory")) and all(map(is_on_the_host, models)):
+            _host_storages[made.untyped_storage()] = None
+        elif is_on_the_host(made):  # `as_tensor` gives its argument back
+            del _host_storages[made.untyped_storage()]
+        return made
+
+    return call
+
+
+def _moving(move: Callable[..., Any]) -> Callable[..., Any]:
+    """Unless it only gets a dtype, it may mean the GPU. A device that was chosen on import reads "cpu"."""
+
+    def call(moved: Any, *args: Any, **kwargs: Any) -> Any:
+        result, given = _on_cpu(move)(moved, *args, **kwargs), (*args, *kwargs.values())
+        is_a_cast = bool(given) and all(isinstance(value, torch.dtype | bool) for value in given)
+        if isinstance(moved, Tensor) and is_a_cast and is_on_the_host(moved):
+            _host_storages[result.untyped_storage()] = None
+        elif not is_a_cast or move is _itself:
+            for tensor in [moved] if isinstance(moved, Tensor) else (*moved.parameters(), *moved.buffers()):
+                _host_storages.pop(tensor.untyped_storage()) if is_on_the_host(tensor) else None
+        return result
+
+    return call
+
+
+def _is_on_the_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not is_on_the_host(tensor)
 
 
 def _giving(value: Any) -> Callable[..., Any]:
@@ -138,20 +180,25 @@ def _driver() -> SimpleNamespace:
 
 
 @contextmanager
-def as_cuda() -> Iterator[None]:
-    on_tensors = {name: _on_cpu(getattr(Tensor, name)) for name in _MOVERS} | {
-        "device": property(lambda tensor: _CUDA if tensor.is_cpu else tensor.device),
-        "is_cuda": property(lambda tensor: tensor.is_cpu),
-        "is_cpu": property(_giving(False)),
+def as_cuda(*, has_a_host: bool) -> Iterator[None]:
+    """With `has_a_host`, a tensor that is made with no `device=` stays on the CPU. Otherwise all are on the GPU."""
+    making = _making if has_a_host else _on_cpu
+    on_tensors = {name: making(getattr(Tensor, name)) for name in _METHODS} | {
+        **{name: _moving(getattr(Tensor, name)) for name in ("to", "type", "type_as")},
+        "pin_memory": _moving(_itself),
+        "device": property(lambda tensor: _CUDA if _is_on_the_gpu(tensor) else tensor.device),
+        "is_cuda": property(_is_on_the_gpu),
+        "is_cpu": property(is_on_the_host),
         "get_device": _giving(0),
-        "cuda": _itself,
+        "cuda": _moving(_itself),
     }
-    on_modules = {"to": _on_cpu(nn.Module.to), "cuda": _itself}
+    on_modules = {"to": _moving(nn.Module.to), "cuda": _moving(_itself)}
     with ExitStack() as inside:
+        inside.callback(_host_storages.clear)
         for kind, fakes in ((Tensor, on_tensors), (nn.Module, on_modules)):
             for name, fake in fakes.items():
                 inside.enter_context(patch.object(kind, name, _ForUsers(inspect.getattr_static(kind, name), fake)))
-        inside.enter_context(_with_attributes(torch, {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}))
+        inside.enter_context(_with_attributes(torch, {name: making(getattr(torch, name)) for name in _FACTORIES}))
         inside.enter_context(_with_attributes(torch.cuda, _CUDA_MODULE))
         if triton := sys.modules.get("triton"):
             inside.enter_context(patch.object(triton.runtime.driver, "_active", _driver(), create=True))

@@ -18,7 +18,7 @@ def can_interpret() -> bool:
 
 
 @contextmanager
-def launching(launches: Launches, *, pretend: bool) -> Iterator[None]:
+def launching(launches: Launches, *, pretend: bool, has_a_host: bool = False) -> Iterator[None]:
     """With `pretend`, the user's code takes the CPU for a CUDA device."""
     with ExitStack() as inside:
         if can_interpret():
@@ -28,23 +28,26 @@ def launching(launches: Launches, *, pretend: bool) -> Iterator[None]:
             inside.enter_context(executing(launches))
             inside.enter_context(tuning(launches))
         if pretend:
-            inside.enter_context(as_cuda())
+            inside.enter_context(as_cuda(has_a_host=has_a_host))
             inside.enter_context(as_written())
         yield
 
 
 @contextmanager
-def interpreted(config: int = 0, *, tuning: bool = False, reverse: bool = False, cuda: bool = True) -> Iterator[None]:
+def interpreted(
+    config: int = 0, *, tuning: bool = False, reverse: bool = False, cuda: bool = True, tf32: bool = True
+) -> Iterator[None]:
     """Runs Triton kernels on the CPU as a check does, for a reproducer or a script of your own.
 
         with interpreted():
             y = softmax(torch.randn(8, 100, device="cuda"))
 
     Each autotuner takes its `config`-th configuration, with `tuning` after timing them. `reverse` runs a grid's last
-    program first. With `cuda`, and no GPU, the CPU stands in for one. An access outside a tensor raises `IndexError`.
+    program first. With `cuda`, and no GPU, the CPU stands in for one. Without `tf32`, `tl.dot` keeps all of FP32. A
+    launch that compiles for no GPU raises `RuntimeError`, and an access outside a tensor `IndexError`.
     """
     import_module("triton")
-    launches = Launches(Launch(config, tuning, reverse))
+    launches = Launches(Launch(config, tuning, reverse, ieee=not tf32))
     with launching(launches, pretend=cuda and not torch.cuda.is_available()):
         yield
     if launches.strays:

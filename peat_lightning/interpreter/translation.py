@@ -10,7 +10,7 @@ from typing import Any
 
 import triton.language as tl
 
-from peat_lightning.interpreter.launches import Rejected
+from peat_lightning.interpreter.arithmetic import BranchesOnABlock
 from peat_lightning.interpreter.libdevice import library_function
 from peat_lightning.support.code import is_users, parsed
 
@@ -140,7 +140,7 @@ class Language:
 
     def truth(self, condition: Any) -> bool:
         if isinstance(condition, tl.tensor) and condition.handle.data.size != 1:
-            raise Rejected("a condition must be one value, and this is a block of several")
+            raise BranchesOnABlock
         return bool(condition)
 
     def negated(self, value: Any) -> Any:

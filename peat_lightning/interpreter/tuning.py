@@ -5,16 +5,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import OutOfResources, PTXASError
 
 from peat_lightning.interpreter.executing import is_on_a_gpu
-from peat_lightning.interpreter.launches import Launches, Rejected
+from peat_lightning.interpreter.launches import Builds, Launches
 from peat_lightning.interpreter.pretence import timed_once
-
-#: An autotuner passes over a configuration that raises one of these.
-_UNFIT = (CompileTimeAssertionFailure, OutOfResources, PTXASError)
+from peat_lightning.interpreter.targets import SKIPPED, cause_of
 
 
 def tuning(launches: Launches) -> AbstractContextManager[object]:
@@ -30,7 +26,14 @@ def tuning(launches: Launches) -> AbstractContextManager[object]:
         ordered = [*configs.values()][first:] + [*configs.values()][:first]
         # Two trials show what a thousand would.
         trials = [other for other in pruned if other is not ordered[0]][:1] if launches.launch.tuning else []
-        return _first_fit(ordered, lambda config: _run_with(own_run, tuner, [config, *trials], args, kwargs))
+        before = len(launches.builds or ())
+        result = _first_fit(ordered, lambda config: _run_with(own_run, tuner, [config, *trials], args, kwargs))
+        if launches.builds and len(launches.builds) > before:
+            for config in pruned if launches.every_config else ():
+                tuner.fn.run(*args, **kwargs | config.all_kwargs() | {"warmup": True})
+            builds = {build.key: build for launch in launches.builds[before:] for build in launch.each}
+            launches.builds[before:] = [Builds([*builds.values()], len(pruned) > 1 and not launches.every_config)]
+        return result
 
     return patch.object(Autotuner, "run", run)
 
@@ -49,8 +52,8 @@ def _first_fit(configs: list[Any], run: Callable[[Any], Any]) -> Any:
     for config in configs[:-1]:
         try:
             return run(config)
-        except (*_UNFIT, Rejected) as error:
-            if isinstance(error, Rejected) and not isinstance(error.__cause__, _UNFIT):
+        except Exception as error:
+            if cause_of(error) not in SKIPPED:
                 raise
     return run(configs[-1])
 

@@ -15,9 +15,18 @@ from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass, run
 from peat_lightning.step.state import own_randomness
+from peat_lightning.support.deadline import require_time
 from peat_lightning.support.randomness import own_generator
-from peat_lightning.support.tensors import like, same_bits, with_strides
-from peat_lightning.support.torch_names import DispatchMode, as_written, name_of, tree_leaves, tree_map, version_of
+from peat_lightning.support.tensors import is_plain, like, same_bits, with_strides
+from peat_lightning.support.torch_names import (
+    DispatchMode,
+    as_written,
+    name_of,
+    storage_address,
+    tree_leaves,
+    tree_map,
+    version_of,
+)
 
 #: A loss scale puts the largest FP16 gradient here, which leaves intermediates a factor of 16 to the maximum.
 _SCALED_GRADIENT = 2.0**12
@@ -79,6 +88,18 @@ class DryRun(NamedTuple):
     #: The outputs that have a gradient, and the arguments that were changed in place, as they are afterwards.
     differentiable: list[str]
     updated: Results
+    #: See `views_among`.
+    views: set[tuple[str, str]]
+
+
+def views_among(outputs: Results, arguments: Results) -> set[tuple[str, str]]:
+    """Each output with the argument whose memory it shares, or with an earlier output that begins where it does."""
+    dense = {name: tensor for name, tensor in outputs.items() if is_plain(tensor) and tensor.numel()}
+    bases = {storage_address(tensor): name for name, tensor in arguments.items() if is_plain(tensor)}
+    starts: dict[object, str] = {}
+    views = {(name, bases[storage_address(t)]) for name, t in dense.items() if storage_address(t) in bases}
+    firsts = {name: starts.setdefault((storage_address(t), t.storage_offset()), name) for name, t in dense.items()}
+    return views | {(name, first) for name, first in firsts.items() if name != first}
 
 
 def is_leaf_error(error: BaseException) -> bool:
@@ -87,6 +108,7 @@ def is_leaf_error(error: BaseException) -> bool:
 
 def dry_run(call: Call, *, backward: bool = True) -> DryRun:
     """Raises whatever the reference does. A built-in op runs in FP32, which every device has a kernel for."""
+    require_time()
     wide = call.to(torch.float32) if isinstance(call.op, BuiltinOp) else call
     operands = wide.differentiable if backward else []
 
@@ -107,7 +129,13 @@ def dry_run(call: Call, *, backward: bool = True) -> DryRun:
     is_written = {name: version_of(tensor) > versions[name] for name, tensor in after.items()}
     updated = {n: t.detach() for n, t in after.items() if is_written[n] or not same_bits(t.detach(), wide[n])}
     differentiable = [name for name, output in ran.outputs.items() if output.requires_grad]
-    return DryRun(ran.returned, {name: t.detach() for name, t in ran.outputs.items()}, differentiable, updated)
+    return DryRun(
+        ran.returned,
+        {name: t.detach() for name, t in ran.outputs.items()},
+        differentiable,
+        updated,
+        views_among(ran.outputs, ran.call.tensors),
+    )
 
 
 def drawn_gradients(call: Call, ran: DryRun, seed: int = 0) -> Call:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.ops.call import GRAD_OUTPUT, Call, Form, Operand, Results
+from peat_lightning.ops.trees import named_tensors
 from peat_lightning.support.torch_names import is_on_autocast_list
 
 #: The output of an op that returns one tensor, as every built-in op does.
@@ -61,6 +62,9 @@ class Op(ABC):
 
     def compute(self, call: Call) -> Any:
         return call.through(self.function)
+
+    def outputs_in(self, returned: Any, call: Call) -> Results:
+        return named_tensors(returned, self.output)
 
     def shortcut(self, call: Call, wanted: Collection[str]) -> Results | None:
         """These results without autograd, if there is a faster way to them. It may sum in another order."""

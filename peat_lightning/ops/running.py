@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call, Operand, Results
-from peat_lightning.ops.trees import named_tensors
 from peat_lightning.step.state import own_randomness
 
 
@@ -62,7 +61,7 @@ class Pass:
             #: What the function was given.
             self.call = call.replace({name: copy(call[name]) for name in writable}) if writable else call
             self.returned = self.call.through(kernel) if kernel else call.op.compute(self.call)
-        self.outputs = named_tensors(self.returned, call.op.output)
+        self.outputs = call.op.outputs_in(self.returned, call)
 
     def backward(self, grad_outputs: Mapping[str, Tensor], *, retain_graph: bool = False) -> dict[str, Tensor | None]:
         """Each operand's gradient, or None if autograd gave it none."""

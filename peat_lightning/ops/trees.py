@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -33,7 +33,7 @@ def map_leaves(change: Callable[[str, Any], Any], tree: Any, name: str, depth: i
     children, rebuild = _open(tree)
     if children is None:
         return change(name, tree)
-    return rebuild([map_leaves(change, child, name + step, depth + 1) for step, child in children])
+    return rebuild([map_leaves(change, child, name + _step(key), depth + 1) for key, child in children])
 
 
 def named_leaves(tree: Any, name: str) -> dict[str, Any]:
@@ -50,13 +50,30 @@ def named_tensors(tree: Any, name: str) -> dict[str, Tensor]:
     return {key: leaf for key, leaf in named_leaves(tree, name).items() if isinstance(leaf, Tensor)}
 
 
+def lookups(tree: Any, name: str, source: str = "") -> Iterator[tuple[str, str]]:
+    """Each leaf's name, with the Python that picks it from the tree. A key enters that only as a literal."""
+    children = None if isinstance(tree, Tensor) else _open(tree)[0]
+    if children is None:
+        yield name, source
+    for index, (key, child) in enumerate(children or ()):
+        if isinstance(tree, Mapping):
+            lookup = f"[{key!r}]" if _is_literal(key) else f"[list(output{source})[{index}]]"
+        else:
+            lookup = f"[{index}]" if isinstance(tree, tuple | list) else f".{key}"
+        yield from lookups(child, name + _step(key), source + lookup)
+
+
+def _is_literal(key: object) -> bool:
+    return all(map(_is_literal, key)) if type(key) is tuple else type(key) in (str, int, bool, type(None))
+
+
 def with_tensors(tree: Any, name: str, tensors: Mapping[str, Tensor]) -> Any:
     """The tree, with these tensors in place of those of the same names."""
     return map_leaves(tensors.get, tree, name)
 
 
-def _open(tree: Any) -> tuple[list[tuple[str, Any]] | None, Callable[[list[Any]], Any]]:
-    """One level: each child with its step in a name, and the way back. A leaf has no children."""
+def _open(tree: Any) -> tuple[list[tuple[Any, Any]] | None, Callable[[list[Any]], Any]]:
+    """One level: each child with its key, and the way back. A leaf has no children."""
     opened: list[Any] = []
 
     def is_child(node: Any) -> bool:
@@ -66,7 +83,7 @@ def _open(tree: Any) -> tuple[list[tuple[str, Any]] | None, Callable[[list[Any]]
     children, spec = tree_flatten(tree, is_leaf=is_child)
     if not spec.is_leaf():
         keys = list(tree) if isinstance(tree, Mapping) else getattr(tree, "_fields", ())
-        steps = map(_step, keys if len(keys) == len(children) else range(len(children)))
+        steps = keys if len(keys) == len(children) else range(len(children))
         return list(zip(steps, children, strict=True)), lambda values: tree_unflatten(values, spec)
     fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) and not isinstance(tree, type) else ()
     held = {field.name: value for field in fields if (value := getattr(tree, field.name, None)) is not None}
@@ -79,7 +96,7 @@ def _open(tree: Any) -> tuple[list[tuple[str, Any]] | None, Callable[[list[Any]]
             object.__setattr__(twin, key, value)
         return twin
 
-    return [(_step(key), value) for key, value in held.items()], rebuild
+    return list(held.items()), rebuild
 
 
 def _step(key: object) -> str:

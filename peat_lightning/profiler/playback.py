@@ -18,11 +18,13 @@ from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.support.messages import PeatError, require_choice, require_integer
 from peat_lightning.support.precisions import PRECISIONS
 from peat_lightning.support.selection import Names
+from peat_lightning.support.threads import one_at_a_time
 from peat_lightning.support.work import Device, Progress, Work, choose_device, replaying
 
 Error = str | CustomError
 
 
+@one_at_a_time
 def playback(
     recording: RecordingLike,
     *,

@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from peat_lightning.interpreter.launches import OutOfTime, Rejected, Uninterpretable
+from peat_lightning.interpreter.launches import Uninterpretable
 from peat_lightning.interpreter.running import can_interpret
+from peat_lightning.interpreter.targets import Cause, Rejected, cause_of
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.torch_names import is_library_file
 from peat_lightning.verdict.case import Breach
-from peat_lightning.verdict.findings import OUT_OF_TIME, UNNAMED, Finding, Label
+from peat_lightning.verdict.findings import COMPILE_ERROR, GIVEN, UNNAMED, Finding, Label, family_of
 
 Result = TypeVar("Result")
 
@@ -70,18 +71,28 @@ def breach_for(error: BaseException, phase: str, on: torch.device, label: Label,
     if is_leaf_error(error):
         return Breach("mutation", phase, None, f"it tried to change an input in place ({text})")
     if isinstance(error, Uninterpretable):
-        return Breach("untried", phase, None, OUT_OF_TIME if isinstance(error, OutOfTime) else str(error))
+        return Breach("untried", phase, None, str(error))
     if "0 active drivers" in text and not can_interpret():
         return Breach("untried", phase, None, "this Triton is too old to run with no GPU; install 3.6 or later")
-    cause = error if isinstance(error, Rejected) else _root_cause(error)
+    if obstacle := cause_of(error):
+        return _of_a_launch(error, obstacle, phase, label, subject)
+    cause = _root_cause(error)
     # The caller does not choose dO, so a backward pass cannot refuse what its forward pass took.
-    # But Triton's compiler refuses a size, whatever dO is, and does so at the first step.
-    is_unfit = isinstance(error, torch.OutOfMemoryError | Rejected) or type(error).__name__ == "CompilationError"
-    if is_unfit or (phase == "fwd" and _is_deliberate(cause, again)):
+    if isinstance(error, torch.OutOfMemoryError) or (phase == "fwd" and _is_deliberate(cause, again)):
         return Breach("refusal", phase, None, f"it raised{where} on {subject}: {text}")
     own = [frame for frame in _frames(cause) if not is_library_file(frame.filename)]
     line = f" (at {own[-1].filename}:{own[-1].lineno})" if own and not own[-1].filename.startswith(_HOME) else ""
-    return Breach("crash", phase, None, f"it crashed{where} on {subject}: {text}{line}", waiver="refusal")
+    return Breach("crash", phase, None, f"it raised{where} on {subject}: {text}{line}", waiver="refusal")
+
+
+def _of_a_launch(error: BaseException, cause: Cause, phase: str, label: Label, subject: str) -> Breach:
+    """A GPU may be too small for a size, whatever dO is, and says so at the first step. The example itself must run."""
+    is_the_example = label.step is None and family_of(label.variation_id) in (GIVEN, "launch")
+    text = str(error) if isinstance(error, Rejected) else one_line(error)[-400:]
+    if cause is Cause.ASSERTION or (cause is not Cause.ERROR and not is_the_example):
+        return Breach("refusal", phase, None, f"on {subject}, {text}")
+    kind = "crash" if type(error) is Rejected else COMPILE_ERROR
+    return Breach(kind, phase, None, f"on {subject}, {text}", None if is_the_example else "refusal")
 
 
 def _frames(error: BaseException) -> traceback.StackSummary:
@@ -102,7 +113,7 @@ def _is_deliberate(error: BaseException, again: Again) -> bool:
     code = last.tb_frame.f_code
     if code.co_code[last.tb_lasti] == _RAISE and not is_library_file(code.co_filename):
         return True
-    if code.co_name in ("_check_with", "_assert") or isinstance(error, NotImplementedError | Rejected):
+    if code.co_name in ("_check_with", "_assert") or isinstance(error, NotImplementedError):
         return True
     if type(error) is not RuntimeError:
         return False

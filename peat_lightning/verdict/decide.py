@@ -1,7 +1,9 @@
 """From a check's cases to its verdict: cases -> run -> judge -> explain -> `Verdict`."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -12,22 +14,32 @@ from peat_lightning.verdict.case import Case
 from peat_lightning.verdict.conclude import conclude, untested_results
 from peat_lightning.verdict.examine import Examined, examine
 from peat_lightning.verdict.explain.explain import explain
-from peat_lightning.verdict.findings import SEVERITIES
+from peat_lightning.verdict.findings import SEVERITIES, Finding
 from peat_lightning.verdict.judge.ruling import Ruling
 from peat_lightning.verdict.printing import grouped
 from peat_lightning.verdict.verdict import Verdict
 
 #: Examines a given call's case, and whatever further cases follow from it.
 Follow = Callable[[Case], Iterable[Examined]]
+#: The seconds that are left for explaining the faults of variations.
+Spare = Callable[[], float]
 
 
-def decide(name: str, cases: Sequence[Case], on: torch.device, backward: bool, work: Work, follow: Follow) -> Verdict:
+def decide(
+    name: str,
+    cases: Sequence[Case],
+    on: torch.device,
+    backward: bool,
+    work: Work,
+    follow: Follow,
+    spare: Spare = lambda: math.inf,
+) -> Verdict:
     """With `backward`, a pass must have judged a gradient. A layer's cases stay together, in one process."""
     layers = grouped(cases, lambda case: case.label.layer)
     own = work.each([case for layer in work.share(layers) for case in layer])
 
     def ruled(layer: Sequence[Case]) -> list[Ruling]:
-        return explained(examined for case in islice(own, len(layer)) for examined in follow(case))
+        return explained((examined for case in islice(own, len(layer)) for examined in follow(case)), spare)
 
     with checking_on(on):
         shares = work._replace(progress=None).map(ruled, layers)
@@ -40,26 +52,27 @@ def alone(case: Case) -> list[Examined]:
     return [examine(case)]
 
 
-def explained(layer: Iterable[Examined]) -> list[Ruling]:
+def explained(layer: Iterable[Examined], spare: Spare = lambda: math.inf) -> list[Ruling]:
     """Of one layer's findings that differ only in their call, the worst stands for all. Each of those is explained."""
-    rulings, faulty = [], []
+    rulings: list[Ruling] = []
+    cases: dict[int, Case] = {}
     for each in layer:
+        cases |= {len(rulings): each.case} if each.ruling.faults else {}
         rulings.append(each.ruling)
-        faulty += [(each.case, each.ruling)] if each.ruling.faults else []
         del each  # its tensors, before the next case makes its own
     ranked = [
-        (SEVERITIES.index(finding.severity), -ruling.used_by(finding), ruling.label.call, finding, ruling)
-        for ruling in rulings
+        (SEVERITIES.index(finding.severity), -ruling.used_by(finding), ruling.label.call, finding, index)
+        for index, ruling in enumerate(rulings)
         for finding in ruling.findings
     ]
-    for ruling in rulings:
-        ruling.findings = []
-    first: dict[object, Ruling] = {}
-    for *_, finding, ruling in sorted(ranked, key=lambda entry: entry[:3]):
-        if first.setdefault((finding.kind, finding.phase, finding.output, finding.variation_id), ruling) is ruling:
-            ruling.findings.append(finding)
-    explain(faulty)
-    return rulings
+    first: dict[object, int] = {}
+    kept: list[list[Finding]] = [[] for _ in rulings]
+    for *_, finding, index in sorted(ranked, key=lambda entry: entry[:3]):
+        if first.setdefault((finding.kind, finding.phase, finding.output, finding.variation_id), index) == index:
+            kept[index].append(finding)
+    rulings = [replace(ruling, findings=tuple(findings)) for ruling, findings in zip(rulings, kept, strict=True)]
+    worded = dict(zip(cases, explain([(case, rulings[index]) for index, case in cases.items()], spare()), strict=True))
+    return [worded.get(index, ruling) for index, ruling in enumerate(rulings)]
 
 
 @contextmanager

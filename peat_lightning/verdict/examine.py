@@ -1,4 +1,4 @@
-"""One case, from its call to its ruling: it is run and judged, and a doubtful fault gets a second look."""
+"""One case, from its call to its ruling: it is run, and a doubtful fault calls for more evidence."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,8 +19,9 @@ from peat_lightning.support.messages import PeatError
 from peat_lightning.support.tensors import as_real, like, same_bits, uniform_noise
 from peat_lightning.verdict.case import CannotJudge, Case, Reruns
 from peat_lightning.verdict.judge.comparison import Comparison, Elements, are_apart
+from peat_lightning.verdict.judge.evidence import Evidence, evidence_of
 from peat_lightning.verdict.judge.measure import Measurement, measure, settled
-from peat_lightning.verdict.judge.ruling import Ruling, excuse, is_narrow, judge, reconsider, unjudged
+from peat_lightning.verdict.judge.ruling import Ruling, is_narrow, judge, unjudged
 
 Ran = tuple[Tensor, Expected]
 
@@ -80,10 +81,18 @@ def jittered(call: Call, share: float, seed: int = 0, factors: Mapping[str, floa
 class Examined(NamedTuple):
     case: Case
     ruling: Ruling
+    evidence: Evidence | None = None
     #: These are large, and only serve to make further cases.
     expected: Expected | None = None
     results: Results = {}
     launches: Launches | None = None
+
+    def given(self, **more: Any) -> "Examined":
+        """Judged anew, with more evidence."""
+        if self.evidence is None:
+            return self
+        evidence = self.evidence._replace(**more)
+        return self._replace(ruling=judge(evidence), evidence=evidence)
 
 
 def examine(case: Case, expected: Expected | None = None, known: Results | None = None) -> Examined:
@@ -101,17 +110,27 @@ def examine(case: Case, expected: Expected | None = None, known: Results | None 
             _require_answers(expected, case)
     except CannotJudge as reason:
         return Examined(case, unjudged(label, str(reason), call))
-    ruling = judge(label, outcome, comparisons, expected, case.usual_sizes)
+    evidence = evidence_of(case, outcome, comparisons, expected)
     if label.is_given:
-        ruling.rows = list(_profile_rows(case, comparisons, ruling))
+        rows = tuple(_profile_rows(case, comparisons, judge(evidence)))
+        evidence = evidence._replace(facts=evidence.facts._replace(rows=rows))
     del comparisons
-    if ruling.faults and case.control:
+    seen = Examined(case, judge(evidence), evidence, expected, outcome.results, outcome.launches)
+    if seen.ruling.faults and outcome.launches.has_tf32:
+        in_ieee = examine(replace(case, load=lambda: without_tf32(call)), expected)
+        if in_ieee.ruling.faults:  # then that is the fault to tell of, and TF32 would only blur it
+            return in_ieee._replace(case=replace(case, load=lambda: without_tf32(case.load())))
+        seen = seen.given(passes_in_ieee=True)
+    if seen.ruling.faults and case.control:
         own = case.control(call, expected).results
-        for name in (name for name in ruling.faults if name in own):
-            excuse(ruling, name, measure(own[name], name, expected))
+        seen = seen.given(control={n: measure(own[n], n, expected) for n in seen.ruling.faults if n in own})
     if case.reruns is Reruns.ANY:
-        _ask_again(Rerun(case, call), ruling, outcome.results, expected)
-    return Examined(case, ruling, expected, outcome.results, outcome.launches)
+        seen = seen.given(fresh=_on_fresh_data(Rerun(case, call), seen.ruling, outcome.results, expected))
+    return seen
+
+
+def without_tf32(call: Call) -> Call:
+    return call.but(launch=call.launch._replace(ieee=True))
 
 
 def _require_answers(expected: Expected, case: Case) -> None:
@@ -123,10 +142,10 @@ def _require_answers(expected: Expected, case: Case) -> None:
         raise CannotJudge(f"{expected.obstacle}; give other arguments, or a wider dtype")
 
 
-def _ask_again(rerun: Rerun, ruling: Ruling, results: Results, expected: Expected) -> None:
+def _on_fresh_data(rerun: Rerun, ruling: Ruling, results: Results, expected: Expected) -> dict[str, list[Measurement]]:
     """A race need not come back, but two runs of one input then lie apart."""
     if not (names := [name for name in ruling.faults if is_narrow(ruling.measurements[name])]):
-        return
+        return {}
     again = rerun.case.run(rerun.call, expected).results
     steady = (name for name in names if name in again and not are_apart(results[name], again[name], name, expected))
     fresh: dict[str, list[Measurement]] = {name: [] for name in steady}
@@ -137,8 +156,7 @@ def _ask_again(rerun: Rerun, ruling: Ruling, results: Results, expected: Expecte
                 fresh[name].append(measure(ran[0], name, ran[1]))
             else:  # it cannot be asked, so the fault stands
                 del fresh[name]
-    for name, measurements in fresh.items():
-        reconsider(ruling, name, measurements)
+    return fresh
 
 
 def _is_open(fresh: list[Measurement]) -> bool:
@@ -154,7 +172,7 @@ def _profile_rows(case: Case, comparisons: Mapping[str, Comparison], ruling: Rul
     place = {"layer": call.op.name, "epoch": 0, "step": 0, "call": 0, "rank": 0, "fault_active": False}
     context = call_context(call) | place | case.columns
     for name, measurement in ruling.measurements.items():
-        scores, phase = comparisons[name].scores, ruling.phases[name]
+        scores, phase = comparisons[name].scores, ruling.facts.phases[name]
         floor = _top10(as_real(golden[name]), comparisons[name].elements) if name in golden else 0.0
         relative = scores.top10 / floor if floor else math.nan
         labels = {"error": "kernel", "phase": phase, "output": name, "relative": relative}

@@ -1,7 +1,7 @@
 """What a verdict is made of: what was found, in which case, and what was looked at."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 Name = str | None
@@ -15,6 +15,9 @@ DEFAULT_FAMILIES = ("layout", "size", "value", "option", "sequence")
 #: Launch settings are other runs of the very same call, so they are always tried.
 FAMILIES = (*DEFAULT_FAMILIES, "shape", "launch")
 OUT_OF_TIME = "the time was up"
+COMPILE_ERROR = "compile_error"
+#: The kinds of finding that say that the kernel raised.
+STOPPING = ("refusal", "crash", COMPILE_ERROR)
 
 
 def family_of(variation_id: str) -> str:
@@ -84,71 +87,3 @@ class Label(NamedTuple):
 
 
 UNNAMED = Label()
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """What a check looked at, and what it could not.
-
-    Start with `variations`, `refused_variations` and `untried_variations`. `print` sums it up in one line.
-    """
-
-    #: The calls that were chosen, and how many were judged, stopped by the kernel, or beyond judging.
-    calls: int = 0
-    judged: int = 0
-    refused: int = 0
-    unjudged: int = 0
-    #: The elements of those calls' results that were judged.
-    elements: int = 0
-    #: The recorded layers, or a model's changed modules. 0 for example arguments.
-    layers: int = 0
-    #: The phases that were judged. `untested` has the others.
-    phases: tuple[str, ...] = ()
-    untested: tuple[str, ...] = ()
-    dtypes: tuple[str, ...] = ()
-    device: str = ""
-    #: The variations that were judged, in words.
-    variations: tuple[str, ...] = ()
-    #: Those on which the kernel raised on purpose.
-    refused_variations: tuple[str, ...] = ()
-    #: Each variation that could not be built or judged, with the reason.
-    untried_variations: dict[str, str] = field(default_factory=dict, hash=False)
-    allowed: tuple[str, ...] = ()
-    #: Whether the budget was replayed from the op's reference, and not derived.
-    estimated: bool = False
-    #: The largest share of its budget that an element of a given call used.
-    budget_used: float = 0.0
-    #: Whether a large call passed on a lower bound of its budget, so that it uses at most `budget_used`.
-    is_upper_bound: bool = False
-    #: Whether the calls pass under `strict=True`. None in FP32, and where that was not found out.
-    strict: bool | None = None
-    #: Optional arguments that stayed None in every variation.
-    never_given: tuple[str, ...] = ()
-    #: The lines of the kernel and of the reference that no case reached.
-    never_run: tuple[str, ...] = ()
-    #: Whether Triton's kernels ran in its interpreter.
-    interpreted: bool = False
-    #: Of a model, each changed module's class, in the order in which they finish. None for other checks.
-    modules: dict[str, str] | None = field(default=None, hash=False)
-    #: Of a training set-up, the stages of a step that were judged. None for other checks.
-    stages: tuple[str, ...] | None = None
-    #: In words: what was looked at, and what else a pass must say that it left out.
-    scope: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        if self.stages is not None:
-            tried = [f"also with {' and with '.join(self.variations)}"] * bool(self.variations)
-            return "; ".join([*self.scope, *tried, *[f"allowed: {', '.join(self.allowed)}"] * bool(self.allowed)])
-        counts = f"{len(self.variations)} variations judged, {len(self.refused_variations)} refused"
-        counts += f", {len(self.untried_variations)} not tried" if self.untried_variations else ""
-        parts = [
-            *self.scope,
-            f"phases {', '.join(self.phases) or 'none'}"
-            + (f" ({', '.join(self.untested)} untested)" if self.untested else ""),
-            *([f"{' and '.join(self.dtypes)} on {self.device}"] if self.dtypes else []),
-            *([counts] if self.modules is None else []),
-            *([f"allowed: {', '.join(self.allowed)}"] if self.allowed else []),
-            *(["the budget was estimated by rerunning the reference with rounding noise"] if self.estimated else []),
-        ]
-        return "; ".join(parts)

@@ -6,7 +6,8 @@ from typing import Any
 
 from peat_lightning.support.messages import listing
 from peat_lightning.support.names import printable
-from peat_lightning.verdict.findings import GIVEN, NOTE, OUT_OF_TIME, Coverage, Finding
+from peat_lightning.verdict.coverage import Coverage
+from peat_lightning.verdict.findings import GIVEN, NOTE, Finding
 
 _MOST_NAMED, _MOST_RESULTS = 6, 3
 _STRICTNESS = {
@@ -47,7 +48,7 @@ def _gaps(findings: Sequence[Finding], coverage: Coverage) -> Iterator[str]:
     if coverage.refused:
         yield f"{coverage.refused} of {coverage.calls} calls (refused)"
     total = len({*coverage.variations, *coverage.refused_variations, *coverage.untried_variations})
-    late = sum(reason == OUT_OF_TIME for reason in coverage.untried_variations.values())
+    late = coverage.out_of_time
     counts = len(coverage.refused_variations), len(coverage.untried_variations) - late, late
     for count, reason in zip(counts, ("refused", "could not be tried", "out of time; give more seconds"), strict=True):
         yield from [f"{count} of {total} variations ({reason})"] * bool(count)

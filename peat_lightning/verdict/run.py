@@ -1,30 +1,34 @@
 """Runs the kernel under test, and notes breaches of its contract, which need no answers to show."""
 
-import math
-from collections.abc import Callable, Collection
-from contextlib import nullcontext, suppress
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from peat_lightning.budgets.expected import Expected
+from peat_lightning.interpreter.compiler import Compiler
 from peat_lightning.interpreter.launches import Launches
 from peat_lightning.interpreter.pretence import reaches_triton
 from peat_lightning.interpreter.running import can_interpret, launching
+from peat_lightning.interpreter.targets import AMD, wanted_targets
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.dry_run import is_leaf_error
+from peat_lightning.ops.dry_run import dry_run, is_leaf_error, views_among
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass
+from peat_lightning.ops.trees import named_tensors
 from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.messages import listing, one_line
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.support.torch_names import without_recompile_limit
 from peat_lightning.verdict.case import Breach, Outcome
 from peat_lightning.verdict.crashes import breach_for, supervised, synchronise
-from peat_lightning.verdict.findings import UNNAMED, Label
+from peat_lightning.verdict.findings import STOPPING, UNNAMED, Label
 from peat_lightning.verdict.guarded import Guarded, poisoned_allocations
 from peat_lightning.verdict.lines import Lines
+from peat_lightning.verdict.undefined_loads import undefined_loads
 
 Kernel = Callable[..., Any]
 _PHASES = {"fwd": "it", "input_grad": "the backward pass"}
@@ -59,6 +63,7 @@ class Attempt:
         self._is_usable = self._accept_outputs(self._pass.outputs, self._pass.returned)
         self.outcome.results |= {name: self.memory[name].tensor.detach().clone() for name in self.expected.updated}
         self._check_memory()
+        self._check_views()
 
     def backward(self, *, retain_graph: bool = False) -> None:
         if not (self._is_usable and self.call.grad_outputs):
@@ -93,6 +98,8 @@ class Attempt:
 
     def _accept_outputs(self, outputs: Results, returned: Any) -> bool:
         expected, before = self.expected.outputs, len(self.outcome.breaches)
+        tensors = named_tensors(returned, self.call.op.output)
+        outputs = {name: outputs[name] for name in outputs if name in tensors or name in self.expected.numbers}
         if missing := [name for name in expected if name not in outputs]:
             kind = "None" if returned is None else f"a {type(returned).__name__}"
             received = kind + f" that holds {listing(outputs)}" * bool(outputs and not isinstance(returned, Tensor))
@@ -101,6 +108,8 @@ class Attempt:
             output, form = outputs[name], self.expected.forms[name]
             if output.shape != form.shape:
                 self._breach("shape", name, f"it returned {tuple(output.shape)} in place of shape {tuple(form.shape)}")
+            elif name in self.expected.numbers:
+                self._keep(name, output.to(form.dtype if form.is_floating_point() else output.dtype))
             elif not self._has_fitting_dtype(output, form) or output.device.type not in self._devices():
                 meant = f"{form.dtype} on {self.call.device}"
                 self._breach("dtype", name, f"it returned {output.dtype} on {output.device} in place of {meant}")
@@ -129,6 +138,16 @@ class Attempt:
                 hint = "" if has_graph else "; check a forward-only kernel with backward=False (--no-backward)"
                 message = f"it gives no gradient for {operand.argument}{hint}"
                 self._breach("missing_gradient", operand.gradient, message, operand.phase)
+
+    def _check_views(self) -> None:
+        """A later step in place on such an output would change an input, or another output."""
+        judged = {name: self.returned[name] for name in self.expected.outputs if name in self.returned}
+        given = {name: own.tensor for name, own in self.memory.items() if name not in self._changed}
+        if views := views_among(judged, given):
+            allowed = dry_run(self.call, backward=False).views
+            for name, base in sorted(views - allowed):
+                message = f"its {name} shares its memory with {base}, and the reference's does not; return a copy"
+                self.outcome.breaches.append(Breach("aliasing", "fwd", name, message, waiver="mutation"))
 
     def _check_memory(self) -> None:
         for name, guarded in self.memory.items():
@@ -163,39 +182,56 @@ def overwritten(returned: Results, copies: Results) -> list[str]:
 class Runner:
     """Runs one kernel on one call after another. It alone touches the user's kernel."""
 
-    def __init__(self, kernel: Kernel, *, is_reference: bool = False) -> None:
-        self.kernel, self.lines = kernel, Lines()
+    def __init__(self, kernel: Kernel, allow: Collection[str] = (), *, is_reference: bool = False) -> None:
+        self.kernel, self.lines, self._targets = kernel, Lines(), wanted_targets(allow)
+        self.compiler = Compiler(self._targets)
+        self._is_compiling = False
+        #: What its last run took, unless that was in the interpreter, which can be interrupted.
+        self.seconds = 0.0
         #: Results that need no second copy.
         self.known: Results = {}
-        #: When the interpreter gives the next run up. Later runs, which ask about its faults, take their time.
-        self.deadline = math.inf
         #: Whether it is shown the CPU as a CUDA device. Its first run decides.
         self.pretends: bool | None = False if is_reference or torch.cuda.is_available() else None
         self._last: tuple[Results, Results] = {}, {}
 
-    def forget(self) -> None:
-        self.known, self._last = {}, ({}, {})
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Around one call and its variations. Later runs only serve to explain a fault, and go to no compiler."""
+        self._is_compiling = True
+        try:
+            yield
+        finally:
+            self.compiler.stop()
+            self._is_compiling, self.known, self._last = False, {}, ({}, {})
 
     def run(
         self, call: Call, expected: Expected, label: Label = UNNAMED, procedure: Procedure = once, poison: bool = False
     ) -> Outcome:
-        """With `poison`, `torch.empty` gives NaN."""
+        """With `poison`, `torch.empty` gives NaN, and so in a second run does a masked load with no `other=`."""
 
-        def attempt(pretend: bool) -> Attempt:
-            launches, self.deadline = Launches(call.launch, self.deadline), math.inf
-            with launching(launches, pretend=pretend), self.lines.watching():
+        def attempt(pretend: bool, poisoned: Collection[str] = ()) -> Attempt:
+            launch = call.launch._replace(ieee=True) if self._targets == AMD else call.launch
+            launches = Launches(launch, self._targets, poisoned, builds=[], every_config=label.is_given)
+            start = time.monotonic()
+            with launching(launches, pretend=pretend, has_a_host=True), self.lines.watching():
                 judged = self._attempt(call, expected, label, procedure, aliased=False)
                 self.lines.add(launches.lines)
             for message, is_backward in launches.strays.items():
                 phase = "input_grad" if is_backward else "fwd"
                 judged.outcome.breaches.append(Breach("out_of_bounds", phase, None, message))
-            judged.outcome.launches = launches
+            judged.outcome.launches, self.seconds = launches, 0.0 if launches.count else time.monotonic() - start
             return judged
 
         with poisoned_allocations() if poison else nullcontext(), without_recompile_limit():
             is_decided = self.pretends is not None or call.device.type != "cpu"
             judged = attempt(bool(self.pretends)) if is_decided else self._first(attempt)
+            if poison and judged.outcome.launches.undefined and judged.outcome.results:
+                judged.outcome.breaches += undefined_loads(
+                    judged.outcome, call, lambda lines: attempt(bool(self.pretends), lines).outcome
+                )
         outcome, outcome.flags = judged.outcome, narrowing_flags(call.device, expected.dtype)
+        if self._is_compiling:
+            self.compiler.submit(label, outcome.launches.builds or (), is_required=label.is_given)
         for name in overwritten(*self._last):
             message = f"the {name} of an earlier call changed when it ran again, so the two share a buffer"
             outcome.breaches.append(Breach("shared_buffer", call.phase_of(name), name, message))
@@ -213,7 +249,7 @@ class Runner:
 
         def merit(pretend: bool) -> tuple[bool, bool, bool]:
             outcome = runs[pretend].outcome
-            is_stopped = any(breach.kind in ("refusal", "crash") for breach in outcome.breaches)
+            is_stopped = any(breach.kind in STOPPING for breach in outcome.breaches)
             return outcome.launches.count > 0, not is_stopped, pretend is (is_stopped and first)
 
         first = reaches_triton(self.kernel) and can_interpret()

@@ -11,7 +11,8 @@ import msgspec
 
 from peat_lightning.support import testing
 from peat_lightning.support.messages import PeatError
-from peat_lightning.verdict.findings import NOTE, SEVERITIES, Coverage, Finding
+from peat_lightning.verdict.coverage import Coverage, coverage_from
+from peat_lightning.verdict.findings import COMPILE_ERROR, NOTE, SEVERITIES, Finding
 from peat_lightning.verdict.printing import text_of
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 Arguments = ParamSpec("Arguments")
 #: Which samples each step of a resume saw, which inputs move which outputs, and which tensors of a port have a twin.
 SAMPLES, LEAK, MATCHES = "samples", "leak", "matches"
+#: No plain run of the kernel shows these.
+_NOT_IN_A_RUN = ("unjudged", "untested", "blind", COMPILE_ERROR, "undefined_load", "aliasing")
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,8 +80,7 @@ class Verdict:
 
     @property
     def _reproducible(self) -> Finding | None:
-        shown = (f for f in self.findings if f.severity != NOTE and f.kind not in ("unjudged", "untested", "blind"))
-        return next(shown, None)
+        return next((f for f in self.findings if f.severity != NOTE and f.kind not in _NOT_IN_A_RUN), None)
 
     def write_reproducer(self, folder: str | PathLike[str] = "peat-repro", *, kernel: str | None = None) -> Path:
         """Shrinks the worst call into a pytest file that needs only torch and the kernel. Returns that file.
@@ -96,7 +98,9 @@ class Verdict:
         fields = {
             name: getattr(self, name) for name in ("status", "op", "title", "reason", "findings", "coverage", "hints")
         }
-        document = msgspec.json.decode(msgspec.json.encode(fields | {"waivers": self.waivers}))
+        document = msgspec.json.decode(
+            msgspec.json.encode(fields | {"coverage": self.coverage.to_dict(), "waivers": self.waivers})
+        )
         if document["coverage"]["budget_used"] is None:
             document["coverage"]["budget_used"] = "inf"
         return document
@@ -105,7 +109,7 @@ class Verdict:
     def from_dict(cls, document: Mapping[str, Any]) -> "Verdict":
         """The verdict that `to_dict` was given, with an empty profile."""
         findings = msgspec.convert(document["findings"], list[Finding])
-        coverage = msgspec.convert(document["coverage"], Coverage, strict=False)
+        coverage = coverage_from(document["coverage"])
         return cls(
             document["op"], findings, coverage, document["title"], tuple(document["hints"]), reason=document["reason"]
         )

@@ -10,13 +10,12 @@ from peat_lightning.budgets.answer import answer
 from peat_lightning.budgets.budget import Budget, Terms
 from peat_lightning.budgets.derived.rounding import Rounding
 from peat_lightning.budgets.fp32_range import held_by_fp32, scale_toward
+from peat_lightning.budgets.thresholds import TRANSFORM_GROWTH
 from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import OUTPUT
 from peat_lightning.ops.running import run
 
-#: A transform's intermediates are a few times larger than the results that they cancel to.
-_TRANSFORM_GROWTH = 4
 #: The largest dO is put here, so that the squares of far smaller ones still fit FP32.
 _GRADIENT_SIZE = 2.0**30
 
@@ -33,7 +32,7 @@ def product_terms(call: Call, whole: Call, rounding: Rounding) -> dict[str, Term
         root = squares.clamp_(min=0).sqrt_()
         summation = rounding.dot_product(counts[name], value, root if absolute is None else absolute, root)
         if rounding.transformed and (plane := tuple(range(channel_dim + 1, 0))) and name != "dB":
-            summation = _TRANSFORM_GROWTH * summation.amax(plane, keepdim=True).expand_as(value)
+            summation = TRANSFORM_GROWTH * summation.amax(plane, keepdim=True).expand_as(value)
         limit = rounding.result(value).add_(summation)
         if name == OUTPUT and (bias := call["bias"]) is not None:  # the product may be rounded before the bias is added
             limit.add_((value - bias.reshape(-1, *[1] * (-1 - channel_dim))).abs_(), alpha=rounding.unit)

@@ -16,6 +16,7 @@ from peat_lightning.budgets.replayed.running_sums import floors
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.dry_run import dry_run
 from peat_lightning.ops.running import Pass, under_autocast
+from peat_lightning.ops.trees import named_tensors
 from peat_lightning.support.flags import full_fp32, keeping_denormals
 from peat_lightning.support.tensors import like
 
@@ -28,10 +29,11 @@ class ReplayedExpected(Expected):
             ran = dry_run(call, backward=bool(call.grad_outputs))
             super().__init__(call, allowance, ran.outputs.values())
             self.updated = list(ran.updated)
+            self.numbers = ran.outputs.keys() - named_tensors(ran.returned, call.op.output).keys()
             del ran
             copies = call.map(lambda tensor: like(tensor, tensor))
             waived = self.allowed_unit, "flush_denormals" in allowance.allow, allowance.backward_stable
-            formats = Formats(self.dtype, allowance.strict, *waived, self.scaled_step)
+            formats = Formats(self.dtype, allowance.strict, *waived, self.scaled_step, "winograd" in allowance.allow)
             self._replayed = Replayed(lambda: self._run(copies), formats, allowance.seed)
         if call.op.shares_globals:
             self._replayed.program.copy_constants(but=[*copies.tensors.values(), *copies.grad_outputs.values()])

@@ -21,6 +21,8 @@ class Formats:
     backward_stable: bool = False
     #: The smallest step of a product's operands, as a share of their largest magnitude.
     scaled_step: float = 0.0
+    #: Whether a convolution may go through a transform.
+    transforms: bool = False
 
     @property
     def working_unit(self) -> float:

@@ -56,6 +56,9 @@ class Rounded(Exact):
                 self._noise.at(index, 0, position, stride=place.stride)
                 value = self._rounded(values[position], place, loss)
                 values[position] = self._noise.shifted(value, spreads[position], in_place=True) if spreads else value
+            elif spreads and not call.inexact:  # a sum of one term, which another algebra need not get exactly
+                self._noise.at(index, 0, position, stride=place.stride)
+                values[position] = self._noise.shifted(values[position], spreads[position])
         return values
 
     def _operand(self, index: int, call: TapedCall, position: int, operand: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Tensors, rounds, unit_of
 from peat_lightning.budgets.taped.pieces import MATRIX_PRODUCTS, on_changed
 from peat_lightning.budgets.taped.replay import Exact, evaluate
+from peat_lightning.budgets.thresholds import TRANSFORM_GROWTH
 from peat_lightning.ops.dry_run import WITH_A_DOMAIN
 
 #: Most elements of so small a result can be near zero by chance, or by design as a centred advantage's mean is.
@@ -23,34 +24,41 @@ _LIFT = 2.0**16
 
 
 class NestedSums:
-    """Follows the size of a product's terms through casts and factors, as far as a sum.
+    """Follows a product's error through casts and factors, as far as a sum.
 
-    That may be taken in the other order, with the other inner sum held in the dtype. Flash attention's backward does
-    that: for the sum of P * (dO @ V.T) it takes the sum of dO * O, and O was rounded.
+    That may be taken in the other order, where the other inner sum errs by itself. Flash attention's backward does
+    that: for the sum of P * (dO @ V.T) it takes the sum of dO * O. Where the reference cancels exactly, it does not.
     """
 
-    def __init__(self, calls: Sequence[TapedCall]) -> None:
-        self._wanted: set[int] = set()
-        for call in reversed(calls):
+    def __init__(self, calls: Sequence[TapedCall], held_unit: float) -> None:
+        """`held_unit` is that of the dtype, if the other inner sum may be held in it, as O is."""
+        #: By storage, the last call that needs it.
+        self._wanted: dict[int, int] = {}
+        for index, call in reversed(list(enumerate(calls))):
             if call.name == "sum" or (call.name in _CARRIERS and call.outputs[0].storage in self._wanted):
-                self._wanted.update(place.storage for place in call.inputs if place.dtype.is_floating_point)
-        self._roots, self._known = Memory(), set[int]()
+                for place in (place for place in call.inputs if place.dtype.is_floating_point):
+                    self._wanted.setdefault(place.storage, index)
+        self._errors, self._known, self._held_unit = Memory(), set[int](), held_unit
 
-    def inner_terms(self, call: TapedCall, operands: list[Tensor], roots: list[Tensor] | None) -> Tensor | None:
-        """For such a sum, how large the other inner sums can be. `roots` are those of the call's own terms."""
+    def other_error(self, index: int, call: TapedCall, operands: Tensors, sizes: Tensors | None) -> Tensor | None:
+        """For such a sum, that of the other inner sums. `sizes` are the root of a product's terms, and its spread."""
         inner = [i for i, place in enumerate(call.inputs) if place.storage in self._known]
-        wanted = len(call.outputs) == 1 and call.outputs[0].storage in self._wanted
+        wanted, error = len(call.outputs) == 1 and call.outputs[0].storage in self._wanted, None
         if inner and call.name == "sum":
-            return evaluate(call, [self._roots.read(call.inputs[0]).abs()])[0].nan_to_num_(0.0, 0.0)
-        if wanted and roots and kind_of(call.op) is Kind.PRODUCT:
-            self._keep(call, roots[0])
+            terms = self._errors.read(call.inputs[0]).abs()
+            error = evaluate(call, [terms])[0] if self._held_unit else evaluate(call, [terms.square_()])[0].sqrt_()
+        elif wanted and sizes and kind_of(call.op) is Kind.PRODUCT:
+            self._keep(call, sizes[0] * self._held_unit if self._held_unit else sizes[1].clone())
         elif wanted and len(inner) == 1 and call.name in _CARRIERS:
-            sizes = [self._roots.read(call.inputs[i]) if i in inner else x for i, x in enumerate(operands)]
-            self._keep(call, evaluate(call, sizes)[0])
-        return None
+            errors = [self._errors.read(call.inputs[i]) if i in inner else x for i, x in enumerate(operands)]
+            self._keep(call, evaluate(call, errors)[0])
+        for storage in {call.inputs[i].storage for i in inner if self._wanted[call.inputs[i].storage] <= index}:
+            self._errors.free(storage)
+            self._known.remove(storage)
+        return None if error is None else error.nan_to_num_(0.0, 0.0)
 
-    def _keep(self, call: TapedCall, root: Tensor) -> None:
-        self._roots.create(call.outputs[0], root)
+    def _keep(self, call: TapedCall, error: Tensor) -> None:
+        self._errors.create(call.outputs[0], error)
         self._known.add(call.outputs[0].storage)
 
 
@@ -58,7 +66,8 @@ class Survey(Exact):
     def __init__(self, formats: Formats, calls: Sequence[TapedCall], *, is_large: bool) -> None:
         self.formats, self._is_large = formats, is_large
         holds = formats.dtype.itemsize == 2 and not formats.strict
-        self._nested, self._last = NestedSums(calls if holds else ()), len(calls) - 1
+        self._nested = NestedSums(() if formats.strict else calls, unit_of(formats.dtype) if holds else 0.0)
+        self._last = len(calls) - 1
         #: By call: the error of each output beyond its last rounding, and the true operands of a decision.
         self.spreads: dict[int, list[Tensor]] = {}
         self.decided_on: dict[int, list[Tensor]] = {}
@@ -97,12 +106,13 @@ class Survey(Exact):
             self.spreads[index] = self._spreads(call, operands, values, roots)
         elif call.inexact and kind is Kind.OPAQUE:
             self.spreads[index] = [self._opaque_spread(value) for value in values]
-        if (inner := self._nested.inner_terms(call, operands, roots)) is not None and call.inexact:
-            self.spreads[index][0].add_(inner, alpha=unit_of(self.formats.dtype))
+        sizes = roots and [roots[0], self.spreads[index][0]]
+        if (error := self._nested.other_error(index, call, operands, sizes)) is not None:
+            self.spreads[index] = [error.add_(self.spreads[index][0]) if call.inexact else error]
         if self._is_large and index in self.spreads:  # they are kept for every draw, and need few digits
             self.spreads[index] = [spread.bfloat16() for spread in self.spreads[index]]
         if index == self._last:
-            self._nested = NestedSums(())  # the draws need none of its tensors
+            self._nested = NestedSums((), 0.0)  # the draws need none of its tensors
         for position, place in enumerate(call.outputs):
             if place.size <= _FEW and rounds(place.dtype):
                 carried = self._carried_terms(call, operands, values[position])
@@ -127,6 +137,8 @@ class Survey(Exact):
                 growth = growth + count / 32  # matrix units truncate the running sum every few terms
                 self.shrinkage = max(self.shrinkage, float(count.max()) / 4 * FP32_UNIT)
             spread = value.abs().mul_(0.7).add_(root, alpha=2).mul_(growth * self.formats.working_unit)
+            if self.formats.transforms and call.name.startswith("convolution") and spread.dim() > 3:
+                spread = TRANSFORM_GROWTH * spread.amax(list(range(3, spread.dim())), keepdim=True).expand_as(spread)
             if self.formats.has_narrow_sums:  # some sixteen partial sums, each rounded and then added in the dtype
                 spread.add_(value.abs().mul_(0.5).add_(root, alpha=1.5), alpha=self.formats.allowed_unit)
             spreads.append(spread.nan_to_num_(0.0, 0.0))

@@ -11,6 +11,7 @@ from peat_lightning.budgets.taped.memory import Memory, Place, is_fp8, view_of, 
 from peat_lightning.budgets.taped.replay import Exact
 from peat_lightning.budgets.taped.tape import LARGE_STORAGE, Tape
 from peat_lightning.support.allocation import Allocator
+from peat_lightning.support.deadline import require_time
 from peat_lightning.support.torch_names import storage_address
 
 
@@ -90,6 +91,7 @@ class Program:
             return memory.read(place)
 
         for index, call, finished in self._steps:
+            require_time()
             operands = [read(place) for place in call.inputs]
             values = (arithmetic.renamed if index in self._renamings else arithmetic.call)(index, call, operands)
             for position, (place, value) in enumerate(zip(call.outputs, values, strict=True)):

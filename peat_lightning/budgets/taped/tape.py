@@ -21,6 +21,7 @@ from peat_lightning.budgets.taped.pieces import MATRIX_PRODUCTS, on_changed, pie
 from peat_lightning.step.patching import replaced
 from peat_lightning.step.state import has_drawn_since, own_randomness, random_state
 from peat_lightning.support import torch_names
+from peat_lightning.support.deadline import require_time
 from peat_lightning.support.messages import PeatError, one_line, without_warnings
 from peat_lightning.support.tensors import fp64_device, in_fp64
 from peat_lightning.support.torch_names import DispatchMode, OpOverload, name_of, storage_address, written_parameters
@@ -77,6 +78,7 @@ class Tape(DispatchMode):
         return results, places
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        require_time()
         kwargs = kwargs or {}
         tensors = leaves(Tensor, (args, kwargs))
         _require_dense(op, tensors)

@@ -1,8 +1,7 @@
 """A kernel's cases: each given call three times over, and then its variations."""
 
 import math
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -13,20 +12,22 @@ from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.budgets.choice import expect
 from peat_lightning.budgets.expected import Expected
 from peat_lightning.checks.kernel.adapters import ModuleKernel, misfit
+from peat_lightning.checks.kernel.clock import Clock, Pace
 from peat_lightning.checks.kernel.search import Search
 from peat_lightning.checks.options import Options, is_id
 from peat_lightning.checks.subjects import Subject
-from peat_lightning.ops.builtin.conv import Conv
+from peat_lightning.interpreter.launches import Launch
 from peat_lightning.ops.call import Call, Known
 from peat_lightning.ops.op import BuiltinOp
+from peat_lightning.support.deadline import require_time
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.progress import doing
 from peat_lightning.support.selection import spread
 from peat_lightning.support.tensors import same_bits
 from peat_lightning.support.torch_names import as_written
-from peat_lightning.verdict.case import Breach, CannotJudge, Case, Outcome, Run
-from peat_lightning.verdict.examine import Examined, examine
-from peat_lightning.verdict.findings import FAMILIES, GIVEN, NOTE, Finding, Label, family_of, parts_of
+from peat_lightning.verdict.case import CannotJudge, Case, Outcome, Run
+from peat_lightning.verdict.examine import Examined, examine, without_tf32
+from peat_lightning.verdict.findings import COMPILE_ERROR, FAMILIES, GIVEN, Finding, Label, family_of, parts_of
 from peat_lightning.verdict.judge.aggregates import blind_results, without_blind_rows
 from peat_lightning.verdict.judge.measure import measured, settled
 from peat_lightning.verdict.judge.ruling import Ruling, unjudged
@@ -35,24 +36,27 @@ from peat_lightning.verdict.run import Kernel, Runner
 from peat_lightning.verdict.variations.settings import never_given
 from peat_lightning.verdict.variations.sizes import cropped
 from peat_lightning.verdict.variations.variation import Variation, accepted, if_possible
+from peat_lightning.verdict.variations.watching import filters_in
 
 #: Variations are tried on one call of each shape and setting, up to this many.
 MAX_VARIED_CALLS = 12
 #: A larger call is not replayed a second time only to say whether the pass is a strict one.
 _MOST_FOR_STRICTNESS = 2**20
 _CROPPED = "size.cropped"
+#: Yields further cases, and returns the given one with what they add to its evidence.
+Following = Generator[Examined, None, Examined]
 
 
 class KernelCases:
     def __init__(self, kernel: Kernel, subjects: Sequence[Subject], options: Options) -> None:
-        self._runner, self._options = Runner(kernel), options
+        self._runner, self._options = Runner(kernel, options.allowance.allow), options
         self.given = [
             subject.case(index, partial(self._runner.run, label=subject.label(index)), options.allowance)
             for index, subject in enumerate(subjects)
         ]
         self._varied, self._reference = _representatives(subjects), Lines()
-        self._seconds_left = options.seconds
-        #: Of a recording's calls, one meets changes in pairs.
+        self.clock = Clock(options.seconds)
+        #: Of a recording's calls, one meets several changes at once.
         self._paired = self._varied if subjects[0].stored is None else {max(self._varied)}
         #: The ids in `vary` that no call has had.
         self.unknown_ids = [own for own in options.vary if is_id(own) and family_of(own) != GIVEN]
@@ -65,20 +69,22 @@ class KernelCases:
         return tuple(dict.fromkeys((*self._runner.lines.never_run(), *self._reference.never_run())))
 
     def follow(self, case: Case, vary: Collection[str] | None = None) -> Iterator[Examined]:
-        """Examines a given call's case, and those that follow from it."""
+        """Examines a given call and the cases that follow from it. It comes last, since they add to its evidence."""
         vary = (self._options.vary if case.label.call in self._varied else ()) if vary is None else vary
-        try:
+        with self._runner.compiling():
             first, call = self._as_given(case)
-            yield first
-            if first.expected and not first.ruling.is_stopped:
-                self._runner.known = first.results
-                self._watch_reference(call)
-                yield from self._repeated(first, call)
-                yield from self._past_blindness(first)
-                first.ruling.is_strict = _is_strict(first)
-                yield from self._searched(first, call, vary) if vary else ()
-        finally:
-            self._runner.forget()
+            if is_running := first.expected is not None and not first.ruling.is_stopped:
+                # Once TF32 has shown, every variation would show it again, and finer faults would hide behind it.
+                is_in_ieee = first.ruling.is_due_to_tf32 or (first.launches and first.launches.launch.ieee)
+                call = without_tf32(call) if is_in_ieee else call
+                first = yield from self._again(first, call)
+            if is_running and vary:
+                with self.clock.share(len(self._varied)):
+                    first = yield from self._searched(first, call, vary)
+                    compilations = self._runner.compiler.finish(self.clock.deadline)
+            else:
+                compilations = self._runner.compiler.finish(0.0)
+            yield first.given(compilations=compilations)
 
     def find(self, finding: Finding) -> Examined:
         """The case that a finding is about, made anew from its id."""
@@ -97,51 +103,49 @@ class KernelCases:
             first = _examined(replace(case, load=lambda: load().as_asked()), call, first.expected)
         return first, call
 
-    def _repeated(self, first: Examined, call: Call) -> Iterator[Examined]:
+    def _again(self, first: Examined, call: Call) -> Following:
+        """The further runs of the given call itself."""
+        self._runner.known, base = first.results, first
+        self._watch_reference(call)
+        if first.ruling.is_due_to_tf32:
+            base = _examined(first.case, call, first.expected)
         for poison, key, words in ((False, "repeated", "a repeated call"), (True, "poisoned", "NaN in fresh memory")):
             case = self._case(first.case, Variation(f"given.{key}", words, first.case.load), call, poison=poison)
-            again = _examined(case, call, first.expected, first.results)
-            for name, result in again.results.items() if not poison else ():
-                if name in first.results and not same_bits(result, first.results[name]):
-                    message = f"{name} differs between two calls on the same data"
-                    note = case.label.finding("nondeterminism", NOTE, message, call.phase_of(name), name)
-                    again.ruling.findings.append(note)
-            yield again
+            again = _examined(case, call, base.expected, base.results)
+            changed = [n for n, t in again.results.items() if n in base.results and not same_bits(t, base.results[n])]
+            yield again if poison else again.given(unrepeated=changed)
+        if first.ruling.blind and first.expected and (seeing := without_blind_rows(first.expected)):
+            variation = Variation("given.without_blind_rows", "no dO in the rows that cannot be judged", lambda: seeing)
+            yield (seen := _examined(self._case(first.case, variation, seeing), seeing))
+            judged = seen.ruling.informative - {*blind_results(seen.expected)} if seen.expected else ()
+            first = first.given(
+                blind={n: own for n, own in first.ruling.blind.items() if n not in judged or call.phase_of(n) == "fwd"}
+            )
+        return first.given(facts=first.ruling.facts._replace(is_strict=_is_strict(first)))._replace(
+            results=base.results
+        )
 
-    def _past_blindness(self, first: Examined) -> Iterator[Examined]:
-        blind, given = first.ruling.blind, first.case
-        if blind and first.expected and (call := without_blind_rows(first.expected)):
-            variation = Variation("given.without_blind_rows", "no dO in the rows that cannot be judged", lambda: call)
-            seen = _examined(self._case(given, variation, call), call)
-            still = blind_results(seen.expected) if seen.expected else blind
-            for name in blind.keys() & seen.ruling.informative - still.keys():
-                if call.phase_of(name) != "fwd":
-                    del blind[name]
-            yield seen
-
-    def _searched(self, first: Examined, call: Call, vary: Collection[str]) -> Iterator[Examined]:
-        """Each of the calls that are still to be varied gets an equal share of the time that is left."""
+    def _searched(self, first: Examined, call: Call, vary: Collection[str]) -> Following:
         assert first.expected is not None
-        start, index, kernel = time.monotonic(), first.case.label.call, self._runner.kernel
-        deadline = start + self._seconds_left / max(len(self._varied), 1)
+        index, kernel = first.case.label.call, self._runner.kernel
         self._varied = self._varied - {index}
         given = replace(first.case, usual_sizes={name: first.expected.size(name) for name in first.expected.forms})
         fixed = kernel.fixed_lengths(call) if isinstance(kernel, ModuleKernel) else frozenset[int]()
-        call, first = call.but(known=Known(first.launches, fixed)), first._replace(case=given)
+        call = call.but(known=Known(first.launches, fixed))
 
         def search_from(base: Examined, unvaried: Call) -> Search:
-            attempt = partial(self._tried, given, unvaried, base)
-            return Search(unvaried, first, attempt, lambda: len(self._runner.lines) + len(self._reference), deadline)
+            attempt = partial(self._tried, given, unvaried, base, Pace(unvaried, self._runner.seconds))
+            return Search(unvaried, first._replace(case=given), attempt, self._lines_so_far, self.clock)
 
         search = whole = search_from(first, call)
         families, ids = [own for own in vary if own in FAMILIES], [own for own in vary if is_id(own)]
         yield from whole.singles({"launch"} & {*families})
         if {family_of(own) for own in vary} - {"launch", GIVEN} or any(len(parts_of(own)) > 1 for own in ids):
             crop = Variation(_CROPPED, "a cropped copy", partial(cropped, call))
-            yield from (seen := self._tried(given, call, first, crop, deadline if not ids else math.inf))
+            yield from (seen := whole.tried(crop, math.inf if ids else self.clock.cut_off))
             if seen and seen[-1].expected and not seen[-1].ruling.is_stopped:  # else it takes only its own sizes
                 search = search_from(seen[-1], seen[-1].expected.call)
-                search.clean = whole.clean
+                search.clean, search.unfit = whole.clean, whole.unfit
         for own in (own for own in ids if family_of(own) != GIVEN):
             replayed = list((whole if family_of(own) == "launch" else search).replayed(own))
             self.unknown_ids = [
@@ -149,13 +153,17 @@ class KernelCases:
             ]
             yield from replayed
         yield from search.singles([family for family in families if family != "launch"])
-        yield from search.pairs() if index in self._paired and len(families) > 1 else ()
-        if "option" in vary:
-            tried = {variation.factor for variation in search.clean}
-            first.ruling.never_given = tuple(n for n in never_given(call) if n not in tried and self._takes(call, n))
-        self._seconds_left -= time.monotonic() - start
+        if index in self._paired and len(families) > 1:
+            yield from search.pairs()
+            yield from search.at_random(families)
+        tried = {variation.factor for variation in search.clean}
+        missing = (n for n in never_given(call) if n not in tried and self._takes(call, n)) if "option" in vary else ()
+        return first.given(facts=first.ruling.facts._replace(never_given=tuple(missing)))
 
-    def _tried(self, given: Case, unvaried: Call, base: Examined, variation: Variation, end: float) -> list[Examined]:
+    def _lines_so_far(self) -> int:
+        return len(self._runner.lines) + len(self._reference)
+
+    def _tried(self, given: Case, unvaried: Call, base: Examined, pace: Pace, variation: Variation) -> list[Examined]:
         """NaN in fresh memory takes torch's deterministic mode, in which a kernel may go another way. So both run.
 
         Triton knows no such mode, and several changes at once have each run both ways.
@@ -168,13 +176,14 @@ class KernelCases:
             reason = f"it could not be built ({one_line(error)[:150]})"
             reason = str(error) if isinstance(error, CannotJudge) else reason
             return [Examined(given, unjudged(_label(given, variation), reason))]
+        require_time(
+            pace.seconds_for(call, is_resized=variation.is_large or "size" in map(family_of, parts_of(variation.id)))
+        )
         expected, known = (base.expected, base.results) if variation.keeps_answer else (None, None)
-        is_once = base.ruling.programs > 0 or len(parts_of(variation.id)) > 1
+        is_once = base.ruling.facts.programs > 0 or len(parts_of(variation.id)) > 1
         seen: list[Examined] = []
         for poison in (True,) if is_once else (False,) if variation.is_large else (True, False):
-            self._runner.deadline = end
             seen.append(last := _examined(self._case(given, variation, call, poison=poison), call, expected, known))
-            self._runner.deadline = math.inf
             if last.expected is None or last.ruling.faults or last.ruling.is_stopped:
                 break
             expected, known = last.expected, last.results
@@ -209,8 +218,7 @@ class KernelCases:
         allow = self._options.allowance.allow
         if "mutation" in allow and _expanded(call) - _expanded(unvaried):
             raise CannotJudge("a kernel that may write over its inputs has nowhere to write there")
-        has_other_filter = isinstance(call.op, Conv) and call["weight"].shape[2:] != unvaried["weight"].shape[2:]
-        if "winograd" in allow and has_other_filter:
+        if "winograd" in allow and filters_in(call) != filters_in(unvaried):
             raise CannotJudge("a transform is built for one size of filter")
         if not all(self._takes(unvaried, name) for name in call.form.keywords):
             raise CannotJudge("the kernel does not take that argument")
@@ -220,9 +228,7 @@ def _leniently(run: Run, call: Call, expected: Expected) -> Outcome:
     """These faults are loud, and the call is one that the kernel may never have promised."""
     outcome = run(call, expected)
     outcome.breaches = [
-        Breach("refusal", own.phase, own.output, own.message.replace("it crashed", "it raised", 1))
-        if own.kind in ("crash", "shape")
-        else own
+        own._replace(kind="refusal", waiver=None) if own.kind in ("crash", "shape", COMPILE_ERROR) else own
         for own in outcome.breaches
     ]
     return outcome
@@ -235,7 +241,12 @@ def _label(given: Case, variation: Variation) -> Label:
 def _examined(case: Case, call: Call, expected: Expected | None = None, known: dict | None = None) -> Examined:
     """The call is at hand now. The case that is kept for later makes it anew."""
     doing(case.label.layer or case.label.variation or "the given call")
-    return examine(replace(case, load=lambda: call), expected, known)._replace(case=case)
+    seen = examine(replace(case, load=lambda: call), expected, known)
+    return seen._replace(case=replace(case, load=partial(_launched_as, seen.case.load().launch, case.load)))
+
+
+def _launched_as(launch: Launch, load: Callable[[], Call]) -> Call:
+    return load().but(launch=launch)
 
 
 def _expect(call: Call, allowance: Allowance) -> Expected:

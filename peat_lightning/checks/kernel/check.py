@@ -31,7 +31,9 @@ from peat_lightning.support import testing
 from peat_lightning.support.messages import PeatError, listing
 from peat_lightning.support.progress import progress_bar
 from peat_lightning.support.selection import Names
+from peat_lightning.support.threads import one_at_a_time
 from peat_lightning.support.work import Device, Progress, Work, choose_device
+from peat_lightning.verdict.coverage import KernelCoverage
 from peat_lightning.verdict.decide import checking_on, decide
 from peat_lightning.verdict.findings import DEFAULT_FAMILIES, Finding, Label
 from peat_lightning.verdict.reproducer.writing import write_reproducer
@@ -39,6 +41,7 @@ from peat_lightning.verdict.run import Kernel
 from peat_lightning.verdict.verdict import Verdict, asserting
 
 
+@one_at_a_time
 def check_kernel(
     kernel: Kernel,
     recording: RecordingLike | None = None,
@@ -83,7 +86,7 @@ def check_kernel(
         layers: Globs over the recorded layers.
         backward: False for a kernel without a backward pass.
         allow: Any of `"mutation"`, `"refusal"`, `"nan_lost"`, `"stale_state"`, `"flush_denormals"`, `"winograd"`,
-            or a precision such as `"tf32"`.
+            `"undefined_load"`, `"amd_only"`, or a precision such as `"tf32"`.
         steps: Only these of the recorded steps.
         progress: Called with the calls done and their total. The default is a bar, on a terminal.
         distributed: Share the calls among the default process group. Every process must make the call.
@@ -124,13 +127,14 @@ def check_subjects(given: Any, op: Op, name: str, subjects: Sequence[Subject], o
 
     with checking_on(options.device):
         _require_fit(kernel, op, subjects[0].load())
-    verdict = decide(name, cases.given, options.device, options.backward, work, cases.follow)
+    verdict = decide(name, cases.given, options.device, options.backward, work, cases.follow, cases.clock.for_causes)
     if not work.distributed:  # each process knows only its own share
         if verdict and cases.unknown_ids:
             message = f"{cases.unknown_ids[0]!r} is not a case of this call; copy a finding's variation_id whole"
             verdict = replace(
                 verdict, findings=[Label().finding("unjudged", "inconclusive", message), *verdict.findings]
             )
+        assert isinstance(verdict.coverage, KernelCoverage)
         verdict = replace(verdict, coverage=replace(verdict.coverage, never_run=cases.never_run()))
     if {*options.vary} & {*DEFAULT_FAMILIES} and (off := [own for own in DEFAULT_FAMILIES if own not in options.vary]):
         left_out = (*verdict.coverage.left_out, f"{' and '.join(off)} variations (left out of vary)")

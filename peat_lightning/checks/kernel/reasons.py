@@ -1,6 +1,6 @@
 """A kernel's fault in a few words, for a verdict's first line and for a table of many."""
 
-from peat_lightning.verdict.findings import GIVEN, Finding, family_of, parts_of
+from peat_lightning.verdict.findings import COMPILE_ERROR, GIVEN, Finding, family_of, parts_of
 from peat_lightning.verdict.verdict import Verdict
 
 _WHEN = {
@@ -20,9 +20,12 @@ _BREACHES = {
     "nan_lost": "loses a NaN",
     "stale_state": "never updates a buffer",
     "shared_buffer": "returns one buffer twice",
+    "aliasing": "returns a view where the reference copies",
+    "undefined_load": "uses undefined lanes of a masked load",
 }
 _HOW = {
     "crash": "crashes",
+    COMPILE_ERROR: "does not compile",
     "out_of_bounds": "reads or writes out of bounds",
     "imprecise": "imprecise",
     "bias": "imprecise",
@@ -49,6 +52,12 @@ def _when(finding: Finding) -> str:
 
 
 def _words(finding: Finding) -> str:
-    if _when(finding) == _WHEN["layout"] and finding.kind not in (*_BREACHES, "crash", "imprecise", "bias"):
+    if _when(finding) == _WHEN["layout"] and finding.kind not in (
+        *_BREACHES,
+        "crash",
+        COMPILE_ERROR,
+        "imprecise",
+        "bias",
+    ):
         return "ignores strides"
     return _BREACHES.get(finding.kind) or f"{_HOW.get(finding.kind, 'wrong')} {_when(finding)}"

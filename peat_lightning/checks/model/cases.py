@@ -26,12 +26,12 @@ from peat_lightning.support.progress import doing
 from peat_lightning.support.tensors import in_fp64, same_bits
 from peat_lightning.support.torch_names import OpLog, as_written, without_recompile_limit
 from peat_lightning.verdict.case import Breach, CannotJudge, Case, Outcome, Reruns
-from peat_lightning.verdict.conclude import blind_findings
 from peat_lightning.verdict.crashes import breach_for, supervised, synchronise
 from peat_lightning.verdict.decide import explained
 from peat_lightning.verdict.examine import examine
 from peat_lightning.verdict.findings import Label
 from peat_lightning.verdict.judge.aggregates import blind_results
+from peat_lightning.verdict.judge.evidence import Facts
 from peat_lightning.verdict.judge.measure import Measurement
 from peat_lightning.verdict.judge.ruling import Ruling, finding_for, unjudged
 
@@ -80,7 +80,7 @@ def ruling_on(part: Part, index: int, allowance: Allowance) -> tuple[Ruling, boo
     if is_same and not first.breaches:
         measurements = {name: Measurement(0.0, result.numel()) for name, result in plain.items()}
         phases = {name: call.phase_of(name) for name in plain}
-        return Ruling(label, measurements=measurements, phases=phases, informative=set(plain)), True
+        return Ruling(label, measurements=measurements, informative=frozenset(plain), facts=Facts(phases)), True
     plain.clear()
 
     def run(own: Call, expected: Expected) -> Outcome:
@@ -90,7 +90,6 @@ def ruling_on(part: Part, index: int, allowance: Allowance) -> tuple[Ruling, boo
     if part.is_whole:  # another budget for it would double the check's time
         case = replace(case, allowance=replace(allowance, margin=WHOLE_MODEL_MARGIN), reruns=Reruns.NONE)
     (ruling,) = explained(map(examine, [case]))
-    ruling.findings += blind_findings([ruling])
     return ruling, False
 
 

@@ -17,8 +17,9 @@ from peat_lightning.checks.model.parts import Part
 from peat_lightning.checks.model.port.check import check_port
 from peat_lightning.checks.model.promises.check import WAIVERS, check_promises
 from peat_lightning.checks.model.room import require_room_for_copies, require_room_for_the_whole
+from peat_lightning.checks.model.ruling import Ledger
 from peat_lightning.checks.model.sides import Side, changed_ties, copy_of, is_compiled, names_in, overwritten
-from peat_lightning.checks.model.summary import Ledger, summarise
+from peat_lightning.checks.model.summary import summarise
 from peat_lightning.checks.model.visits import Kept, Visit, Watcher
 from peat_lightning.checks.options import Choices, parse_allowance, parse_choices
 from peat_lightning.checks.subjects import device_of
@@ -31,6 +32,7 @@ from peat_lightning.step.state import Generators
 from peat_lightning.support.flags import full_fp32, narrowing_flags
 from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.support.progress import progress_bar
+from peat_lightning.support.threads import one_at_a_time
 from peat_lightning.support.torch_names import as_written, call_of, compiler_of
 from peat_lightning.support.work import Device, Progress, choose_device
 from peat_lightning.verdict.conclude import INTERPRETED
@@ -41,6 +43,7 @@ from peat_lightning.verdict.verdict import Verdict, asserting
 Change = Callable[[Any], Any]
 
 
+@one_at_a_time
 def check_model(
     model: nn.Module,
     change: Change | nn.Module | None = None,

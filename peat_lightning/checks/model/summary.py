@@ -1,88 +1,36 @@
 """From the rulings on a model's parts to one verdict."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import torch
 from torch import nn
 
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.checks.model.cases import is_too_deep
-from peat_lightning.checks.model.parts import Part
-from peat_lightning.checks.model.sides import Side, is_compiled
-from peat_lightning.checks.model.visits import Visit, Watcher, common
+from peat_lightning.checks.model.ruling import GAPS, Ledger, judge_change
+from peat_lightning.checks.model.sides import is_compiled
+from peat_lightning.checks.model.visits import common
 from peat_lightning.support.messages import listing
 from peat_lightning.verdict.conclude import conclude
-from peat_lightning.verdict.findings import NOTE, Finding, Label
-from peat_lightning.verdict.judge.ruling import Ruling
+from peat_lightning.verdict.coverage import ElementCoverage, ModelCoverage
+from peat_lightning.verdict.findings import NOTE, Label
 from peat_lightning.verdict.verdict import Verdict
-
-_GAPS = {"blind": "partly lost in rounding", "unjudged": "no answer", "refusal": "refused"}
-
-
-class Ledger:
-    """What has been found of one change so far."""
-
-    def __init__(self, reference: Watcher, changed: Side) -> None:
-        self.reference, self.changed = reference, changed
-        self.root: Visit | None = None
-        #: Those that belong to no part.
-        self.findings: list[Finding] = []
-        self.modules: dict[Visit, Ruling] = {}
-        self.classes: dict[str, str] = {}
-        self.whole: Ruling | None = None
-        self.is_identical = False
-        #: Whether something else needed a dO that a module wrote over.
-        self.harms = False
-        #: The constant parameters that were given other values.
-        self.moved: list[str] = []
-
-    def add(self, part: Part, ruling: Ruling, is_identical: bool) -> None:
-        if part.is_whole:
-            self.whole, self.is_identical = ruling, is_identical
-        elif not is_identical:
-            self.modules[part.visit], self.classes[part.visit.name] = ruling, type(part.visit.module).__name__
-        doubtful = [child for child in part.inside if child.is_doubtful and self.is_wrong(child)]
-        if doubtful and self.is_wrong(part.visit):
-            del self.modules[part.visit]
-        elif doubtful and not part.is_whole and all(finding.severity == NOTE for finding in ruling.findings):
-            for child in doubtful:  # its parent makes up for it, as when a norm's weight is folded into the next layer
-                del self.modules[child]
-
-    def is_wrong(self, visit: Visit) -> bool:
-        findings = self.modules[visit].findings if visit in self.modules else ()
-        return any(finding.severity in ("fail", "imprecise") and finding.kind != "mutation" for finding in findings)
-
-    @property
-    def has_blamed(self) -> bool:
-        return any(map(self.is_wrong, self.modules))
-
-    @property
-    def overwriters(self) -> set[nn.Module]:
-        return {v.module for v, ruling in self.modules.items() if any(f.kind == "mutation" for f in ruling.findings)}
-
-    @property
-    def whole_passes(self) -> bool:
-        return self.whole is not None and all(f.kind in ("mutation", "unconfirmed") for f in self.whole.findings)
 
 
 def summarise(ledger: Ledger, allowance: Allowance, device: torch.device, flags: list[str]) -> Verdict:
     """`flags` are those of torch's that were switched off for both models."""
-    rulings = [replace(ruling, findings=list(_of_module(ruling, ledger))) for ruling in ledger.modules.values()]
-    rulings += [replace(ledger.whole, findings=_of_whole(ledger.whole, ledger), rows=[])] if ledger.whole else []
     left_out, model = dict(_left_out(ledger)), ledger.reference.side.model
     notes = [Label().finding("not_compared", NOTE, text) for text in left_out.values()]
-    verdict = conclude(type(model).__name__, rulings, allowance, device, [*ledger.findings, *notes])
+    verdict = conclude(type(model).__name__, judge_change(ledger), allowance, device, [*ledger.findings, *notes])
     names = {None: "the whole", "": "the root"}
-    gaps = dict.fromkeys(
-        f"{names.get(f.layer, f.layer)} ({_GAPS[f.kind]})" for f in verdict.findings if f.kind in _GAPS
-    )
+    gaps = dict.fromkeys(f"{names.get(f.layer, f.layer)} ({GAPS[f.kind]})" for f in verdict.findings if f.kind in GAPS)
     modules = ledger.reference.side.modules
     blamed = {f.layer: type(modules[f.layer]).__name__ for f in ledger.findings if f.layer is not None}
     tensors = (*ledger.reference.side.tensors.values(), *ledger.reference.root.returned.tensors.values())
     dtypes = [ledger.reference.root.autocast, *(tensor.dtype for tensor in tensors)]
     coverage = replace(
-        verdict.coverage,
+        ModelCoverage(**{own.name: getattr(verdict.coverage, own.name) for own in fields(ElementCoverage)}),
         layers=len(ledger.classes),
         untested=(),
         dtypes=tuple(dict.fromkeys(str(own).removeprefix("torch.") for own in dtypes if own and own.is_floating_point)),
@@ -101,32 +49,6 @@ def _title(verdict: Verdict, ledger: Ledger) -> str:
         what = "what was compared" if any(_left_out(ledger)) else "every result"
         return f"{what} is bit-identical" if ledger.is_identical and not changed else f"{changed} changed modules"
     return f"{verdict.op} as a whole" + (f", and none of {changed} changed modules alone" if changed else "")
-
-
-def _of_module(ruling: Ruling, ledger: Ledger) -> Iterator[Finding]:
-    """If the whole passes, it has judged what a module left."""
-    for finding in ruling.findings:
-        if finding.kind == "mutation" and ledger.harms:
-            yield replace(finding, message=f"{finding.message}, and the model's gradients change with that")
-        elif finding.kind == "mutation" or (finding.kind in _GAPS and (ledger.whole_passes or ledger.has_blamed)):
-            yield replace(finding, severity=NOTE, waivers=())
-        else:
-            yield finding
-
-
-def _of_whole(whole: Ruling, ledger: Ledger) -> list[Finding]:
-    if ledger.has_blamed:  # in a compiled model, by its blocks
-        return []
-    findings = [finding for finding in whole.findings if finding.kind not in ("blind", "mutation")]
-    if blind := [finding for finding in whole.findings if finding.kind == "blind"]:
-        results = listing([finding.output for finding in blind], most=2)
-        message = f"rounding alone could change every digit of {results}"
-        if is_too_deep(len(blind), len(whole.measurements)):
-            message = f"the model is too deep to be judged whole in {whole.dtypes[0]}: {message}"
-            findings = [finding for finding in findings if finding.severity != "imprecise"]  # its noise has heavy tails
-        is_covered = bool(ledger.modules) or all(finding.severity == NOTE for finding in blind)
-        findings.append(whole.label.finding("blind", NOTE if is_covered else "inconclusive", message))
-    return findings
 
 
 def _left_out(ledger: Ledger) -> Iterator[tuple[str, str]]:

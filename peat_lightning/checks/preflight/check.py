@@ -23,7 +23,8 @@ from peat_lightning.checks.training.running.runs import Program
 from peat_lightning.checks.training.trace import CANDIDATE, HUGGING_FACE, LIGHTNING, Against
 from peat_lightning.support.messages import counted
 from peat_lightning.support.progress import progress_bar
-from peat_lightning.verdict.findings import NOTE, SEVERITIES, Coverage, Finding, Label
+from peat_lightning.verdict.coverage import StageCoverage
+from peat_lightning.verdict.findings import NOTE, SEVERITIES, Finding, Label
 from peat_lightning.verdict.verdict import Verdict
 
 STEPS, RESUME, DATA, MODEL = CHECKS = "steps", "resume", "data", "model"
@@ -148,7 +149,7 @@ def _data(points: Sequence[Point], steps: int, ranks: int) -> Verdict | str:
     scope = counted(steps, "step") + f" on {ranks} ranks" * (ranks > 1)
     hints = tuple(dict.fromkeys(str(own) for own in points if isinstance(own, Hint)))
     verdict = Verdict(
-        DATA, [*by_kind.values()], Coverage(judged=steps, stages=("samples",), scope=(scope,)), DATA, hints
+        DATA, [*by_kind.values()], StageCoverage(judged=steps, stages=("samples",), scope=(scope,)), DATA, hints
     )
     return replace(verdict, reason=f"no rank, worker or epoch repeats another in {scope}") if verdict else verdict
 

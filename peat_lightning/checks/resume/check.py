@@ -19,9 +19,11 @@ from peat_lightning.checks.training.launching.ranks import Launcher, own_launche
 from peat_lightning.ops.function import name_of
 from peat_lightning.support.messages import PeatError, require_integer
 from peat_lightning.support.progress import progress_bar
+from peat_lightning.support.threads import one_at_a_time
 from peat_lightning.verdict.verdict import Verdict, asserting
 
 
+@one_at_a_time
 def check_resume(train: Any, *, processes: int = 1, allow: Choices = (), timeout: float = 600) -> Verdict:
     """Kills a run after a checkpoint, starts it in a new process, and names all that it lost.
 

@@ -22,9 +22,11 @@ from peat_lightning.ops.function import name_of
 from peat_lightning.support import testing
 from peat_lightning.support.messages import PeatError, require_integer
 from peat_lightning.support.progress import progress_bar
+from peat_lightning.support.threads import one_at_a_time
 from peat_lightning.verdict.verdict import Verdict, asserting
 
 
+@one_at_a_time
 def check_training(
     candidate: Any,
     *,
@@ -67,6 +69,7 @@ def check_training(
 assert_training = asserting(check_training)
 
 
+@one_at_a_time
 def save_baseline(
     train: Any,
     path: str | PathLike[str],

@@ -1,17 +1,18 @@
 """Explains the faults in one layer's rulings, and finds the waivers that would admit them."""
 
 import re
+import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from peat_lightning.budgets.allowance import precision_name
 from peat_lightning.budgets.expected import narrowest_dtype
 from peat_lightning.budgets.thresholds import SLIGHT
-from peat_lightning.ops.builtin.conv import Conv
+from peat_lightning.support.deadline import OutOfTime, time_limit
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.progress import doing
 from peat_lightning.support.tensors import is_real
@@ -19,25 +20,25 @@ from peat_lightning.verdict.case import Case
 from peat_lightning.verdict.crashes import DeviceError
 from peat_lightning.verdict.examine import Rerun
 from peat_lightning.verdict.explain.diagnosis import SHIFTED_MEAN, Diagnosis, Earlier, diagnose
-from peat_lightning.verdict.findings import GIVEN, NOTE, Finding
+from peat_lightning.verdict.findings import GIVEN, NOTE, OUT_OF_TIME, Finding
 from peat_lightning.verdict.judge.measure import Measurement
 from peat_lightning.verdict.judge.ruling import Ruling
 from peat_lightning.verdict.variations.launches import TUNING
+from peat_lightning.verdict.variations.watching import filters_in
 
 _MOST_WAIVER_TRIALS = 6
 #: A product of two such numbers is denormal in FP32.
 _TINY = 1e-19
+_IN_TF32 = 'NVIDIA\'s GPUs cut the FP32 operands of tl.dot to TF32; with input_precision="ieee" it passes'
 
 
-class _Fault(NamedTuple):
+@dataclass
+class _Fault:
     case: Case
     ruling: Ruling
-    #: The finding's place in the ruling.
-    position: int
-
-    @property
-    def finding(self) -> Finding:
-        return self.ruling.findings[self.position]
+    #: The finding as the judge gave it, and as it is worded so far.
+    original: Finding
+    finding: Finding
 
     @property
     def name(self) -> str:
@@ -48,36 +49,48 @@ class _Fault(NamedTuple):
         return self.ruling.measurements[self.name]
 
     def amend(self, **fields: Any) -> None:
-        self.ruling.findings[self.position] = replace(self.finding, **fields)
+        self.finding = replace(self.finding, **fields)
 
 
-def explain(faulty: Sequence[tuple[Case, Ruling]]) -> None:
-    """An error of ours in here costs some words, and never the verdict."""
+def explain(faulty: Sequence[tuple[Case, Ruling]], seconds: float) -> list[Ruling]:
+    """The same rulings in more words. `seconds` begin once the given calls are explained."""
     faults = [
-        _Fault(case, ruling, position)
+        _Fault(case, ruling, finding, finding)
         for case, ruling in faulty
-        for position, finding in enumerate(ruling.findings)
+        for finding in ruling.findings
         if finding.kind in ("mismatch", "nonfinite") and finding.output in ruling.faults
     ]
     faults.sort(key=_order)
-    explainer = _Explainer()
-    for fault in faults:
-        doing(f"looking for the cause in {fault.name}")
-        try:
-            explainer.explain(fault)
-        except DeviceError:
-            raise
-        except Exception as error:
-            cause = f"its cause could not be looked into ({one_line(error)[:200]})"
-            fault.amend(message=f"{fault.finding.message}: {cause}")
+    explainer, given = _Explainer(), sum(fault.ruling.label.is_given for fault in faults)
+    for fault in faults[:given]:
+        _look_into(fault, explainer)
+    with time_limit(time.monotonic() + seconds):
+        for fault in faults[given:]:
+            _look_into(fault, explainer)
+    waivers = _waivers(faults, explainer)
+    worded = {id(fault.original): replace(fault.finding, waivers=waivers) for fault in faults}
+    return [replace(ruling, findings=tuple(worded.get(id(f), f) for f in ruling.findings)) for _, ruling in faulty]
+
+
+def _look_into(fault: _Fault, explainer: "_Explainer") -> None:
+    """An error of ours in here costs some words, and never the verdict."""
+    doing(f"looking for the cause in {fault.name}")
     try:
-        waivers = explainer.waivers(faults)
+        explainer.explain(fault)
+    except DeviceError:
+        raise
+    except (Exception, OutOfTime) as error:
+        why = f"{OUT_OF_TIME}; give more seconds" if isinstance(error, OutOfTime) else one_line(error)[:200]
+        fault.amend(message=f"{fault.finding.message}: its cause could not be looked into ({why})")
+
+
+def _waivers(faults: Sequence[_Fault], explainer: "_Explainer") -> tuple[str, ...]:
+    try:
+        return explainer.waivers(faults)
     except DeviceError:
         raise
     except Exception:
-        return
-    for fault in faults:
-        fault.amend(waivers=waivers)
+        return ()
 
 
 def _order(fault: _Fault) -> tuple[object, ...]:
@@ -100,7 +113,9 @@ class _Explainer:
         given = self._given.setdefault(fault.name, fault) if label.is_given else self._given.get(fault.name)
         if given and given is not fault and given.finding.severity == "fail":
             return
-        if given and given is not fault and _is_the_same_loss(measurement, given.measurement):
+        if fault.ruling.is_due_to_tf32:
+            diagnosis = Diagnosis("imprecise", _IN_TF32)
+        elif given and given is not fault and _is_the_same_loss(measurement, given.measurement):
             diagnosis = Diagnosis(given.finding.kind, "as in the given call")
         elif label.variation_id == TUNING:
             diagnosis = Diagnosis("mismatch", "the autotuner's timing runs left their output in the result")
@@ -155,8 +170,8 @@ def _plausible_waivers(rerun: Rerun, ruling: Ruling) -> list[tuple[str, ...]]:
     tensors = [t for t in (*call.tensors.values(), *call.grad_outputs.values()) if is_real(t)]
     has_tiny = any(t.dtype == torch.float16 or bool(((t != 0) & (t.abs() < _TINY)).any()) for t in tensors)
     others = ["flush_denormals"] * (has_tiny or call.autocast == torch.float16)
-    others += ["winograd"] * isinstance(call.op, Conv)
+    others += ["winograd"] * bool(filters_in(call))
     has_fp8 = any(own.itemsize == 1 for own in call.dtypes)
     precisions = ["bf16", "fp8_e4m3"] if has_fp8 else [precision_name(narrowest_dtype(call)) or "tf32"]
-    precisions = list(dict.fromkeys([*precisions, *ruling.flags.values()]))
+    precisions = list(dict.fromkeys([*precisions, *ruling.facts.flags.values()]))
     return [*((waiver,) for waiver in others + precisions), *product(precisions, others)]

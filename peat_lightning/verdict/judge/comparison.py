@@ -13,6 +13,7 @@ from peat_lightning.budgets.expected import Expected
 from peat_lightning.budgets.tiles import flat_positions
 from peat_lightning.ops.call import Results
 from peat_lightning.profiler.scores import Scores, joined, score
+from peat_lightning.support.deadline import require_time
 from peat_lightning.support.tensors import as_real, fp64_device, in_fp64, same_bits
 
 #: What is kept of a large result: elements spread evenly over all of it, and offenders from each tile.
@@ -37,6 +38,7 @@ def compare(results: Results, expected: Expected, surer: bool = False, scored: b
     """In one pass over the reference's tiles."""
     comparisons = {name: Comparison(result, name, expected, scored) for name, result in results.items()}
     for tile in expected.tiles(results, surer=surer):
+        require_time()
         (comparison := comparisons[tile.name]).add(tile)
         if comparison.over and comparison.is_provisional and expected.is_streamed:  # the rest would be work for nothing
             expected.firm_up(results)

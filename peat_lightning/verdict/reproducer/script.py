@@ -14,8 +14,9 @@ from torch import Tensor
 from peat_lightning.budgets.expected import Expected
 from peat_lightning.ops.blueprint import Blueprint
 from peat_lightning.ops.call import Call, Results
+from peat_lightning.ops.dry_run import dry_run
 from peat_lightning.ops.function import AppliedFunction
-from peat_lightning.ops.trees import Slot
+from peat_lightning.ops.trees import Slot, lookups
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.tensors import span
 from peat_lightning.verdict.findings import Finding
@@ -172,14 +173,14 @@ class Script:
             yield f"torch.autograd.backward([{outputs}], [{', '.join(self._gradients.values())}])"
 
     def _result(self, name: str) -> str:
-        """An output's name spells its place, with a dict's keys as attributes."""
         if name in self._names and name in self._expected.updated:
             return self._names[name]
         if operand := next((o for o in self._call.operands if o.gradient == name), None):
             return f"{self._names[operand.argument]}.grad"
-        steps = re.findall(r"\.(\w+)|\[(\d+)\]", name.removeprefix(self._call.op.output), flags=re.ASCII)
-        lookups = (f"[{index}]" if index else f"[{key!r}]" for key, index in steps)
-        return "output" + "".join(lookups)
+        paths = dict(lookups(dry_run(self._call, backward=False).returned, self._call.op.output))
+        if name not in paths:
+            raise PeatError(f"no reproducer can pick {name} from what the kernel returns; return a tensor")
+        return f"torch.as_tensor(output{paths[name]})" if name in self._expected.numbers else f"output{paths[name]}"
 
     def _checks(self) -> Iterator[str]:
         finding, expected, name = self._finding, self._expected, self._finding.output or ""

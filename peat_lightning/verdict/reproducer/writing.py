@@ -58,6 +58,7 @@ def write_reproducer(
     script = Script(finding, call, shown.expected, shown.results, given)
     is_triton = shown.launches and (shown.launches.count or shown.launches.configs)
     launch = f"{call.launch.config}, tuning={call.launch.tuning}, reverse={call.launch.reverse}, cuda={as_cuda}"
+    launch += ", tf32=False" * call.launch.ieee
     text, stored = script.render(loading, launch if is_triton else None), script.stored
     folder.mkdir(parents=True, exist_ok=True)
     if test.exists():

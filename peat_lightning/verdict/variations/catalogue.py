@@ -10,14 +10,15 @@ from peat_lightning.verdict.findings import family_of
 from peat_lightning.verdict.variations.variation import Variation, if_possible
 
 #: In this order changes are made, since each would undo those that follow it.
-_ORDER = ("option", "size", "shape", "value", "layout", "sequence", "launch")
+ORDER = ("option", "size", "shape", "value", "layout", "sequence", "launch")
 
 
 def variations_of(call: Call, chosen: Collection[str]) -> Iterator[Variation]:
     """`chosen` holds families and ids. Of two variations with one id, the first counts."""
     seen: set[str] = set()
-    for family in (family for family in _ORDER if family in map(family_of, chosen)):
+    for family in (family for family in ORDER if family in map(family_of, chosen)):
         for variation in _of_family(call, family):
+            yield from (smaller for smaller in variation.smaller if smaller.id in chosen)
             if variation.id not in seen and (family in chosen or variation.id in chosen):
                 seen.add(variation.id)
                 yield variation
@@ -36,8 +37,8 @@ def combined(call: Call, ids: Sequence[str]) -> Variation | None:
 
 def _turn(variation_id: str) -> tuple[int, int]:
     """A longer axis crops the others, and a new axis renumbers them."""
-    is_first, is_last = variation_id.startswith("size.wider"), variation_id.endswith("_axes")
-    return _ORDER.index(family_of(variation_id)), is_last - is_first
+    is_first, is_last = variation_id.startswith(("size.wider", "size.length")), variation_id.endswith("_axes")
+    return ORDER.index(family_of(variation_id)), is_last - is_first
 
 
 def chained(parts: Sequence[Variation]) -> Variation:

@@ -1,5 +1,6 @@
 """Other values in the integer arguments, which are indices, counts, offsets or steps."""
 
+import re
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
@@ -14,9 +15,10 @@ from peat_lightning.ops.function import FunctionOp
 from peat_lightning.ops.trees import Slot
 from peat_lightning.support.tensors import uniform_noise
 from peat_lightning.support.torch_names import OpLog, as_written
-from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, varied
+from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, if_possible, varied
 
 IGNORED = -100
+_DRAWS = 6
 
 
 class Meaning(Enum):
@@ -87,7 +89,9 @@ def integers(call: Call) -> Iterator[Variation]:
     for name, value in call.arguments.items():
         meaning = meaning_of(value, lengths_in(call))[0]
         if meaning is Meaning.OTHER and isinstance(value, Tensor) and is_integral(value) and value.numel() > 1:
-            yield Variation(f"value.zero[{name}]", f"a zero in {name}", partial(_with_zero, call, name))
+            yield Variation(
+                f"value.zero[{name}]", f"a zero in {name}", partial(_with_zero, call, name), pairing=Pairing.RANDOM
+            )
             yield Variation(
                 f"value.ignored[{name}]",
                 f"{IGNORED} in {name}",
@@ -100,6 +104,12 @@ def integers(call: Call) -> Iterator[Variation]:
                 partial(_one_unused, call, name),
                 pairing=Pairing.PARTNER,
             )
+            for seed in range(_DRAWS):
+                make, words = partial(_redrawn, call, name, seed), f"other values in {name}"
+                pairing = Pairing.RANDOM if seed or not holds_lengths(name) else Pairing.LEAD
+                yield Variation(
+                    f"value.random[{name}]={seed}", words, make, pairing=pairing, is_single=pairing is Pairing.LEAD
+                )
         if meaning is Meaning.OTHER and (uneven := _uneven(call, name)):
             yield Variation(f"value.uneven[{name}]", f"uneven {name}", partial(varied, call, uneven))
 
@@ -125,6 +135,22 @@ def _with_zero(call: Call, name: str) -> Call | None:
     changed = call[name].clone(memory_format=torch.contiguous_format)
     changed.view(-1)[0] = 0
     return _keeping_structure(call, name, changed)
+
+
+def holds_lengths(name: str) -> bool:
+    """As `seqlens` does, which says how much of each row is in use."""
+    return bool(re.search(r"len(s|gths?)?$", name)) and not name.startswith("cu_")
+
+
+def _redrawn(call: Call, name: str, seed: int) -> Call | None:
+    """Lengths get any value up to their largest. Other numbers change places, and so stay as valid as they were."""
+    tensor = call[name]
+    draws = uniform_noise(tensor.shape, tensor.device, seed) + 0.5
+    if holds_lengths(name) and int(tensor.min()) >= 0:
+        lengths = (draws ** (1 + seed % 2) * tensor.max()).ceil().clamp(min=1).to(tensor.dtype)
+        return if_possible(varied, call, {name: torch.minimum(lengths, tensor)})
+    order = draws.reshape(len(tensor), -1)[:, 0].argsort()
+    return if_possible(_keeping_structure, call, name, tensor[order])
 
 
 def _one_unused(call: Call, name: str) -> Call | None:

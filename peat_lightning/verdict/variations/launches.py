@@ -19,12 +19,18 @@ def launches(call: Call) -> Iterator[Variation]:
     if (seen := call.known.launches) is None:
         return
     if seen.would_tune:
-        yield variation(TUNING, "a first call, in which the autotuner times its configurations", Launch(tuning=True))
+        yield variation(
+            TUNING, "a first call, in which the autotuner times its configurations", call.launch._replace(tuning=True)
+        )
     for index, config in list(enumerate(seen.configs))[1:]:
-        pairing = Pairing.PARTNER if index <= _MOST_PAIRED else Pairing.ALONE
-        yield variation(f"launch.config={index}", f"the autotuner's {config}", Launch(index), pairing)
+        pairing = Pairing.PARTNER if index <= _MOST_PAIRED else Pairing.RANDOM
+        yield variation(
+            f"launch.config={index}", f"the autotuner's {config}", call.launch._replace(config=index), pairing
+        )
     if seen.count:
-        yield variation(REVERSED, "the grid's programs in reverse order", Launch(reverse=True), Pairing.PARTNER)
+        yield variation(
+            REVERSED, "the grid's programs in reverse order", call.launch._replace(reverse=True), Pairing.PARTNER
+        )
 
 
 VARIES = {"launch": launches}

@@ -92,7 +92,9 @@ def layouts(call: Call) -> Iterator[Variation]:
         for key, (name, layout) in _EACH.items():
             if not (key != "offset" and held & {*members}) and not (key == "sliced" and weights & {*members}):
                 make = partial(_laid_out, call, layout, members, not members)
-                yield Variation(f"layout.{key}[{label}]", name.format(label), make, keeps_answer=True)
+                yield Variation(
+                    f"layout.{key}[{label}]", name.format(label), make, keeps_answer=True, pairing=Pairing.RANDOM
+                )
     for output in list(call.grad_outputs)[:4] if len(call.grad_outputs) > 1 else ():
         label = "dO" + output.removeprefix(call.op.output)  # a kernel may read every dO by the strides of one
         padded = partial(call.but, grad_outputs={**call.grad_outputs, output: _padded_rows(call.grad_outputs[output])})

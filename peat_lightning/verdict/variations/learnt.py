@@ -12,7 +12,7 @@ from peat_lightning.ops.function import FunctionOp
 from peat_lightning.support.tensors import is_real, uniform_noise
 from peat_lightning.verdict.variations.integers import IGNORED, has_distinct_rows, is_sorted, label_tensors, lengths_in
 from peat_lightning.verdict.variations.values import can_be_scaled
-from peat_lightning.verdict.variations.variation import Pairing, Variation, free_tensors, if_possible, varied
+from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, free_tensors, if_possible, varied
 from peat_lightning.verdict.variations.watching import COMPARISONS, Use, watched
 
 _MOST_CONSTANTS = 3
@@ -49,7 +49,7 @@ def _tile(tensor: Tensor, side: str) -> Tensor:
 
 
 def _markers(call: Call, name: str, use: Use, *, whole_rows: bool) -> Iterator[Variation]:
-    """Kernels differ in what a softmax over no entries gives, so there a row always keeps one."""
+    """Kernels differ in what a softmax over no entries gives, so there a whole row needs the reference's word."""
     tensor, markers = call[name], []
     for op, constant in use.constants:
         if op in ("eq", "ne") and (constant < 0 or not (tensor == constant).any()):
@@ -64,15 +64,28 @@ def _markers(call: Call, name: str, use: Use, *, whole_rows: bool) -> Iterator[V
         "some": ("{}", some),
         **{side: (f"the {side} tile of {{}}", _tile(tensor, side)) for side in ("last", "first")},
     }
-    if whole_rows and tensor.dim() > 1:
+    if tensor.dim() > 1:
         row = torch.zeros_like(some)
         row.view(-1, row.shape[-1])[row[..., 0].numel() // 2] = True
         places["row"] = "a whole row of {}", row
     for marker in list(dict.fromkeys(markers))[:_MOST_CONSTANTS]:
         for key, (where, chosen) in list(places.items())[marker == IGNORED :]:  # that one is scattered already
             change = partial(lambda *fill: {name: tensor.masked_fill(*fill)}, chosen, marker)
-            pairing = Pairing.LEAD if key == "some" else Pairing.ALONE
-            yield _variation(call, f"{key}[{name}]={marker}", f"{marker} in {where.format(name)}", change, pairing)
+            pairing = Pairing.LEAD if key == "some" else Pairing.RANDOM
+            variation = _variation(
+                call, f"{key}[{name}]={marker}", f"{marker} in {where.format(name)}", change, pairing
+            )
+            is_doubtful = key == "row" and not whole_rows and marker != IGNORED
+            yield variation._replace(make=partial(_if_zeroed, call, variation.make)) if is_doubtful else variation
+
+
+def _if_zeroed(call: Call, make: Callable[[], Call | None]) -> Call | None:
+    """A reference that gives such a row zeros has provided for it."""
+
+    def zero_rows(each: Call) -> int:
+        return sum(int((output == 0).all(-1).sum()) for output in accepted(each).outputs.values() if output.dim())
+
+    return changed if (changed := make()) and zero_rows(changed) > zero_rows(call) else None
 
 
 def _indices(call: Call, name: str, use: Use) -> Iterator[Variation]:
@@ -122,7 +135,7 @@ def _masked_scores(call: Call, name: str, use: Use, labels: list[str]) -> Iterat
     for word, fill in fills.items():
         for side in ("first", "last"):
             key, words = f"{side}[{name}]={word}", f"{word} in the {side} tile of {name}"
-            pairing = Pairing.LEAD if side == "first" else Pairing.ALONE
+            pairing = Pairing.LEAD if side == "first" else Pairing.RANDOM
             yield _variation(call, key, words, partial(masked, side, fill), pairing)
 
 

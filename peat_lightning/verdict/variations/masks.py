@@ -20,7 +20,7 @@ def masks(call: Call) -> Iterator[Variation]:
         for fill in _fills(name, tensor) if tensor.dim() and name not in free_tensors(call) else ():
             for side in ("left", "right"):
                 label = f"{side} padding in {name}" + (f", as {fill}" if isinstance(fill, bool) else "")
-                pairing = Pairing.LEAD if side == "left" else Pairing.ALONE
+                pairing = Pairing.LEAD if side == "left" else Pairing.RANDOM
                 key = f"value.{side}_padding[{name}]" + "=True" * (fill is True)
                 yield Variation(key, label, partial(_padded, call, name, fill, side), pairing=pairing)
 

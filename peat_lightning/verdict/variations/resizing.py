@@ -1,7 +1,9 @@
 """A call with other lengths. What is equal in the example stays equal, and what has a structure keeps it."""
 
+import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -12,8 +14,10 @@ from peat_lightning.ops.builtin.conv import Conv
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass
+from peat_lightning.ops.trees import Slot
+from peat_lightning.support.code import is_users
 from peat_lightning.support.tensors import is_real, uniform_noise
-from peat_lightning.support.torch_names import OpLog, as_written, name_of
+from peat_lightning.support.torch_names import DispatchMode, OpLog, as_written, name_of
 from peat_lightning.verdict.variations import integers
 from peat_lightning.verdict.variations.integers import Meaning, has_distinct_rows, is_integral, lengths_in
 from peat_lightning.verdict.variations.variation import accepted, free_tensors, if_possible, module_tensors
@@ -75,19 +79,32 @@ def _is_accepted(changed: Call, call: Call) -> bool:
     return broadcasts is not None and (not broadcasts or broadcasts <= _broadcasts(call))
 
 
-def _broadcasts(call: Call) -> set[tuple[object, int, int]]:
-    """Each op, argument and axis at which a length of 1 is stretched."""
-    with as_written(), OpLog() as log:
+class _Broadcasts(DispatchMode):
+    """Notes each place in the reference, with the op's argument and axis, at which a length of 1 is stretched."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[tuple[object, ...]] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if (torch.Tag.pointwise in op.tags or name_of(op) == "copy_") and isinstance(result, Tensor):
+            shapes = ((place, arg.shape) for place, arg in enumerate(args) if isinstance(arg, Tensor))
+            for place, shape in shapes:
+                axes = enumerate(zip(shape[::-1], result.shape[::-1], strict=False))
+                self.found |= {(_caller(), op, place, axis) for axis, (own, whole) in axes if own == 1 < whole}
+        return result
+
+
+def _caller() -> object:
+    frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
+    return next(((f.f_code, f.f_lasti) for f in frames if is_users(f.f_globals.get("__name__", ""))), None)
+
+
+def _broadcasts(call: Call) -> set[tuple[object, ...]]:
+    with as_written(), _Broadcasts() as log:
         accepted(call.but(grad_outputs={}))
-    return {
-        (op, place, axis)
-        for op, given, made in log.calls
-        if (torch.Tag.pointwise in op.tags or name_of(op) == "copy_") and made and isinstance(made[0], torch.Size)
-        for place, shape in enumerate(given)
-        if isinstance(shape, torch.Size)
-        for axis, (own, whole) in enumerate(zip(shape[::-1], made[0][::-1], strict=False))
-        if own == 1 < whole
-    }
+    return log.found
 
 
 def with_length(call: Call, length: int, new: int) -> Call | None:
@@ -160,6 +177,11 @@ def _with_longest_parts(call: Call, changed: Mapping[str, Any]) -> Call:
 
 def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | None) -> Call | None:
     free, known, changed = free_tensors(call), lengths_in(call), {}
+    if listed := _with_an_entry_for_each_item(call):
+        every = [(name, dim) for name, tensor in call.tensors.items() for dim in range(tensor.dim())]
+        only = [axis for axis in (every if only is None else only) if axis not in listed]
+        if not any(call[name].shape[dim] in lengths for name, dim in only):
+            return None
     for name, value in call.arguments.items():
         meaning, total = integers.meaning_of(value, known) if not isinstance(call.op, BuiltinOp) else (Meaning.OTHER, 0)
         if isinstance(value, Tensor):
@@ -176,12 +198,29 @@ def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis]
             changed[name] = integers.shared_out(
                 own, meaning, integers.sizes_of_parts(own, meaning), lengths.get(total, total)
             )
+        elif isinstance(value, Tensor) and is_integral(value) and value.numel() and integers.holds_lengths(name):
+            whole = min((length for length in known if length >= int(value.max())), default=0)
+            new_whole = lengths.get(whole, whole)
+            changed[name] = (
+                changed[name].clamp(max=new_whole).masked_fill(changed[name] == whole, new_whole)
+                if whole
+                else changed[name]
+            )
         elif isinstance(value, Tensor) and is_integral(value) and value.numel():
             changed[name] = _within(changed[name], value, known, lengths)
             changed[name] = changed[name].sort().values if integers.is_sorted(value) else changed[name]
             if len(value.shape) > 1 and len(value) >= 8 and has_distinct_rows(value) and _has_repeats(changed[name]):
                 return None
     return call.replace(changed) if isinstance(call.op, BuiltinOp) else _with_longest_parts(call, changed)
+
+
+def _with_an_entry_for_each_item(call: Call) -> set[Axis]:
+    """Such as the steps of a list of tensors. The list keeps its length, and a `zip` would hide that they do not."""
+    lists = (value for value in call.arguments.values() if isinstance(value, list | tuple))
+    counts = {len(items) for items in lists if any(isinstance(item, Slot) for item in items)}
+    in_lists = {name for name in call.tensors if name.endswith("]") and name not in call.form.positional}
+    tables = (name for name, t in call.tensors.items() if t.dim() == 1 or (t.dim() and name not in free_tensors(call)))
+    return {(name, 0) for name in tables if name not in in_lists and len(call[name]) in counts} if counts else set()
 
 
 def _has_repeats(tensor: Tensor) -> bool:

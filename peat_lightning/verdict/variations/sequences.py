@@ -28,7 +28,7 @@ def sequences(call: Call) -> Iterator[Variation]:
     wanted = {operand.argument for operand in call.differentiable}
     named = groups(call, lambda name, _: name in wanted)
     for index, (label, members) in enumerate(named.items()) if len(named) > 1 else ():
-        make, pairing = partial(_frozen, call, members), Pairing.HIDING if index < 3 else Pairing.ALONE
+        make, pairing = partial(_frozen, call, members), Pairing.HIDING if index < 3 else Pairing.RANDOM
         yield Variation(f"sequence.frozen[{label}]", f"a frozen {label}", make, keeps_answer=True, pairing=pairing)
     for label, members in named.items() if len(named) > 2 else ():
         make = partial(_frozen, call, wanted - {*members})

@@ -30,6 +30,9 @@ def settings(call: Call) -> Iterator[Variation]:
             )
         for key, label, other in _others(call, name, value, annotation):
             yield Variation(key, label, partial(if_it_matters, call, name, other), pairing=Pairing.LEAD, factor=name)
+        for other in _further_numbers(call, name, value, annotation):
+            make, words = partial(if_it_matters, call, name, other), f"{name}={other!r}"
+            yield Variation(f"option.{words}", words, make, pairing=Pairing.RANDOM, factor=name, is_single=False)
 
 
 def never_given(call: Call) -> list[str]:
@@ -80,6 +83,15 @@ def _other_values(call: Call, name: str, value: Any, annotation: Any) -> list[An
     if _INDEX_NAME.search(name):
         return [0, 3]  # `if index:` takes 0 for None
     return [7] if _WHOLE_NUMBER.fullmatch(str(annotation)) and "dim" not in name else []
+
+
+def _further_numbers(call: Call, name: str, value: Any, annotation: Any) -> list[int]:
+    """For a whole number that may be changed at all: the smallest ones, and some on either side of it."""
+    others = _other_values(call, name, value, annotation)
+    if not isinstance(call.op, FunctionOp) or "dim" in name or value == IGNORED or {*map(type, others)} != {int}:
+        return []
+    near = [value - 1, value // 2, 2 * value] if value and value > 1 else []
+    return [number for number in dict.fromkeys([1, 2, 3, *near]) if number != value]
 
 
 def _moved(name: str, value: float) -> float:

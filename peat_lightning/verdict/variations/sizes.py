@@ -29,6 +29,8 @@ _LEAST_LENGTH = 64
 _LONG, _GROWTH = 4099, 16
 #: One that spans several tiles, and is still cheap enough to meet other changes.
 _WIDE = 523
+#: For the random combinations: around the usual tiles, and multiples that are no power of two.
+_OTHER_LENGTHS, _MOST_GROWTH = (3, 4, 5, 6, 8, 12, 17, 24, 33, 48, 65, 96, 129, 192, 257), 8
 _MOST_LENGTHS, _MOST_PAIRED, _MOST_AXES, _MOST_HEADS = 6, 3, 8, 128
 
 
@@ -68,19 +70,33 @@ def sizes(call: Call) -> Iterator[Variation]:
         name, dim = (batch_axes(call, length) if length in call.known.fixed else axes)[0]
         key, words = f"[{name}:{dim}]", f"axis {dim} of {name}"
         variation = partial(Variation, factor=key)
-        hiding, partner = (own if rank < _MOST_PAIRED else Pairing.ALONE for own in (Pairing.HIDING, Pairing.PARTNER))
+        hiding, partner = (own if rank < _MOST_PAIRED else Pairing.RANDOM for own in (Pairing.HIDING, Pairing.PARTNER))
         if length % 2 == 0:
             odd = length - 1 if length > 2 else 3
             make = partial(_resized, call, length, odd)
             yield variation(f"size.odd{key}", f"{words} of length {odd}", make, pairing=Pairing.LEAD)
         yield variation(f"size.one{key}", f"{words} of length 1", partial(_single, call, length), pairing=hiding)
         if length > 2:
-            yield variation(f"size.two{key}", f"{words} of length 2", partial(_resized, call, length, 2))
+            yield variation(
+                f"size.two{key}", f"{words} of length 2", partial(_resized, call, length, 2), pairing=Pairing.RANDOM
+            )
         if 2 * length < _WIDE and partner is Pairing.PARTNER:
             make = partial(if_possible, _grown, call, length, _WIDE, MOST_WORK // 2)
             yield variation(f"size.wider{key}", f"a longer {words}", make, pairing=partner)
-        make = partial(_grown, call, length, max(_LONG, _GROWTH * length + 3), MOST_GROWN_WORK)
-        yield variation(f"size.longer{key}", f"a much longer {words}", make, is_large=True)
+        for new in (new for new in _OTHER_LENGTHS if new not in lengths_in(call) and new <= _MOST_GROWTH * length):
+            make = partial(_at_length, call, length, new)
+            yield variation(
+                f"size.length{key}={new}", f"{words} of length {new}", make, pairing=Pairing.RANDOM, is_single=False
+            )
+        longer, grown = (
+            partial(variation, name=f"a much longer {words}", is_large=True),
+            partial(_grown, call, length, max(_LONG, _GROWTH * length + 3)),
+        )
+        first, *smaller = (
+            longer(f"size.longer{key}{suffix}", make=partial(grown, work), work=work)
+            for suffix, work in (("", MOST_GROWN_WORK), ("/4", MOST_GROWN_WORK // 4), ("/16", MOST_GROWN_WORK // 16))
+        )
+        yield first._replace(smaller=tuple(smaller))
     if call.input.dim() > 1 and len(call.input) in lengths:
         yield Variation("size.empty", "no rows", partial(_empty, call))
     yield from _broadcasts(call)
@@ -90,6 +106,11 @@ def sizes(call: Call) -> Iterator[Variation]:
 
 def _resized(call: Call, length: int, new: int) -> Call | None:
     return varied(with_length(call, length, new))
+
+
+def _at_length(call: Call, length: int, new: int) -> Call | None:
+    changed = with_length(call, length, new)
+    return varied(changed) if changed and (new < length or work_of(changed) <= 2 * MOST_WORK) else None
 
 
 def _single(call: Call, length: int) -> Call | None:
@@ -182,7 +203,9 @@ def shapes(call: Call) -> Iterator[Variation]:
                     label = " and ".join(f"axis {dim} of {name}" for name, dim in chosen)
                     key = ",".join(f"{name}:{dim}" for name, dim in chosen)
                     make = partial(_apart, call, lengths, chosen)
-                    yield Variation(f"shape.apart[{key}]", f"another length in {label} alone", make)
+                    yield Variation(
+                        f"shape.apart[{key}]", f"another length in {label} alone", make, pairing=Pairing.RANDOM
+                    )
 
 
 def _apart(call: Call, lengths: Mapping[int, int], axes: tuple[Axis, ...]) -> Call | None:

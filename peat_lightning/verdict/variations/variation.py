@@ -21,10 +21,12 @@ Made = TypeVar("Made")
 
 
 class Pairing(Enum):
-    """How it joins other changes. A lead meets every other change that is not tried alone."""
+    """How it joins other changes. A lead meets every other change that takes part in pairs."""
 
     #: It often takes a kernel down another path; it is worth trying on each such path; it also leaves work out.
-    LEAD, PARTNER, HIDING, ALONE = range(4)
+    LEAD, PARTNER, HIDING = range(3)
+    #: It joins only the random combinations; or none, since its values are extreme or its run is special.
+    RANDOM, ALONE = range(3, 5)
 
 
 class Variation(NamedTuple):
@@ -48,6 +50,16 @@ class Variation(NamedTuple):
     guess: str = ""
     #: Whether few kernels promise it, so that any exception or wrong shape counts as a refusal.
     may_be_refused: bool = False
+    #: False for one of many like it, which are left to the random combinations.
+    is_single: bool = True
+    #: Of a large one: the most `work_of` that it makes, and its forms for when there is no time for so much.
+    work: int = 0
+    smaller: tuple[Any, ...] = ()
+
+    @property
+    def subject(self) -> str:
+        """What it changes. A random combination changes each subject once."""
+        return self.factor or "".join(re.findall(r"\[.*\]", self.id))
 
     @property
     def changes(self) -> tuple[str, str]:

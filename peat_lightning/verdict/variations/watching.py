@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call
+from peat_lightning.ops.dry_run import dry_run
 from peat_lightning.ops.running import Pass
-from peat_lightning.support.torch_names import DispatchMode, arguments_of, as_written, name_of, tree_leaves
+from peat_lightning.support.torch_names import DispatchMode, OpLog, arguments_of, as_written, name_of, tree_leaves
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 #: Their results hold the values of their first argument.
@@ -120,3 +122,10 @@ def watched(call: Call) -> tuple[dict[str, Use], bool]:
     with as_written(), _Watcher(copies) as watcher:
         Pass(copies)
     return watcher.uses, watcher.has_softmax
+
+
+def filters_in(call: Call) -> set[torch.Size]:
+    """The size of each filter that the reference convolves with."""
+    with as_written(), OpLog() as log:
+        dry_run(call, backward=False)
+    return {given[1][2:] for op, given, _ in log.calls if name_of(op) == "convolution"}

@@ -26,7 +26,8 @@ from peat_lightning.ops.trees import map_leaves, named_tensors
 from peat_lightning.step.state import has_drawn_since, random_state
 from peat_lightning.support.messages import PeatError, counted, listing, one_line
 from peat_lightning.support.progress import doing
-from peat_lightning.verdict.findings import NOTE, Coverage, Finding, Label
+from peat_lightning.verdict.coverage import StageCoverage
+from peat_lightning.verdict.findings import NOTE, Finding, Label
 from peat_lightning.verdict.verdict import MATCHES, Verdict
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
@@ -116,7 +117,7 @@ class Comparison:
         return self._ended("crash", "fail", f"the port raises {one_line(error)[:300]}")
 
     def _ended(self, kind: str, severity: str, message: str) -> Verdict:
-        return Verdict(self._name, [Label().finding(kind, severity, message)], Coverage(stages=()), self._name)
+        return Verdict(self._name, [Label().finding(kind, severity, message)], StageCoverage(), self._name)
 
     @property
     def has_other_weights(self) -> bool:
@@ -178,7 +179,7 @@ class Comparison:
         dtype = str(half_dtype_of(self._models[1]) or half_dtype_of(self._models[0]) or "float32").removeprefix(
             "torch."
         )
-        coverage = Coverage(
+        coverage = StageCoverage(
             calls=1,
             judged=1,
             dtypes=(dtype,),

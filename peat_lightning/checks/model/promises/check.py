@@ -20,7 +20,8 @@ from peat_lightning.step.state import has_drawn_since, random_state
 from peat_lightning.support.messages import PeatError, counted, one_line
 from peat_lightning.support.progress import doing
 from peat_lightning.support.torch_names import as_written, without_autocast
-from peat_lightning.verdict.findings import NOTE, Coverage, Finding, Label
+from peat_lightning.verdict.coverage import StageCoverage
+from peat_lightning.verdict.findings import NOTE, Finding, Label
 from peat_lightning.verdict.verdict import LEAK, Verdict
 
 WAIVERS = tuple(promise.name for promise in PROMISES)
@@ -109,7 +110,7 @@ def _verdict(subject: Subject, batch: Batch, allow: tuple[str, ...], name: str, 
     )
     dtype = str(half_dtype_of(subject.model) or "float32").removeprefix("torch.")
     shape = " by ".join(map(str, batch[subject.stream].shape))
-    coverage = Coverage(
+    coverage = StageCoverage(
         calls=len(results),
         judged=len(results),
         dtypes=(dtype,),
@@ -131,7 +132,7 @@ def _verdict(subject: Subject, batch: Batch, allow: tuple[str, ...], name: str, 
 
 
 def _unjudged(name: str, message: str) -> Verdict:
-    return Verdict(name, [Label().finding("unjudged", "inconclusive", message)], Coverage(stages=()), name)
+    return Verdict(name, [Label().finding("unjudged", "inconclusive", message)], StageCoverage(), name)
 
 
 def _finding(promise: Promise, result: Result, model: nn.Module, allow: tuple[str, ...]) -> Finding:

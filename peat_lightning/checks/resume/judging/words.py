@@ -13,7 +13,8 @@ from peat_lightning.checks.training.judging.alone import Alone, of_training, wha
 from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Unseen
 from peat_lightning.checks.training.judging.words import as_it_was_shrunk, fsdp_that_did_not_run, how_it_ran
 from peat_lightning.support.messages import listing
-from peat_lightning.verdict.findings import NOTE, SEVERITIES, Coverage, Finding
+from peat_lightning.verdict.coverage import StageCoverage
+from peat_lightning.verdict.findings import NOTE, SEVERITIES, Finding
 from peat_lightning.verdict.verdict import SAMPLES, Verdict
 
 _STAGES = ("state", "samples", "loss", "gradient", "update")
@@ -31,7 +32,7 @@ def verdict_of(name: str, ruling: Ruling, allow: tuple[str, ...], *, with_data: 
         (own for own in points if isinstance(own, Finding)), key=lambda own: SEVERITIES.index(own.severity)
     )
     hints = tuple(dict.fromkeys(str(own) for own in points if isinstance(own, Hint)))
-    coverage, title, reason = Coverage(stages=(), allowed=allow), name, ""
+    coverage, title, reason = StageCoverage(allowed=allow), name, ""
     if ruling.runs:
         failing = [run for run in ruling.runs if any(own.lost for own in run)]
         is_a_pass = all(finding.severity == NOTE for finding in findings)
@@ -112,7 +113,7 @@ def _alone(whole: Sequence[Life]) -> Alone:
     return Alone(steps, fetches, whole[0].setup, unheld, [name for name in idle if name not in unheld])
 
 
-def _coverage(ruling: Ruling, allow: tuple[str, ...], unseen: Sequence[str]) -> Coverage:
+def _coverage(ruling: Ruling, allow: tuple[str, ...], unseen: Sequence[str]) -> StageCoverage:
     life, resumes = ruling.whole[0], [resume for run in ruling.runs for resume in run]
     starts, averages = epochs_of(seen_by(ruling.whole)).starts, averages_in(life)
     last = life.steps[-1]
@@ -144,7 +145,7 @@ def _coverage(ruling: Ruling, allow: tuple[str, ...], unseen: Sequence[str]) -> 
     ][:1]
     if ruling.counters and not ruling.lost and (not life.has_ended or life.real_epoch):
         gaps.append(f"what these counts decide later ({', '.join(ruling.counters[:3])})")
-    return Coverage(
+    return StageCoverage(
         calls=len(resumes),
         judged=len(resumes),
         layers=len(last.weights),

@@ -26,7 +26,7 @@ from peat_lightning.checks.training.trace import (
 )
 from peat_lightning.profiler.profile import blank_row
 from peat_lightning.support.messages import listing
-from peat_lightning.verdict.findings import Coverage
+from peat_lightning.verdict.coverage import StageCoverage
 from peat_lightning.verdict.verdict import Verdict
 
 
@@ -37,7 +37,7 @@ def verdict_of(title: str, ruling: Ruling) -> Verdict:
     ]
     ranks = max(map(len, ruling.pair.records.traces.values()))
     hints = tuple(str(point) for point in ruling.points if isinstance(point, Hint))
-    coverage = _coverage(ruling) if ruling.judged else Coverage(stages=(), allowed=ruling.pair.records.allow)
+    coverage = _coverage(ruling) if ruling.judged else StageCoverage(allowed=ruling.pair.records.allow)
     findings, records = ruling.findings, ruling.pair.records
     if records.is_stored:
         findings = [replace(own, message=_of_a_baseline(own.message)) for own in findings]
@@ -70,7 +70,7 @@ def _changed_versions(ruling: Ruling) -> list[str]:
     return [f"changed since the baseline: {', '.join(changes) or 'no version of a library'}"]
 
 
-def _coverage(ruling: Ruling) -> Coverage:
+def _coverage(ruling: Ruling) -> StageCoverage:
     pair, judged = ruling.pair, ruling.judged
     reference, allow = pair.reference, pair.records.allow
     steps, names = len({own.step for own in judged}), {own.name for own in judged}
@@ -85,7 +85,7 @@ def _coverage(ruling: Ruling) -> Coverage:
         *[f"a gradient that is {percent}% off would have been caught"] * math.isfinite(share),
     )
     unseen = (str(point) for point in ruling.points if isinstance(point, Unseen))
-    return Coverage(
+    return StageCoverage(
         calls=steps,
         judged=steps,
         elements=sum(math.prod(shapes[own.name]) for own in judged),
