@@ -7,6 +7,7 @@ import time
 import pandas as pd
 
 import standin
+from judging import tensors
 from peat_lightning import check_kernel
 from tables import show
 from zoo.further_reports import FURTHER
@@ -19,7 +20,9 @@ SETS = {"public": PUBLIC, "searched": SEARCHED, "further": FURTHER, "later": LAT
 
 def row_for(name, bug, device):
     def checked(kernel, inputs, **options):
-        return check_kernel(kernel, reference=bug.reference, args=inputs(), device=device, **options)
+        args = inputs()
+        backward = any(tensor.requires_grad for tensor in tensors(args))
+        return check_kernel(kernel, reference=bug.reference, args=args, device=device, backward=backward, **options)
 
     start, wrong = time.perf_counter(), checked(bug.wrong, bug.plain)
     seconds, twins = time.perf_counter() - start, [checked(bug.right, own) for own in {bug.plain, bug.trigger} - {None}]

@@ -2,8 +2,10 @@
 
 import inspect
 import itertools
+import math
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -27,11 +29,13 @@ from peat_lightning.interpreter.memory import CheckedBuilder
 from peat_lightning.interpreter.pretence import is_on_the_host
 from peat_lightning.interpreter.targets import Cause, Rejected
 from peat_lightning.interpreter.translation import Language, plain
+from peat_lightning.support.deadline import require_time
 from peat_lightning.support.messages import one_line, without_warnings
 from peat_lightning.support.torch_names import tree_leaves
 
 #: CUDA's limits on a grid.
 _MOST_PROGRAMS = (2**31 - 1, 65535, 65535)
+_FORETELLING = 64
 
 
 def is_on_a_gpu(arguments: Iterable[Any]) -> bool:
@@ -134,7 +138,10 @@ class _Machine:
                 for name, value in bound.arguments.items()
             }
             function, step = self._language.of(kernel), -1 if self._launches.launch.reverse else 1
-            for z, y, x in itertools.product(*(range(size)[::step] for size in reversed(sizes))):
+            start, programs = time.monotonic(), itertools.product(*(range(size)[::step] for size in reversed(sizes)))
+            for done, (z, y, x) in enumerate(programs):
+                if done == _FORETELLING:  # a launch that cannot finish in time is given up at once
+                    require_time((time.monotonic() - start) * (math.prod(sizes) / done - 1))
                 self._builder.set_grid_idx(x, y, z)
                 function(**given)
         executor._restore_args_dev(args, on_host[0], kwargs, on_host[1])

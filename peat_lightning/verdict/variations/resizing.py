@@ -37,7 +37,9 @@ def resizable_lengths(call: Call) -> list[int]:
     tables = (tensor for name, tensor in call.tensors.items() if name not in free and is_real(tensor))
     fixed = {length for table in tables for dim, length in enumerate(table.shape) if _repeats(table, dim)}
     fixed |= {length for length in call.known.fixed if not batch_axes(call, length)}
-    return [length for length in lengths_in(call) if length > 1 and length not in fixed]
+    listed = _with_an_entry_for_each_item(call)
+    others = {n for name, t in call.tensors.items() for dim, n in enumerate(t.shape) if (name, dim) not in listed}
+    return [length for length in lengths_in(call) if length > 1 and length in others - fixed]
 
 
 def batch_axes(call: Call, length: int) -> list[Axis]:
@@ -146,7 +148,8 @@ def divided(call: Call, names: Sequence[str], shares: Sequence[float]) -> Call |
     count, free, changed = counts[names[0]], free_tensors(call), {}
     if len(shares) != count:
         names = [name for name in found if counts[name] == count]
-        if count == 1 or count in call.known.fixed or count in (total for _, total in found.values()):
+        is_listed = any(len(call[name]) == count for name, _ in _with_an_entry_for_each_item(call))
+        if count == 1 or is_listed or count in call.known.fixed or count in (total for _, total in found.values()):
             return None
         for name, value in call.arguments.items():
             if isinstance(value, Tensor):
@@ -180,8 +183,6 @@ def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis]
     if listed := _with_an_entry_for_each_item(call):
         every = [(name, dim) for name, tensor in call.tensors.items() for dim in range(tensor.dim())]
         only = [axis for axis in (every if only is None else only) if axis not in listed]
-        if not any(call[name].shape[dim] in lengths for name, dim in only):
-            return None
     for name, value in call.arguments.items():
         meaning, total = integers.meaning_of(value, known) if not isinstance(call.op, BuiltinOp) else (Meaning.OTHER, 0)
         if isinstance(value, Tensor):

@@ -88,13 +88,17 @@ def sizes(call: Call) -> Iterator[Variation]:
             yield variation(
                 f"size.length{key}={new}", f"{words} of length {new}", make, pairing=Pairing.RANDOM, is_single=False
             )
-        longer, grown = (
+        longer, wanted = (
             partial(variation, name=f"a much longer {words}", is_large=True),
-            partial(_grown, call, length, max(_LONG, _GROWTH * length + 3)),
+            max(_LONG, _GROWTH * length + 3),
         )
         first, *smaller = (
-            longer(f"size.longer{key}{suffix}", make=partial(grown, work), work=work)
-            for suffix, work in (("", MOST_GROWN_WORK), ("/4", MOST_GROWN_WORK // 4), ("/16", MOST_GROWN_WORK // 16))
+            longer(f"size.longer{key}{suffix}", make=partial(_grown, call, length, new, work), work=work)
+            for suffix, new, work in (
+                ("", wanted, MOST_GROWN_WORK),
+                ("/4", wanted, MOST_GROWN_WORK // 4),
+                ("/16", wanted // 4 + 3, MOST_GROWN_WORK // 16),
+            )
         )
         yield first._replace(smaller=tuple(smaller))
     if call.input.dim() > 1 and len(call.input) in lengths:
