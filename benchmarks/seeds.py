@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import time
 
 import pandas as pd
 import torch
@@ -13,9 +14,12 @@ from judging import tensors
 from peat_lightning import check_kernel
 from real_kernels import verdict_on
 from tables import show
+from zoo.further_reports import FURTHER
 from zoo.fused_ops import FUSED_OPS, random_tensors
 from zoo.fused_ops_traps import TRAPS, trap_tensors
+from zoo.later_reports import LATER
 from zoo.public_bugs import KINDS, PUBLIC
+from zoo.triggers import SEARCHED
 
 
 def fused(seed, options):
@@ -39,10 +43,11 @@ def twins(seed, options):
         factors = 0.75 + 0.5 * torch.rand(x.shape, generator=generator)
         return (x.detach() * factors).to(x.dtype).requires_grad_() if x.requires_grad else x
 
-    for name, bug in (PUBLIC | KINDS).items():
+    for name, bug in (PUBLIC | KINDS | SEARCHED | FURTHER | LATER).items():
         truth = {"op" if isinstance(bug.reference, str) else "reference": bug.reference}
         args = tree_map_only(torch.Tensor, anew, bug.plain())
-        yield name, "", check_kernel(bug.right, args=args, device=options.device, **truth)
+        backward = any(x.requires_grad for x in tensors(args))
+        yield name, "", check_kernel(bug.right, args=args, device=options.device, backward=backward, **truth)
 
 
 def real(seed, options):
@@ -62,12 +67,15 @@ def main():
     options, rows = parser.parse_args(), []
     for name in options.sets:
         for seed in options.seeds:
+            start = time.perf_counter()
             for kernel, dtype, verdict in sets[name](seed, options):
                 rows.append({"set": name, "kernel": kernel, "dtype": dtype, "seed": seed, "status": verdict.status})
+                rows[-1]["seconds"], start = round(time.perf_counter() - start, 1), time.perf_counter()
                 if not verdict:
                     print(f"{kernel}, seed {seed}: {verdict}", file=sys.stderr, flush=True)
+            print(f"{name}: seed {seed} is done", file=sys.stderr, flush=True)
     table = pd.DataFrame(rows)
-    counts = table.groupby(["set", "status"]).size().reset_index(name="checks")
+    counts = table.groupby(["set", "status"])["seconds"].agg(checks="size", slowest="max").reset_index()
     show({"Verdicts": counts, "No pass": table[table["status"] != "pass"]}, as_json=False)
 
 

@@ -69,6 +69,13 @@ def nothing_left_behind():
     assert switches() == before
 
 
+@pytest.fixture(autouse=True)
+def few_random_cases(request, monkeypatch):
+    """Most tests are about something else, and all of the combinations would double their time."""
+    if not request.node.get_closest_marker("whole_search"):
+        monkeypatch.setattr("peat_lightning.checks.kernel.search.RANDOM_CASES", 2)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def servers():
     """All checks share the processes that import torch and the trainers."""

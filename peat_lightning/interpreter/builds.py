@@ -1,15 +1,15 @@
 """One launch as Triton's compiler sees it. The compiler needs no GPU."""
 
 import gc
-import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
-from types import SimpleNamespace
+from types import CellType, SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import triton
+import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -40,13 +40,14 @@ class Build:
     def __init__(self, kernel: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         self.kernel, self.name = kernel, kernel.fn.__name__
         if kernel.fn not in _binders:
-            typed = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
-            _binders[kernel.fn] = create_function_from_signature(typed.signature, typed.params, _backend("sm80"))
+            jitted = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
+            _binders[kernel.fn] = create_function_from_signature(jitted.signature, jitted.params, _backend("sm80"))
         _, self._specialization, self._options = _binders[kernel.fn](*args, **kwargs)
         self._options |= {name: value for name, value in kwargs.items() if type(value) in (int, bool)}
         options = sorted(item for item in self._options.items() if item[0] not in kernel.arg_names)
-        #: What the front end depends on. A number of warps or of stages only matters after it.
-        self.signature = repr((self._specialization, [item for item in options if item[0] not in _OF_THE_SCHEDULE]))
+        #: What the front end depends on. Alignment, and a number of warps or of stages, only matter after it.
+        typed = [(kind, value) if "constexpr" in str(kind) else kind for kind, value in self._specialization]
+        self.signature = repr((typed, [item for item in options if item[0] not in _OF_THE_SCHEDULE]))
         #: The same for launches that differ only in whether a number is 1 or a multiple of 16.
         declared = [name for name, note in kernel.fn.__annotations__.items() if "constexpr" in str(note)]
         outline = [
@@ -72,7 +73,8 @@ class Build:
 
     def _compile(self, name: str, *, whole: bool) -> dict[str, Any]:
         """As `triton.compile` does, but with no cache on disk, which would grow by megabytes for each variation."""
-        _as_on_a_gpu(self.kernel, target := _gpu_target(name))
+        self.kernel, target = _for_the_compiler(self.kernel), _gpu_target(name)
+        triton.runtime.driver._active = SimpleNamespace(get_current_target=lambda: target)
         backend, values = _backend(name), dict(enumerate(value for _, value in self._specialization))
         try:
             options, *typing = self.kernel._pack_args(backend, self._options, values, self._specialization, None)
@@ -103,16 +105,22 @@ class _Refused(Exception):
     pass
 
 
-def _as_on_a_gpu(kernel: Any, target: Any) -> None:
+def _for_the_compiler(kernel: Any) -> Any:
     """Under `TRITON_INTERPRET=1`, each `triton.jit` has made something that the compiler cannot read."""
-    sys.settrace(None)
-    triton.runtime.driver._active = SimpleNamespace(get_current_target=lambda: target)
     triton.knobs.runtime.interpret = False
-    if InterpretedFunction in (type(kernel), type(triton.language.zeros)):
-        gc.unfreeze()
-        for function in [item for item in gc.get_objects() if type(item) is InterpretedFunction]:
-            function.__class__ = JITFunction
-            JITFunction.__init__(function, function.fn, **function.kwargs)
+    if InterpretedFunction not in (type(kernel), type(tl.zeros)):
+        return kernel
+    gc.unfreeze()
+    found = [item for item in gc.get_objects() if type(item) is InterpretedFunction]
+    twins = {id(item): JITFunction(item.fn, **item.kwargs) for item in found}
+    for holder in gc.get_referrers(*found):
+        if type(holder) is dict:
+            holder.update({key: twins[id(value)] for key, value in holder.items() if id(value) in twins})
+        elif type(holder) is CellType:
+            holder.cell_contents = twins[id(holder.cell_contents)]
+    for name in [name for name in vars(tl.tensor) if isinstance(getattr(tl, name, None), JITFunction)]:
+        setattr(tl.tensor, name, getattr(tl, name))  # as in `x.sum()`
+    return twins.get(id(kernel), kernel)
 
 
 def _placed(error: BaseException) -> str:
@@ -121,4 +129,5 @@ def _placed(error: BaseException) -> str:
     places = [(link.src, link.node) for link in chain if getattr(link, "src", None) and hasattr(link.node, "lineno")]  # type: ignore[attr-defined]
     lines = [source.splitlines()[node.lineno - 1].strip() for source, node in places]
     reason = next((text for link in chain[::-1] if (text := reason_of(link))), "")
+    reason += "; that function takes no such dtype" * (type(chain[-1]) is KeyError and "triton.language." in reason)
     return reason + (f" (in `{lines[0 if len(lines) > 2 else -1][:120]}`)" if lines else "")

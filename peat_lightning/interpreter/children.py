@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from peat_lightning.interpreter.targets import Cause, Problem
 from peat_lightning.support.messages import without_warnings
 
 _MOST_SECONDS = 300
-_DIAGNOSTIC = re.compile(r"(?:error|ERROR): (.+)")
+_DIAGNOSTIC = re.compile(r"(?:error|ERROR) *: (.+)")
 _CRASHES = ("SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
 
 
@@ -33,8 +34,10 @@ class Child:
                 os._exit(0)
 
     def _work(self, compile_for: Callable[[str], Problem | None]) -> None:
+        sys.settrace(None)
         os.setsid()  # so that the assembler ends with it
         os.environ["TMPDIR"] = tempfile.tempdir = self._folder.name
+        sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115  # a notebook has its own
         for target in self._targets:
             log = os.open(self._path(target, "log"), os.O_WRONLY | os.O_CREAT)
             for stream in (1, 2):
@@ -56,7 +59,7 @@ class Child:
                 found[target] = self._last_words(target, os.waitstatus_to_exitcode(status) if has_ended else None)
                 break
             answer = json.loads(self._path(target, "json").read_text())
-            found[target] = answer and Problem(Cause[answer[0]], answer[1] + self._diagnostic(target))
+            found[target] = answer and Problem(Cause[answer[0]], answer[1] + self._diagnostic(target, answer[1]))
         self._folder.cleanup() if has_ended else self.stop()
         return found
 
@@ -67,10 +70,10 @@ class Child:
         os.waitpid(self._pid, 0)
         self._folder.cleanup()
 
-    def _diagnostic(self, target: str) -> str:
+    def _diagnostic(self, target: str, known: str = "") -> str:
         log = self._path(target, "log")
         found = log.exists() and _DIAGNOSTIC.search(log.read_text(errors="replace"))
-        return f" ({found[1].strip()[:300]})" if found else ""
+        return f" ({found[1].strip()[:300]})" if found and found[1].strip() not in known else ""
 
     def _last_words(self, target: str, code: int | None) -> Problem:
         if code is None:

@@ -18,6 +18,7 @@ from peat_lightning.interpreter.targets import (
     NotCompiled,
     Problem,
     Problems,
+    advice_on,
     described,
     runs_nowhere,
 )
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
     from peat_lightning.interpreter.builds import Build
 
 _POLL, _MOST_CHILDREN = 0.003, 8
-#: By a kernel's function and a signature. As in Triton, what has compiled once is not compiled again.
-_front_ends: WeakKeyDictionary[Any, dict[str, Problems]] = WeakKeyDictionary()
+#: By a kernel's function and a signature, a target that takes it. As in Triton, that is not asked again.
+_front_ends: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 
 
 class Compilation(NamedTuple):
@@ -45,15 +46,17 @@ class Compilation(NamedTuple):
 def require_compilable(build: Build, wanted: Sequence[str]) -> None:
     """Raises unless the front end takes it for one of the `wanted` targets."""
     known = _front_ends.setdefault(build.kernel.fn, {})
-    problems = known[build.signature] if build.signature in known else _front_end(build)
+    if known.get(build.signature) in wanted:
+        return
+    problems = _front_end(build, wanted[:1]) and _front_end(build, [*TARGETS])
     if runs_nowhere(problems, wanted):
-        raise NotCompiled(described(build.name, problems), problems[wanted[-1]].cause)
-    known[build.signature] = problems
+        raise NotCompiled(described(build.name, problems), problems[wanted[-1]].cause, advice_on(problems))
+    known[build.signature] = next(target for target in wanted if not runs_nowhere(problems, [target]))
 
 
-def _front_end(build: Build) -> Problems:
+def _front_end(build: Build, targets: Sequence[str]) -> Problems:
     answers: dict[str, Problem | None] = {}
-    while missing := [target for target in TARGETS if target not in answers]:
+    while missing := [target for target in targets if target not in answers]:
         child = Child(partial(build.compiled, whole=False), missing)
         try:
             while (new := child.answers()) is None:

@@ -126,6 +126,7 @@ class _Machine:
         sizes = self._sizes(grid(dict(bound.arguments)) if callable(grid) else grid)
         tensors = {name: [*_tensors([value])] for name, value in bound.arguments.items()}
         if hosted := [name for name in tensors if any(t.numel() and is_on_the_host(t) for t in tensors[name])]:
+            self._launches.has_met_the_host = True
             raise Rejected(
                 f"{kernel.fn.__name__} gets a CPU tensor as {hosted[0]}, since that was made with no device="
             )

@@ -54,6 +54,8 @@ class Launches:
     #: In words, the configurations of the autotuner that has the most, and whether any would time them.
     configs: list[str] = field(default_factory=list)
     would_tune: bool = False
+    #: Whether a launch got a tensor that was made with no `device=`.
+    has_met_the_host: bool = False
     #: Each access outside the launch's tensors, and whether it was in the backward pass.
     strays: dict[str, bool] = field(default_factory=dict)
     lines: dict[CodeType, set[int]] = field(default_factory=dict)

@@ -53,9 +53,9 @@ Problems = Mapping[str, Problem]
 class Rejected(RuntimeError):
     """A GPU would raise at this launch."""
 
-    def __init__(self, message: str, cause: Cause = Cause.ERROR) -> None:
+    def __init__(self, message: str, cause: Cause = Cause.ERROR, advice: str = "") -> None:
         super().__init__(message)
-        self.cause = cause
+        self.cause, self.advice = cause, advice
 
 
 class NotCompiled(Rejected):
@@ -104,6 +104,8 @@ def described(kernel: str, problems: Problems) -> str:
     rest = [name for name in TARGETS if name not in problems]
     parts = [f"for {' or '.join(names)}: {message}" for message, names in by_message.items()]
     ending = f"; it compiles for {' and '.join(rest)}" * bool(rest)
-    if tuple(rest) == AMD:
-        ending += f", so pass allow={AMD_ONLY!r} if it is meant for AMD's GPUs alone"
     return f"{kernel} does not compile {'; nor '.join(parts)}{ending}"
+
+
+def advice_on(problems: Problems) -> str:
+    return f", so pass allow={AMD_ONLY!r} if it is meant for AMD's GPUs alone" * (problems.keys() == {*NVIDIA})

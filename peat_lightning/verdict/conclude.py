@@ -21,6 +21,7 @@ from peat_lightning.verdict.findings import (
     family_of,
 )
 from peat_lightning.verdict.judge.ruling import NUMERICAL, Ruling
+from peat_lightning.verdict.printing import grouped
 from peat_lightning.verdict.variations.launches import REVERSED, TUNING
 from peat_lightning.verdict.verdict import Verdict
 
@@ -161,8 +162,11 @@ def _coverage(rulings: Sequence[Ruling], allowance: Allowance, device: torch.dev
 
 def _not_compiled(given: Sequence[Ruling]) -> Iterator[str]:
     compilations = [compilation for ruling in given for compilation in ruling.compilations]
-    for target, problem in (item for own in compilations if own.case.is_given for item in own.problems.items()):
-        yield f"{target} ({problem.message if problem.cause is Cause.UNKNOWN else 'it does not compile there'})"
+    problems = (item for own in compilations if own.case.is_given for item in own.problems.items())
+    reasons = {
+        name: own.message if own.cause is Cause.UNKNOWN else "it does not compile there" for name, own in problems
+    }
+    yield from (f"{' and '.join(names)} ({reasons[names[0]]})" for names in grouped(reasons, reasons.get))
     if missing := sum(compilation.missing for compilation in compilations):
         yield f"whether {counted(missing, 'more launch setting')} would compile (out of time; give more seconds)"
     if not compilations and any(ruling.facts.programs for ruling in given):

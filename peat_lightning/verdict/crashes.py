@@ -92,6 +92,7 @@ def _of_a_launch(error: BaseException, cause: Cause, phase: str, label: Label, s
     if cause is Cause.ASSERTION or (cause is not Cause.ERROR and not is_the_example):
         return Breach("refusal", phase, None, f"on {subject}, {text}")
     kind = "crash" if type(error) is Rejected else COMPILE_ERROR
+    text += error.advice if isinstance(error, Rejected) else ""
     return Breach(kind, phase, None, f"on {subject}, {text}", None if is_the_example else "refusal")
 
 

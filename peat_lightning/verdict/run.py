@@ -255,7 +255,8 @@ class Runner:
         first = reaches_triton(self.kernel) and can_interpret()
         runs = {first: attempt(first)}
         has_launched, is_finished, _ = merit(first)
-        if can_interpret() and not (is_finished and (has_launched or not first)):
+        is_settled = runs[first].outcome.launches.has_met_the_host or (is_finished and (has_launched or not first))
+        if can_interpret() and not is_settled:
             runs[not first] = attempt(not first)
         useful = [pretend for pretend in runs if pretend is first or merit(pretend)[0] or not pretend]
         self.pretends = max(useful, key=merit)

@@ -183,6 +183,7 @@ class KernelCases:
         is_once = base.ruling.facts.programs > 0 or len(parts_of(variation.id)) > 1
         seen: list[Examined] = []
         for poison in (True,) if is_once else (False,) if variation.is_large else (True, False):
+            require_time(self._runner.seconds if seen else 0.0)
             seen.append(last := _examined(self._case(given, variation, call, poison=poison), call, expected, known))
             if last.expected is None or last.ruling.faults or last.ruling.is_stopped:
                 break

@@ -57,4 +57,9 @@ class Pace:
     def seconds_for(self, call: Call, *, is_resized: bool) -> float:
         if not is_resized or self._seconds < _NEGLIGIBLE:
             return self._seconds
-        return self._seconds * work_of(call) / work_of(self._call)
+        # It may loop over any axis.
+        known = {name: tensor.shape for name, tensor in self._call.tensors.items()}
+        pairs = (
+            pair for name in known.keys() & call.tensors for pair in zip(call[name].shape, known[name], strict=False)
+        )
+        return self._seconds * max(work_of(call) / work_of(self._call), *(new / max(old, 1) for new, old in pairs), 1)

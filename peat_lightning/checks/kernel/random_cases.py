@@ -7,12 +7,12 @@ from random import Random
 from peat_lightning.ops.call import Call
 from peat_lightning.verdict.findings import parts_of
 from peat_lightning.verdict.printing import grouped
-from peat_lightning.verdict.variations.catalogue import ORDER, chained, combined, variations_of
+from peat_lightning.verdict.variations.catalogue import BEFORE_VALUES, ORDER, chained, combined, variations_of
 from peat_lightning.verdict.variations.variation import Pairing, Variation, if_possible
 
-#: By family: the chance that each thing in it is changed, and the most that are.
+#: By family: the chance that each of its subjects is changed, and the most that are.
 _CHANCES = {
-    "option": (0.5, 4),
+    "option": (0.6, 4),
     "size": (0.5, 3),
     "shape": (0.3, 1),
     "value": (0.4, 3),
@@ -23,17 +23,21 @@ _CHANCES = {
 
 
 def random_case(call: Call, families: list[str], is_fit: Callable[[Variation], bool], seed: int) -> Variation | None:
-    """Each family changes what the one before has left, so a tensor that an option brings is varied too."""
+    """Values are chosen for the call that the options and sizes have made, so an optional tensor is varied too."""
     random, parts = Random(seed), list[Variation]()
-    for family in (family for family in ORDER if family in families):
-        chance, most = _CHANCES[family]
-        if most == 1 and random.random() > chance:
-            continue
-        pool = (own for own in variations_of(call, [family]) if own.pairing is not Pairing.ALONE and is_fit(own))
-        things = grouped(pool, attrgetter("subject") if most > 1 else type)
-        chosen = [thing for thing in things if most == 1 or random.random() < chance]
-        ids = [random.choice(thing).id for thing in random.sample(chosen, min(most, len(chosen)))]
+    for stage in (BEFORE_VALUES, *([family] for family in ORDER if family not in BEFORE_VALUES)):
+        ids = [own for family in stage if family in families for own in _chosen(call, family, is_fit, random)]
         if (part := combined(call, ids)) and (made := if_possible(part.make)):
             call = made
             parts.append(part)
     return chained(parts) if sum(len(parts_of(part.id)) for part in parts) > 1 else None
+
+
+def _chosen(call: Call, family: str, is_fit: Callable[[Variation], bool], random: Random) -> list[str]:
+    chance, most = _CHANCES[family]
+    if most == 1 and random.random() > chance:
+        return []
+    pool = (own for own in variations_of(call, [family]) if own.pairing is not Pairing.ALONE and is_fit(own))
+    subjects = grouped(pool, attrgetter("subject") if most > 1 else type)
+    changed = [subject for subject in subjects if most == 1 or random.random() < chance]
+    return [random.choice(subject).id for subject in random.sample(changed, min(most, len(changed)))]

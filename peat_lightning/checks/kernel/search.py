@@ -66,7 +66,7 @@ class Search:
         while waiting:
             lines = self._lines()
             variation, seen = self._best_of(waiting.popleft())
-            if not self._is_clean(seen) or seen[-1].ruling.facts.programs > _MOST_PROGRAMS:
+            if seen and (not self._is_clean(seen) or seen[-1].ruling.facts.programs > _MOST_PROGRAMS):
                 self.unfit.add(variation.id)
             if self._is_clean(seen):
                 if self._lines() > lines and variation.pairing is Pairing.PARTNER:

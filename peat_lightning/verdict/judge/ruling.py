@@ -7,7 +7,7 @@ from typing import NamedTuple
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.budgets.thresholds import COMES_BACK, LEAST_BITS_IN_DOUBT, NARROW
 from peat_lightning.interpreter.compiler import Compilation
-from peat_lightning.interpreter.targets import Cause, described, runs_nowhere, wanted_targets
+from peat_lightning.interpreter.targets import Cause, advice_on, described, runs_nowhere, wanted_targets
 from peat_lightning.ops.call import Call
 from peat_lightning.verdict.case import Breach
 from peat_lightning.verdict.findings import COMPILE_ERROR, GIVEN, NOTE, OUT_OF_TIME, STOPPING, Finding, Label, family_of
@@ -153,7 +153,13 @@ def _of_the_compiler(evidence: Evidence) -> Iterator[Finding]:
         told.add(key)
         is_wrong = all(own.cause in (Cause.ERROR, Cause.ASSEMBLER) for name, own in known.items() if name in wanted)
         if runs_nowhere(known, wanted) and (label.is_given or is_wrong):
-            breach = Breach(COMPILE_ERROR, None, None, described(kernel, known), None if label.is_given else "refusal")
+            breach = Breach(
+                COMPILE_ERROR,
+                None,
+                None,
+                described(kernel, known) + advice_on(known),
+                None if label.is_given else "refusal",
+            )
             yield finding_for(breach, label, evidence.allowance)
         else:
             yield label.finding(COMPILE_ERROR, NOTE, described(kernel, known))

@@ -11,6 +11,7 @@ from peat_lightning.verdict.variations.variation import Variation, if_possible
 
 #: In this order changes are made, since each would undo those that follow it.
 ORDER = ("option", "size", "shape", "value", "layout", "sequence", "launch")
+BEFORE_VALUES = ORDER[:3]
 
 
 def variations_of(call: Call, chosen: Collection[str]) -> Iterator[Variation]:
@@ -25,14 +26,20 @@ def variations_of(call: Call, chosen: Collection[str]) -> Iterator[Variation]:
 
 
 def combined(call: Call, ids: Sequence[str]) -> Variation | None:
-    """Each change is made to what the one before has left. One that no longer fits is left out."""
-    parts = []
-    for own in sorted(ids, key=_turn):
+    """Each change is made to what the one before has left. One that no longer fits is left out.
+
+    An option that changes nothing has a second turn after the sizes, since `ceil_mode` only matters at an odd one.
+    """
+    parts: dict[str, Variation] = {}
+    ordered = sorted(ids, key=_turn)
+    early = [own for own in ordered if family_of(own) in BEFORE_VALUES]
+    options = [own for own in early if family_of(own) == "option"] if len(early) > 1 else []
+    for own in (own for own in (*early, *options, *ordered[len(early) :]) if own not in parts):
         part = next(variations_of(call, [own]), None)
         if part and (made := if_possible(part.make)):
             call = made
-            parts.append(part._replace(make=partial(lambda made: made, made)))
-    return chained(parts) if parts else None
+            parts[own] = part._replace(make=partial(lambda made: made, made))
+    return chained([*parts.values()]) if parts else None
 
 
 def _turn(variation_id: str) -> tuple[int, int]:

@@ -10,27 +10,41 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call
+from peat_lightning.ops.function import FunctionOp
 from peat_lightning.support.tensors import uniform_noise
 from peat_lightning.support.torch_names import OpLog, as_written
+from peat_lightning.verdict.variations.integers import label_tensors
 from peat_lightning.verdict.variations.settings import if_it_matters, never_given, settings_of
-from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, if_possible
+from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, gives_the_same, if_possible
 
 #: Nothing says which values these may have.
 _STRUCTURED = re.compile(r"^cu_|idx|ind(ex|ices)|ids?$|offset|pos|table|label|target|^out|cos|sin$|dim|seed|slot")
 _MASK, _LENGTHS = re.compile(r"mask|padding|valid|keep"), re.compile(r"len(s|gths?)?$")
+_INDICES = re.compile(r"idx|ind(ex|ices)|slot")
 _MOST_SHAPES = 80
 
 
 def optional_tensors(call: Call) -> Iterator[Variation]:
     """Larger shapes come first, since a kernel that expects a smaller one stays inside them."""
-    notes = {name: str(settings_of(call)[name][1]) for name in never_given(call) if not _STRUCTURED.search(name)}
-    names = [name for name, note in notes.items() if "Tensor" in note or note.endswith("_empty'>")]
+    notes = {name: str(annotation) for name, (value, annotation) in settings_of(call).items() if value is None}
+    tensors = [name for name, note in notes.items() if "Tensor" in note or note.endswith("_empty'>")]
+    for name in (name for name in tensors if _INDICES.search(name) and isinstance(call.op, FunctionOp)):
+        yield from _like_other_indices(call, name)
+    names = [name for name in never_given(call) if name in tensors and not _STRUCTURED.search(name)]
     shapes = _shapes(call) if names else []
     for name in names:
         for kind, shape in _guesses(name, shapes):
             key = f"option.{name}={kind}{list(shape)}".replace(" ", "")
             words, make = f"a {kind} {name} of shape {shape}", partial(_with_tensor, call, name, kind, shape)
             yield Variation(key, words, make, pairing=Pairing.LEAD, factor=name, guess=name, may_be_refused=True)
+
+
+def _like_other_indices(call: Call, name: str) -> Iterator[Variation]:
+    """Slots in a cache, say. They lie past those of the other argument, so that no two calls meet in one."""
+    for other in (other for other in label_tensors(call) if _INDICES.search(other) and call[other].dim() == 1):
+        make = partial(if_possible, if_it_matters, call, name, call[other] + call[other].max() + 1)
+        key, words = f"option.{name}=after[{other}]", f"{name} past {other}"
+        yield Variation(key, words, make, pairing=Pairing.LEAD, factor=name, guess=name, may_be_refused=True)
 
 
 def _shapes(call: Call) -> list[tuple[int, ...]]:
@@ -65,6 +79,13 @@ def _values(call: Call, kind: str, shape: tuple[int, ...]) -> Tensor:
     return ~hidden if kind == "boolean" else torch.zeros_like(draws, dtype=dtype).masked_fill(hidden, -1e4)
 
 
+def _is_used_in_part(call: Call, name: str) -> bool:
+    """A reference that only indexes the start of a tensor takes many shapes that are not meant."""
+    changed = call[name].clone()
+    changed.view(-1)[changed.numel() // 2 :] *= 2
+    return bool(if_possible(gives_the_same, call, call.replace({name: changed})))
+
+
 def _with_tensor(call: Call, name: str, kind: str, shape: tuple[int, ...]) -> Call | None:
     """It gets a gradient if the reference gives one. The kernel need not."""
     values, before = _values(call, kind, shape), accepted(call).outputs
@@ -72,6 +93,8 @@ def _with_tensor(call: Call, name: str, kind: str, shape: tuple[int, ...]) -> Ca
     wanting = optional.but(requires_grad=call.requires_grad | {name})
     for own in (wanting, call) if kind == "float" and call.grad_outputs else (call,):
         if found := if_possible(if_it_matters, own, name, values):
+            if kind == "float" and _is_used_in_part(found, name):
+                return None
             after = accepted(found).outputs
             return found if all(key in after and after[key].shape == before[key].shape for key in before) else None
     return None

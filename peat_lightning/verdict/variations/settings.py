@@ -85,13 +85,21 @@ def _other_values(call: Call, name: str, value: Any, annotation: Any) -> list[An
     return [7] if _WHOLE_NUMBER.fullmatch(str(annotation)) and "dim" not in name else []
 
 
-def _further_numbers(call: Call, name: str, value: Any, annotation: Any) -> list[int]:
-    """For a whole number that may be changed at all: the smallest ones, and some on either side of it."""
+def _further_numbers(call: Call, name: str, value: Any, annotation: Any) -> list[Any]:
+    """For whole numbers that may be changed at all: small ones, and some on either side."""
     others = _other_values(call, name, value, annotation)
-    if not isinstance(call.op, FunctionOp) or "dim" in name or value == IGNORED or {*map(type, others)} != {int}:
+    if not (isinstance(call.op, FunctionOp) and others) or "dim" in name or value == IGNORED:
         return []
-    near = [value - 1, value // 2, 2 * value] if value and value > 1 else []
-    return [number for number in dict.fromkeys([1, 2, 3, *near]) if number != value]
+    if type(others[0]) is int:
+        return _around(value or 0)
+    if type(others[0]) is not tuple or type(value[0]) is not int:
+        return []
+    return [(*value[:at], number, *value[at + 1 :]) for at in range(len(value)) for number in _around(value[at])]
+
+
+def _around(value: int) -> list[int]:
+    near = [value - 1, value // 2, 2 * value] if value > 1 else []
+    return [number for number in dict.fromkeys([1, 2, 3, 8, *near]) if number != value]
 
 
 def _moved(name: str, value: float) -> float:

@@ -29,8 +29,8 @@ _LEAST_LENGTH = 64
 _LONG, _GROWTH = 4099, 16
 #: One that spans several tiles, and is still cheap enough to meet other changes.
 _WIDE = 523
-#: For the random combinations: around the usual tiles, and multiples that are no power of two.
-_OTHER_LENGTHS, _MOST_GROWTH = (3, 4, 5, 6, 8, 12, 17, 24, 33, 48, 65, 96, 129, 192, 257), 8
+#: For the random combinations: at and around the usual tiles, and multiples that are no power of two.
+_OTHER_LENGTHS, _MOST_GROWTH = (3, 4, 5, 6, 8, 12, 16, 17, 24, 32, 33, 48, 64, 65, 96, 128, 129, 192, 256, 257), 16
 _MOST_LENGTHS, _MOST_PAIRED, _MOST_AXES, _MOST_HEADS = 6, 3, 8, 128
 
 
@@ -185,8 +185,8 @@ def _axes_of(call: Call, length: int) -> list[Axis]:
 def _shared_by_groups(call: Call, length: int) -> Iterator[Variation]:
     """A reference that takes half of a length, and no other share, was written for groups, as of heads."""
     axes = _axes_of(call, length)
-    for size in range(1, len(axes)) if length % 2 == 0 and 4 <= length <= _MOST_HEADS and len(axes) <= 5 else ():
-        for chosen in combinations(axes[1:], size):
+    for size in range(1, len(axes) if len(axes) <= 5 else 2) if length % 2 == 0 and 4 <= length <= _MOST_HEADS else ():
+        for chosen in combinations(axes[1:_MOST_AXES], size):
             halved = {length: length // 2}
             if resized(call, halved, chosen) and not resized(call, {length: length // 2 + 1}, chosen):
                 words = f"groups that share {' and '.join(f'axis {dim} of {name}' for name, dim in chosen)}"
