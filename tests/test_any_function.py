@@ -413,7 +413,7 @@ X = drawn((4, 4))
     [
         ({"reference": lambda x: x @ x[0, :2], "args": X}, r"the reference raises on x \(4, 4\)"),
         ({"reference": F.dropout, "args": X}, "the reference draws random numbers"),
-        ({"reference": lambda x: float(x.detach().sum()), "args": X}, "the reference returns no tensor, only a float"),
+        ({"reference": lambda x: str(x.detach().sum()), "args": X}, "the reference returns no tensor, only a str"),
         (
             {"reference": lambda x: opaque(x.detach()), "args": X, "backward": False},
             "the reference calls peat_tests::opaque",
