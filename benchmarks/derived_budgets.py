@@ -46,7 +46,9 @@ def main():
         derived, seconds = judged(op, kernel, args)
         with patch.dict("peat_lightning.budgets.derived.tiled._DERIVATIONS", clear=True):
             replayed, longer = judged(op, kernel, args)
-        rows.append({"op": op, "kernel": name, "derived": derived, "replayed": replayed, "time": f"{longer / seconds:.1f}x"})
+        rows.append(
+            {"op": op, "kernel": name, "derived": derived, "replayed": replayed, "time": f"{longer / seconds:.1f}x"}
+        )
     show({"The replay in place of each derived budget": pd.DataFrame(rows)}, as_json=False)
 
 

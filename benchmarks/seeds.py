@@ -43,7 +43,9 @@ def twins(seed, options):
         factors = 0.75 + 0.5 * torch.rand(x.shape, generator=generator)
         return (x.detach() * factors).to(x.dtype).requires_grad_() if x.requires_grad else x
 
-    for name, bug in (PUBLIC | KINDS | SEARCHED | FURTHER | LATER).items():
+    bugs = PUBLIC | KINDS | SEARCHED | FURTHER | LATER
+    distinct = {bug.reference if isinstance(bug.reference, str) else name: name for name, bug in bugs.items()}
+    for name, bug in ((name, bugs[name]) for name in distinct.values()):  # a built-in op's bugs share one twin
         truth = {"op" if isinstance(bug.reference, str) else "reference": bug.reference}
         args = tree_map_only(torch.Tensor, anew, bug.plain())
         backward = any(x.requires_grad for x in tensors(args))
@@ -71,9 +73,9 @@ def main():
             for kernel, dtype, verdict in sets[name](seed, options):
                 rows.append({"set": name, "kernel": kernel, "dtype": dtype, "seed": seed, "status": verdict.status})
                 rows[-1]["seconds"], start = round(time.perf_counter() - start, 1), time.perf_counter()
+                print(f"{kernel}, seed {seed}: {verdict.status}, {rows[-1]['seconds']} s", file=sys.stderr, flush=True)
                 if not verdict:
-                    print(f"{kernel}, seed {seed}: {verdict}", file=sys.stderr, flush=True)
-            print(f"{name}: seed {seed} is done", file=sys.stderr, flush=True)
+                    print(verdict, file=sys.stderr, flush=True)
     table = pd.DataFrame(rows)
     counts = table.groupby(["set", "status"])["seconds"].agg(checks="size", slowest="max").reset_index()
     show({"Verdicts": counts, "No pass": table[table["status"] != "pass"]}, as_json=False)

@@ -241,3 +241,14 @@ def test_each_kind_of_coverage_answers_to_every_name():
         (),
         None,
     )
+
+
+@pytest.mark.whole_search
+def test_a_rank_may_be_refused_in_any_combination():
+    def kernel(x, scale=1.0, bias=None, causal=False):
+        if causal:
+            _, _ = x.shape
+        return scaled(x, scale, bias, causal)
+
+    verdict = check_kernel(kernel, reference=scaled, args=drawn((8, 32)), seconds=math.inf)
+    assert verdict, str(verdict)

@@ -5,10 +5,9 @@ from operator import attrgetter
 from random import Random
 
 from peat_lightning.ops.call import Call
-from peat_lightning.verdict.findings import parts_of
 from peat_lightning.verdict.printing import grouped
-from peat_lightning.verdict.variations.catalogue import BEFORE_VALUES, ORDER, chained, combined, variations_of
-from peat_lightning.verdict.variations.variation import Pairing, Variation, if_possible
+from peat_lightning.verdict.variations.catalogue import BEFORE_VALUES, ORDER, chained, one_after_another, variations_of
+from peat_lightning.verdict.variations.variation import Pairing, Variation
 
 #: By family: the chance that each of its subjects is changed, and the most that are.
 _CHANCES = {
@@ -27,10 +26,9 @@ def random_case(call: Call, families: list[str], is_fit: Callable[[Variation], b
     random, parts = Random(seed), list[Variation]()
     for stage in (BEFORE_VALUES, *([family] for family in ORDER if family not in BEFORE_VALUES)):
         ids = [own for family in stage if family in families for own in _chosen(call, family, is_fit, random)]
-        if (part := combined(call, ids)) and (made := if_possible(part.make)):
-            call = made
-            parts.append(part)
-    return chained(parts) if sum(len(parts_of(part.id)) for part in parts) > 1 else None
+        if new := one_after_another(call, ids):
+            call, parts = new[-1].make() or call, parts + new
+    return chained(parts) if len(parts) > 1 else None
 
 
 def _chosen(call: Call, family: str, is_fit: Callable[[Variation], bool], random: Random) -> list[str]:

@@ -26,6 +26,10 @@ def variations_of(call: Call, chosen: Collection[str]) -> Iterator[Variation]:
 
 
 def combined(call: Call, ids: Sequence[str]) -> Variation | None:
+    return chained(parts) if (parts := one_after_another(call, ids)) else None
+
+
+def one_after_another(call: Call, ids: Sequence[str]) -> list[Variation]:
     """Each change is made to what the one before has left. One that no longer fits is left out.
 
     An option that changes nothing has a second turn after the sizes, since `ceil_mode` only matters at an odd one.
@@ -39,7 +43,7 @@ def combined(call: Call, ids: Sequence[str]) -> Variation | None:
         if part and (made := if_possible(part.make)):
             call = made
             parts[own] = part._replace(make=partial(lambda made: made, made))
-    return chained([*parts.values()]) if parts else None
+    return [*parts.values()]
 
 
 def _turn(variation_id: str) -> tuple[int, int]:
