@@ -17,6 +17,10 @@ def _elementwise(x, y, count, HOW: tl.constexpr, BLOCK: tl.constexpr):
             values = values.to(tl.float32)
     if HOW == "a count of one":
         values += count.to(tl.float32) * 0
+    if HOW == "halving":
+        left = count + tl.program_id(0)
+        while left > 1:
+            left = tl.where(left % 2 == 0, left // 2, left)
     if HOW == "an assertion":
         tl.static_assert(BLOCK < 0, "no such block")
     if HOW == "an unknown instruction":  # noqa: SIM102

@@ -4,14 +4,17 @@ import inspect
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from peat_lightning import Verdict, check_kernel, interpreted
@@ -121,7 +124,12 @@ print(check(partial(kernels.row_sums, how="other"), reference=lambda x: x.sum(1)
     [
         (lambda x: torch.empty(x.shape), "fail"),
         (lambda x: torch.empty_like(torch.zeros(x.shape, dtype=torch.half).to(x.dtype)).view(x.shape), "fail"),
+        (lambda x: torch.ones(x.shape, dtype=torch.int32).cumsum(0).float() - 1, "fail"),
+        (lambda x: (y := torch.empty(x.shape), y.to(x.device))[0], "fail"),
+        (lambda x: torch.from_numpy(np.zeros(x.shape, np.float32)), "fail"),
         (lambda x: torch.empty(x.shape).to(x.device), "pass"),
+        (lambda x: (torch.zeros(x.shape).double() + 1).to(x.device, x.dtype) * 2, "pass"),
+        (lambda x: torch.tensor(2.0) * x, "pass"),
         (lambda x: torch.empty(x.shape).type_as(x), "pass"),
         (lambda x: torch.as_tensor(torch.empty(x.shape), device="cuda"), "pass"),
         (lambda x: y if (y := torch.empty(x.shape)).is_cuda else y.cuda(), "pass"),
@@ -156,11 +164,14 @@ def test_tf32_hides_no_finer_fault():
     assert (verdict.status, "1.0001 times the reference" in str(verdict)) == ("fail", True), str(verdict)
 
 
+@example(math.nan, torch.int64)
+@example(math.nan, torch.int32)
+@example(200.0, torch.int8)
 @given(st.floats(width=32), st.sampled_from([torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]))
 def test_a_cast_to_an_integer_saturates_as_the_instruction_does(number, dtype):
     """Triton's PTX has `cvt.rzi.s16.f32` or `cvt.rzi.u16.f32` for 8 bits, and stores the low byte."""
     limits = torch.iinfo({torch.int8: torch.int16, torch.uint8: torch.uint16}.get(dtype, dtype))
-    whole = 0 if math.isnan(number) else int(max(min(number, limits.max), limits.min))
+    whole = limits.min * (dtype == torch.int64) if math.isnan(number) else int(max(min(number, limits.max), limits.min))
     with interpreted():
         result = kernels.elementwise(torch.tensor([number, 0]), dtype=dtype)
     assert int(result[0]) == int(torch.tensor(whole).to(dtype))
@@ -179,3 +190,47 @@ def test_an_undefined_lane_must_not_reach_a_result(how, dtype):
         line = 1 + inspect.getsource(kernels).partition("# undefined")[0].count("\n")
         assert f"gpu_kernels.py:{line} has no other=" in verdict.findings[0].message
         assert checked(vary="size.odd[x:1]", allow=verdict.waivers).status == "pass"
+
+
+def test_a_launch_has_a_whole_grid_and_at_most_1024_threads():
+    def copy(x, grid=1, **options):
+        kernels._elementwise[(grid,)](x, y := torch.empty_like(x), len(x), "", 32, **options)
+        return y
+
+    checked = partial(check, reference=torch.clone, args=drawn(32, grad=False))
+    assert "holds a float" in checked(lambda x: copy(x, 32 / 32)).findings[0].message
+    assert checked(lambda x: copy(x, num_warps=32)).coverage.compiled_for == ("sm80", "sm90")
+    assert checked(lambda x: copy(x, num_warps=64)).status == "fail"
+
+
+def test_each_alignment_of_the_given_call_is_compiled():
+    def twice(a, b):
+        kernels.product(*(torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape) for t in (a, b)), num_stages=6)
+        return kernels.product(a, b, num_stages=6)
+
+    verdict = check(twice, reference=lambda a, b: a.float() @ b.float(), args=factors(64, 256, torch.float16))
+    assert (verdict.status, "shared memory" in str(verdict)) == ("fail", True)
+
+
+def test_a_loop_that_never_ends_is_cut_off():
+    def kernel(x):
+        return kernels.elementwise(x, "halving")
+
+    verdict = check(kernel, reference=lambda x: x + 0, args=drawn((4, 32), grad=False), vary="size", seconds=1)
+    assert (verdict.status, verdict.coverage.out_of_time > 0) == ("pass", True), str(verdict)
+
+
+def test_another_thread_is_shown_no_gpu_and_no_child_needs_a_status():
+    seen = []
+
+    def make(x):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append((x.is_cuda, pool.submit(lambda: x.is_cuda).result()))
+        return torch.empty_like(x)
+
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert check_elementwise(make=make).coverage.compiled_for == ("sm80", "sm90", "gfx90a")
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert {*seen} == {(True, False)}

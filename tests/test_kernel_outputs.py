@@ -15,12 +15,18 @@ Moments = namedtuple("Moments", "mean count")
 
 
 def with_numbers(x, wrong=None):
-    numbers = {"count": int((x > 0).sum()), "loss": x.square().mean().item(), "overflows": False, "rows": [1] * 3}
+    numbers = {
+        "count": int((x > 0).sum()),
+        "loss": x.square().mean().item(),
+        "overflows": False,
+        "rows": [1] * 3,
+        "phase": 1j,
+    }
     return 2 * x, numbers | (wrong or {})
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"count": 7}, {"loss": 1.5}, {"overflows": True}, {"rows": [1, 1, 2]}, {"loss": None}]
+    "wrong", [{"count": 7}, {"loss": 1.5}, {"overflows": True}, {"rows": [1, 1, 2]}, {"loss": None}, {"phase": 2j}]
 )
 def test_a_wrong_number_fails(wrong):
     verdict = check(partial(with_numbers, wrong=wrong), reference=with_numbers, args=drawn((8, 32)))

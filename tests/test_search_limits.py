@@ -252,3 +252,25 @@ def test_a_rank_may_be_refused_in_any_combination():
 
     verdict = check_kernel(kernel, reference=scaled, args=drawn((8, 32)), seconds=math.inf)
     assert verdict, str(verdict)
+
+
+@pytest.mark.whole_search
+def test_places_that_are_written_to_stay_distinct():
+    def written(cache, x, at, order=lambda tensor: tensor):
+        return cache.index_put([order(at)], order(x))
+
+    args = (*drawn((32, 4), (6, 4), grad=False), torch.tensor([30, 2, 17, 9, 25, 11]))
+    kernel = partial(written, order=lambda tensor: tensor.flip(0))
+    verdict = check_kernel(kernel, reference=lambda cache, x, at: written(cache, x, at), args=args, backward=False)
+    assert (verdict.status, "axis 0 of cache of length 31" in verdict.coverage.variations) == ("pass", True), str(
+        verdict
+    )
+
+
+def test_an_input_with_no_gradient_gets_a_zero_row():
+    def unit(x, least=1e-12):
+        return x / x.abs().amax(-1, True).clamp(min=least)
+
+    args, kernel = drawn((8, 32), grad=False), partial(unit, least=0)
+    verdict = check_kernel(kernel, reference=lambda x: unit(x), args=args, backward=False, vary="value")
+    assert verdict.findings[0].variation_id == "value.zero_row[x]"

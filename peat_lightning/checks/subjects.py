@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Integral, Real
+from numbers import Complex, Integral, Real
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,7 @@ class ReferenceOp(FunctionOp):
     def outputs_in(self, returned: Any, call: Call) -> Results:
         """A Python number is judged as a tensor of one element. Many of them are judged as one vector."""
         leaves = named_leaves(returned, self.output)
-        numbers = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Real | np.bool_)}
+        numbers = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Complex | np.bool_)}
         scalars = {name: _as_tensor(number, call) for name, number in numbers.items()}
         if len(scalars) > _MOST_NUMBERS:
             scalars = {f"the numbers in {self.output}": torch.stack([*scalars.values()])}
@@ -104,7 +104,9 @@ def _as_tensor(number: Any, call: Call) -> Tensor:
     if isinstance(number, Integral | np.bool_) and abs(int(number)) < 2**63:
         return torch.full((), int(number), dtype=torch.int64, device=call.device)
     dtype = torch.float64 if torch.float64 in call.dtypes else torch.float32
-    number = float(number) if not abs(number) > torch.finfo(dtype).max else math.copysign(math.inf, number)
+    if not isinstance(number, Real):
+        return torch.full((), complex(number), dtype=dtype.to_complex(), device=call.device)
+    number = float(number) if not abs(float(number)) > torch.finfo(dtype).max else math.copysign(math.inf, number)
     return torch.full((), number, dtype=dtype, device=call.device)
 
 

@@ -56,9 +56,12 @@ def rounded(values: Any, kind: Any) -> Any:
 
 
 def saturated(values: Any, kind: Any) -> Any:
-    """As NVIDIA's `cvt.rzi`, which gives 0 for a NaN. Triton converts to 8 bits by way of 16, so those wrap around."""
+    """As NVIDIA's `cvt.rzi`, which Triton uses for 8 bits by way of 16, so that those wrap around."""
     dtype = np.dtype(f"{'i' if kind.scalar.is_int_signed() else 'u'}{max(kind.scalar.primitive_bitwidth // 8, 2)}")
+    is_nan, has_64_bits = np.isnan(values), 8 in (values.itemsize, dtype.itemsize)
     limits, values = np.iinfo(dtype), np.nan_to_num(values.astype(np.float64))
+    if has_64_bits:  # a NaN then gives the top bit alone, and otherwise 0
+        values = np.where(is_nan, limits.min or 2.0 ** (limits.bits - 1), values)
     is_over = values >= float(limits.max)  # FP64 cannot hold the largest of 64 bits
     return np.where(is_over, dtype.type(limits.max), np.where(is_over, 0, values.clip(min=limits.min)).astype(dtype))
 

@@ -54,7 +54,8 @@ class Build:
             value if name in declared else "number" if kind in ("i32", "i64") or value == 1 else kind
             for name, (kind, value) in zip(kernel.arg_names, self._specialization, strict=True)
         ]
-        self.key = kernel.fn, repr((outline, options))
+        self.outline = kernel.fn, repr((outline, options))
+        self.key = kernel.fn, repr((self._specialization, options))
 
     def compiled(self, target: str, *, whole: bool) -> Problem | None:
         """Only ever in a child process. Without `whole`, it stops after the front end, which finds most errors."""
@@ -69,6 +70,8 @@ class Build:
         if (needed := metadata.get("shared", 0)) > (most := TARGETS[target].shared_bytes):
             message = f"it needs {needed / 1024:.0f} KiB of shared memory, and that GPU has {most // 1024} KiB"
             return Problem(Cause.RESOURCES, message)
+        if (threads := metadata["num_warps"] * TARGETS[target].warp_size) > _MOST_THREADS:
+            return Problem(Cause.RESOURCES, f"its num_warps makes {threads} threads, and a GPU takes {_MOST_THREADS}")
         return None
 
     def _compile(self, name: str, *, whole: bool) -> dict[str, Any]:
@@ -96,6 +99,7 @@ class Build:
         return metadata
 
 
+_MOST_THREADS = 1024
 _OF_THE_SCHEDULE = ("num_warps", "num_stages")
 #: MLIR's errors reach Python as these. Any other may come from a tool that is missing.
 _OF_A_PASS = ("PassManager::run failed", "error encountered during parsing", "Unsupported function referenced")

@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,7 +25,7 @@ class Child:
     """Compiles for each target in turn."""
 
     def __init__(self, compile_for: Callable[[str], Problem | None], targets: Sequence[str]) -> None:
-        self._targets, self._started = targets, time.monotonic()
+        self._targets, self._started, self._parent = targets, time.monotonic(), os.getpid()
         self._folder = tempfile.TemporaryDirectory(prefix="peat-", ignore_cleanup_errors=True)
         with without_warnings():
             self._pid = os.fork()
@@ -36,6 +38,8 @@ class Child:
     def _work(self, compile_for: Callable[[str], Problem | None]) -> None:
         sys.settrace(None)
         os.setsid()  # so that the assembler ends with it
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        threading.Thread(target=self._end_with_the_parent, daemon=True).start()
         os.environ["TMPDIR"] = tempfile.tempdir = self._folder.name
         sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115  # a notebook has its own
         for target in self._targets:
@@ -45,12 +49,24 @@ class Child:
             problem = compile_for(target)
             self._path(target, "json").write_text(json.dumps(problem and [problem.cause.name, problem.message]))
 
+    def _end_with_the_parent(self) -> None:
+        while os.getppid() == self._parent:
+            time.sleep(0.2)
+        shutil.rmtree(self._folder.name, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    def _waited(self, options: int) -> tuple[int, int]:
+        try:
+            return os.waitpid(self._pid, options)
+        except ChildProcessError:  # a program that ignores SIGCHLD has no status to wait for
+            return self._pid, 0
+
     def _path(self, target: str, suffix: str) -> Path:
         return Path(self._folder.name, f"{target}.{suffix}")
 
     def answers(self) -> dict[str, Problem | None] | None:
         """None while it works. If it died, the targets after that one are missing."""
-        has_ended, status = os.waitpid(self._pid, os.WNOHANG)
+        has_ended, status = self._waited(os.WNOHANG)
         if not has_ended and time.monotonic() < self._started + _MOST_SECONDS:
             return None
         found: dict[str, Problem | None] = {}
@@ -67,7 +83,7 @@ class Child:
         for kill in (os.kill, os.killpg):
             with suppress(OSError):
                 kill(self._pid, signal.SIGKILL)
-        os.waitpid(self._pid, 0)
+        self._waited(0)
         self._folder.cleanup()
 
     def _diagnostic(self, target: str, known: str = "") -> str:

@@ -83,12 +83,17 @@ class Compiler:
         #: By a build's key: each target's answer so far, and the child that works on the others.
         self._answers: dict[Hashable, dict[str, Problem | None]] = {}
         self._children: dict[Hashable, Child] = {}
+        self._outlines: set[Hashable] = set()
         self._cores = min(os.cpu_count() or 1, _MOST_CHILDREN)
 
     def submit(self, case: Any, launches: Sequence[Builds], *, is_required: bool) -> None:
         """Of a required launch, `finish` awaits one configuration that fits, whatever the time."""
         for launch in launches:
-            self._launches.setdefault(tuple(build.key for build in launch.each), _Launch(case, *launch, is_required))
+            outline = tuple(build.outline for build in launch.each)
+            if is_required or outline not in self._outlines:  # or nearly each size would be compiled anew
+                key = tuple(build.key for build in launch.each)
+                self._launches.setdefault(key, _Launch(case, *launch, is_required))
+                self._outlines.add(outline)
         self._advance(self._waiting(), self._cores - 1)
 
     def finish(self, deadline: float) -> list[Compilation]:
@@ -104,6 +109,7 @@ class Compiler:
         while self._children:
             self._children.popitem()[1].stop()
         self._launches.clear()
+        self._outlines.clear()
 
     def _is_done(self, build: Build) -> bool:
         return len(self._answers.get(build.key, ())) == len(TARGETS)

@@ -24,9 +24,9 @@ from triton.runtime.jit import JITFunction, TensorWrapper
 from peat_lightning.interpreter.arithmetic import Reduction, Scan, numpy_dtype
 from peat_lightning.interpreter.builds import Build
 from peat_lightning.interpreter.compiler import require_compilable
+from peat_lightning.interpreter.host import is_on_the_host
 from peat_lightning.interpreter.launches import Builds, Launches, Uninterpretable
 from peat_lightning.interpreter.memory import CheckedBuilder
-from peat_lightning.interpreter.pretence import is_on_the_host
 from peat_lightning.interpreter.targets import Cause, Rejected
 from peat_lightning.interpreter.translation import Language, plain
 from peat_lightning.support.deadline import require_time
@@ -148,6 +148,11 @@ class _Machine:
         executor._restore_args_dev(args, on_host[0], kwargs, on_host[1])
 
     def _sizes(self, grid: Any) -> list[int]:
+        if any(
+            isinstance(size, float | np.floating) or (isinstance(size, Tensor) and size.is_floating_point())
+            for size in grid
+        ):
+            raise Rejected(f"its grid, {tuple(grid)}, holds a float; divide with // or triton.cdiv")
         sizes = [*map(int, grid), 1, 1][: max(3, len(grid))]
         if len(sizes) > 3 or any(size > most for size, most in zip(sizes, _MOST_PROGRAMS, strict=False)):
             raise Rejected(f"CUDA launches no grid of {tuple(grid)}", Cause.SIZE)

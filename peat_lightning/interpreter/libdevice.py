@@ -62,5 +62,5 @@ def _computed(name: str, semantic: Any, *arguments: Any) -> Any:
     tensors = [semantic.to_tensor(argument) for argument in arguments]
     values = _FUNCTIONS[name](*(widened(tensor.handle).data.astype(np.float64) for tensor in tensors))
     kind = tl.int1 if values.dtype == bool else _RESULTS.get(name, tensors[0].dtype)
-    values = saturated(values, kind) if name in _RESULTS else values
+    values = saturated(values.astype(widened(tensors[0].handle).data.dtype), kind) if name in _RESULTS else values
     return as_tensor(rounded(values, kind), values.shape if any(tensor.shape for tensor in tensors) else ())

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -11,10 +12,9 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from peat_lightning.interpreter.host import following_the_host, is_on_the_host, making, moving
 from peat_lightning.support.code import captured_by, is_users
-from peat_lightning.support.tensors import is_plain
 
 _CUDA = torch.device("cuda", 0)
 #: Those of an A100.
@@ -37,10 +37,11 @@ _LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
 _FACTORIES = (
     *(name + suffix for name in _LIKE for suffix in ("", "_like")),
     *("arange", "linspace", "logspace", "eye", "randperm", "normal", "empty_strided", "tril_indices", "triu_indices"),
-    *("tensor", "as_tensor", "asarray", "scalar_tensor", "Generator", "autocast"),
+    *("tensor", "as_tensor", "asarray", "from_numpy", "scalar_tensor", "Generator", "autocast"),
 )
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
-_host_storages = WeakIdKeyDictionary()
+#: The threads that are shown a GPU. Others may be busy with something else.
+_threads: list[int] = []
 
 
 def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,41 +53,6 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         kwargs = {name: "cpu" if name == "device" and type(own) is int else placed(own) for name, own in kwargs.items()}
         return function(*map(placed, args), **kwargs)
-
-    return call
-
-
-def is_on_the_host(tensor: Tensor) -> bool:
-    """Whether the user's code made it with no `device=`. On a machine with a GPU it would lie on the CPU."""
-    return bool(_host_storages) and is_plain(tensor) and tensor.untyped_storage() in _host_storages
-
-
-def _making(factory: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        made = _on_cpu(factory)(*args, **kwargs)
-        models = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        is_placed = kwargs.get("device") is not None or any(isinstance(value, str | torch.device) for value in args)
-        if is_plain(made) and not (is_placed or kwargs.get("pin_memory")) and all(map(is_on_the_host, models)):
-            _host_storages[made.untyped_storage()] = None
-        elif is_on_the_host(made):  # `as_tensor` gives its argument back
-            del _host_storages[made.untyped_storage()]
-        return made
-
-    return call
-
-
-def _moving(move: Callable[..., Any]) -> Callable[..., Any]:
-    """Unless it only gets a dtype, it may mean the GPU. A device that was chosen on import reads "cpu"."""
-
-    def call(moved: Any, *args: Any, **kwargs: Any) -> Any:
-        result, given = _on_cpu(move)(moved, *args, **kwargs), (*args, *kwargs.values())
-        is_a_cast = bool(given) and all(isinstance(value, torch.dtype | bool) for value in given)
-        if isinstance(moved, Tensor) and is_a_cast and is_on_the_host(moved):
-            _host_storages[result.untyped_storage()] = None
-        elif not is_a_cast or move is _itself:
-            for tensor in [moved] if isinstance(moved, Tensor) else (*moved.parameters(), *moved.buffers()):
-                _host_storages.pop(tensor.untyped_storage()) if is_on_the_host(tensor) else None
-        return result
 
     return call
 
@@ -129,7 +95,7 @@ _CUDA_MODULE = {
 
 
 def _is_asked_by_user(frame: FrameType) -> bool:
-    return is_users(frame.f_globals.get("__name__", ""))
+    return threading.get_ident() in _threads and is_users(frame.f_globals.get("__name__", ""))
 
 
 class _ForUsers:
@@ -182,23 +148,28 @@ def _driver() -> SimpleNamespace:
 @contextmanager
 def as_cuda(*, has_a_host: bool) -> Iterator[None]:
     """With `has_a_host`, a tensor that is made with no `device=` stays on the CPU. Otherwise all are on the GPU."""
-    making = _making if has_a_host else _on_cpu
-    on_tensors = {name: making(getattr(Tensor, name)) for name in _METHODS} | {
-        **{name: _moving(getattr(Tensor, name)) for name in ("to", "type", "type_as")},
-        "pin_memory": _moving(_itself),
+
+    def factory(function: Callable[..., Any]) -> Callable[..., Any]:
+        return making(_on_cpu(function)) if has_a_host else _on_cpu(function)
+
+    on_tensors = {name: factory(getattr(Tensor, name)) for name in _METHODS} | {
+        **{name: moving(_on_cpu(getattr(Tensor, name))) for name in ("to", "type", "type_as")},
+        "pin_memory": moving(_itself, may_cast=False),
         "device": property(lambda tensor: _CUDA if _is_on_the_gpu(tensor) else tensor.device),
         "is_cuda": property(_is_on_the_gpu),
         "is_cpu": property(is_on_the_host),
         "get_device": _giving(0),
-        "cuda": _moving(_itself),
+        "cuda": moving(_itself, may_cast=False),
     }
-    on_modules = {"to": _moving(nn.Module.to), "cuda": _moving(_itself)}
+    on_modules = {"to": moving(_on_cpu(nn.Module.to)), "cuda": moving(_itself, may_cast=False)}
     with ExitStack() as inside:
-        inside.callback(_host_storages.clear)
+        _threads.append(threading.get_ident())
+        inside.callback(_threads.remove, threading.get_ident())
+        inside.enter_context(following_the_host() if has_a_host else nullcontext())
         for kind, fakes in ((Tensor, on_tensors), (nn.Module, on_modules)):
             for name, fake in fakes.items():
                 inside.enter_context(patch.object(kind, name, _ForUsers(inspect.getattr_static(kind, name), fake)))
-        inside.enter_context(_with_attributes(torch, {name: making(getattr(torch, name)) for name in _FACTORIES}))
+        inside.enter_context(_with_attributes(torch, {name: factory(getattr(torch, name)) for name in _FACTORIES}))
         inside.enter_context(_with_attributes(torch.cuda, _CUDA_MODULE))
         if triton := sys.modules.get("triton"):
             inside.enter_context(patch.object(triton.runtime.driver, "_active", _driver(), create=True))

@@ -13,6 +13,7 @@ import triton.language as tl
 from peat_lightning.interpreter.arithmetic import BranchesOnABlock
 from peat_lightning.interpreter.libdevice import library_function
 from peat_lightning.support.code import is_users, parsed
+from peat_lightning.support.deadline import require_time
 
 
 def plain(value: Any) -> Any:
@@ -139,6 +140,7 @@ class Language:
         return getattr(holder, "value", holder)
 
     def truth(self, condition: Any) -> bool:
+        require_time()  # a loop may never end
         if isinstance(condition, tl.tensor) and condition.handle.data.size != 1:
             raise BranchesOnABlock
         return bool(condition)
@@ -163,6 +165,7 @@ class Language:
         bounds = [*map(plain, bounds), 1 if step is None else plain(step)]
         is_wide = any(isinstance(own, tl.tensor) and own.dtype.primitive_bitwidth > 32 for own in bounds)
         for index in builtins.range(*bounds):
+            require_time()
             yield self._semantic.scalar_constant(index, tl.int64 if is_wide else tl.int32)
 
     def _extreme(self, of_numbers: Callable[..., Any], name: str, *values: Any, **kwargs: Any) -> Any:

@@ -55,6 +55,8 @@ class Known(NamedTuple):
     fixed: frozenset[int] = frozenset()
     #: Tensors that we added, for which it need give no gradient.
     optional: frozenset[str] = frozenset()
+    #: Arguments that are no counts or offsets, though at another size their numbers may add up by chance.
+    no_partitions: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)

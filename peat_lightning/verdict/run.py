@@ -109,7 +109,7 @@ class Attempt:
             if output.shape != form.shape:
                 self._breach("shape", name, f"it returned {tuple(output.shape)} in place of shape {tuple(form.shape)}")
             elif name in self.expected.numbers:
-                self._keep(name, output.to(form.dtype if form.is_floating_point() else output.dtype))
+                self._keep(name, output.to(torch.promote_types(form.dtype, output.dtype)))
             elif not self._has_fitting_dtype(output, form) or output.device.type not in self._devices():
                 meant = f"{form.dtype} on {self.call.device}"
                 self._breach("dtype", name, f"it returned {output.dtype} on {output.device} in place of {meant}")

@@ -33,6 +33,7 @@ from peat_lightning.verdict.judge.measure import measured, settled
 from peat_lightning.verdict.judge.ruling import Ruling, unjudged
 from peat_lightning.verdict.lines import Lines
 from peat_lightning.verdict.run import Kernel, Runner
+from peat_lightning.verdict.variations.integers import partitions_in
 from peat_lightning.verdict.variations.settings import never_given
 from peat_lightning.verdict.variations.sizes import cropped
 from peat_lightning.verdict.variations.variation import Variation, accepted, if_possible
@@ -131,7 +132,10 @@ class KernelCases:
         self._varied = self._varied - {index}
         given = replace(first.case, usual_sizes={name: first.expected.size(name) for name in first.expected.forms})
         fixed = kernel.fixed_lengths(call) if isinstance(kernel, ModuleKernel) else frozenset[int]()
-        call = call.but(known=Known(first.launches, fixed))
+        if "winograd" in given.allowance.allow and not isinstance(call.op, BuiltinOp):
+            fixed |= {length for size in filters_in(call) for length in size}
+        no_partitions = frozenset(call.arguments.keys() - partitions_in(call).keys())
+        call = call.but(known=Known(first.launches, fixed, no_partitions=no_partitions))
 
         def search_from(base: Examined, unvaried: Call) -> Search:
             attempt = partial(self._tried, given, unvaried, base, Pace(unvaried, self._runner.seconds))

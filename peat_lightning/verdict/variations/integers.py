@@ -16,9 +16,11 @@ from peat_lightning.ops.trees import Slot
 from peat_lightning.support.tensors import uniform_noise
 from peat_lightning.support.torch_names import OpLog, as_written
 from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, if_possible, varied
+from peat_lightning.verdict.variations.watching import watched
 
 IGNORED = -100
 _DRAWS = 6
+_SLOTS = re.compile(r"slot|(cache|state).*(idx|ind|loc)")
 
 
 class Meaning(Enum):
@@ -38,9 +40,10 @@ def numbers_in(value: Any) -> list[int] | None:
     return list(value) if is_list else None
 
 
-def meaning_of(value: Any, lengths: Sequence[int]) -> tuple[Meaning, int]:
+def meaning_of(call: Call, name: str) -> tuple[Meaning, int]:
     """Also the length that the numbers add up to."""
-    if (numbers := numbers_in(value)) and min(numbers) >= 0 and len(numbers) > 1:
+    if (numbers := numbers_in(call[name])) and min(numbers) >= 0 and len(numbers) > 1:
+        lengths = [] if name in call.known.no_partitions else lengths_in(call)
         if sorted(numbers) == list(range(len(numbers))) and len(numbers) > 3:
             return Meaning.PERMUTATION, len(numbers)
         if numbers[-1] in lengths and numbers == sorted(numbers) and numbers[0] < numbers[-1]:
@@ -73,7 +76,7 @@ def lengths_in(call: Call) -> list[int]:
 
 def partitions_in(call: Call) -> dict[str, tuple[Meaning, int]]:
     """The arguments that are counts or offsets, each with the length that it divides."""
-    meanings = {name: meaning_of(value, lengths_in(call)) for name, value in call.arguments.items()}
+    meanings = {name: meaning_of(call, name) for name in call.arguments}
     return {name: own for name, own in meanings.items() if own[0] in (Meaning.COUNTS, Meaning.OFFSETS)}
 
 
@@ -87,7 +90,7 @@ def integers(call: Call) -> Iterator[Variation]:
     if not isinstance(call.op, FunctionOp):
         return
     for name, value in call.arguments.items():
-        meaning = meaning_of(value, lengths_in(call))[0]
+        meaning = meaning_of(call, name)[0]
         if meaning is Meaning.OTHER and isinstance(value, Tensor) and is_integral(value) and value.numel() > 1:
             yield Variation(
                 f"value.zero[{name}]", f"a zero in {name}", partial(_with_zero, call, name), pairing=Pairing.RANDOM
@@ -116,7 +119,7 @@ def integers(call: Call) -> Iterator[Variation]:
 
 def label_tensors(call: Call) -> list[str]:
     whole = (name for name, tensor in call.tensors.items() if is_integral(tensor) and tensor.numel() > 1)
-    return [name for name in whole if meaning_of(call[name], lengths_in(call))[0] is Meaning.OTHER]
+    return [name for name in whole if meaning_of(call, name)[0] is Meaning.OTHER]
 
 
 def has_distinct_rows(tensor: Tensor) -> bool:
@@ -124,10 +127,20 @@ def has_distinct_rows(tensor: Tensor) -> bool:
     return tensor.dim() > 1 and tensor.shape[-1] > 1 and bool(tensor.sort().values.diff().ne(0).all())
 
 
+def has_repeats(tensor: Tensor) -> bool:
+    return len((used := tensor[tensor >= 0]).unique()) < len(used)
+
+
+def must_be_distinct(call: Call, name: str) -> bool:
+    """Places that are written to, such as the slots of a cache. With a repeat, the order of the writes would decide."""
+    return not has_repeats(call[name]) and bool(_SLOTS.search(name) or watched(call)[0][name].overwrites)
+
+
 def _keeping_structure(call: Call, name: str, changed: Tensor) -> Call | None:
     tensor = call[name]
     breaks = is_sorted(tensor) and bool((changed.diff() < 0).any())
     breaks |= len(tensor) >= 8 and has_distinct_rows(tensor) and not has_distinct_rows(changed)
+    breaks |= has_repeats(changed) and must_be_distinct(call, name)
     return None if breaks or torch.equal(tensor, changed) else varied(call, {name: changed})
 
 

@@ -10,7 +10,14 @@ from torch import Tensor
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.function import FunctionOp
 from peat_lightning.support.tensors import is_real, uniform_noise
-from peat_lightning.verdict.variations.integers import IGNORED, has_distinct_rows, is_sorted, label_tensors, lengths_in
+from peat_lightning.verdict.variations.integers import (
+    IGNORED,
+    has_distinct_rows,
+    is_sorted,
+    label_tensors,
+    lengths_in,
+    must_be_distinct,
+)
 from peat_lightning.verdict.variations.values import can_be_scaled
 from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, free_tensors, if_possible, varied
 from peat_lightning.verdict.variations.watching import COMPARISONS, Use, watched
@@ -90,7 +97,7 @@ def _if_zeroed(call: Call, make: Callable[[], Call | None]) -> Call | None:
 
 def _indices(call: Call, name: str, use: Use) -> Iterator[Variation]:
     tensor, flat = call[name], call[name].flatten()
-    if use.indexed is None or use.overwrites or is_sorted(tensor):
+    if use.indexed is None or use.overwrites or is_sorted(tensor) or must_be_distinct(call, name):
         return
     rows = tensor.reshape(-1, tensor.shape[-1]) if has_distinct_rows(tensor) else flat[:, None]
     repeated = rows[torch.arange(len(rows), device=rows.device) % 3 // 2 % len(rows)].view(tensor.shape)

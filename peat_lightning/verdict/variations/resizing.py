@@ -119,7 +119,7 @@ def with_length(call: Call, length: int, new: int) -> Call | None:
     offsets = {name for name, (meaning, _) in integers.partitions_in(call).items() if meaning is Meaning.OFFSETS}
     known = {own for name, tensor in call.tensors.items() if name not in offsets for own in tensor.shape}
     is_function, allowed = not isinstance(call.op, BuiltinOp), resizable_lengths(call)
-    near = {own: own - length + new for own in _tied_to(length, known, call) if is_function}
+    near = {own: own - length + new for own in _tied_to(length, known - call.known.fixed, call) if is_function}
     if any(own < 1 for own in near.values()):
         return None
     multiples = {own: own // length * new for own in allowed if own % length == 0 and length < own <= 8 * length}
@@ -184,7 +184,7 @@ def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis]
         every = [(name, dim) for name, tensor in call.tensors.items() for dim in range(tensor.dim())]
         only = [axis for axis in (every if only is None else only) if axis not in listed]
     for name, value in call.arguments.items():
-        meaning, total = integers.meaning_of(value, known) if not isinstance(call.op, BuiltinOp) else (Meaning.OTHER, 0)
+        meaning, total = integers.meaning_of(call, name) if not isinstance(call.op, BuiltinOp) else (Meaning.OTHER, 0)
         if isinstance(value, Tensor):
             new = [lengths.get(n, n) if only is None or (name, d) in only else n for d, n in enumerate(value.shape)]
             if meaning is Meaning.OFFSETS and len(value) - 1 in lengths:
@@ -209,8 +209,19 @@ def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis]
             )
         elif isinstance(value, Tensor) and is_integral(value) and value.numel():
             changed[name] = _within(changed[name], value, known, lengths)
+            if integers.has_repeats(changed[name]) and integers.must_be_distinct(call, name):
+                indexed = min((length for length in known if length > int(value.max())), default=0)
+                if (places := lengths.get(indexed, indexed)) < changed[name].numel():
+                    return None
+                order = uniform_noise((places,), value.device).argsort().to(value.dtype)
+                changed[name] = order[: changed[name].numel()].view(changed[name].shape)
             changed[name] = changed[name].sort().values if integers.is_sorted(value) else changed[name]
-            if len(value.shape) > 1 and len(value) >= 8 and has_distinct_rows(value) and _has_repeats(changed[name]):
+            if (
+                len(value.shape) > 1
+                and len(value) >= 8
+                and has_distinct_rows(value)
+                and _has_repeats_in_a_row(changed[name])
+            ):
                 return None
     return call.replace(changed) if isinstance(call.op, BuiltinOp) else _with_longest_parts(call, changed)
 
@@ -224,7 +235,7 @@ def _with_an_entry_for_each_item(call: Call) -> set[Axis]:
     return {(name, 0) for name in tables if name not in in_lists and len(call[name]) in counts} if counts else set()
 
 
-def _has_repeats(tensor: Tensor) -> bool:
+def _has_repeats_in_a_row(tensor: Tensor) -> bool:
     return tensor.shape[-1] > 1 and not has_distinct_rows(tensor)
 
 

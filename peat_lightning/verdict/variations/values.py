@@ -40,7 +40,9 @@ def values(call: Call) -> Iterator[Variation]:
         # A young norm's weight is all ones and its bias all zeros, and a kernel could ignore both.
         yield Variation("value.rough_parameters", "other parameters", change(constant, _roughened))
     inputs = {operand.argument for operand in call.operands if operand.phase == "input_grad"}
-    for label, names in groups(call, lambda name, tensor: name in free and tensor.numel() > 1).items():
+    # With no gradients at all, nothing tells data from a table, but the input is data.
+    data = free or {name for name, t in call.tensors.items() if t is call.input and can_be_scaled(t, is_free=False)}
+    for label, names in groups(call, lambda name, tensor: name in data and tensor.numel() > 1).items():
         yield Variation(f"value.zero_row[{label}]", f"a zero row in {label}", change(names, _with_zero_row))
         if call[names[0]].dim() > 1 and names[0] in inputs:
             yield Variation(f"value.outlier[{label}]", f"an outlier channel in {label}", change(names, _with_outlier))
