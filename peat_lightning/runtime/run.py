@@ -14,9 +14,11 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from peat_lightning.step.distributed import communication_device, on_every_rank
+from peat_lightning.step.deepspeed import Engine
+from peat_lightning.step.distributed import communication_device, is_deepspeeds, on_every_rank
 from peat_lightning.step.patching import replaced
 from peat_lightning.support.messages import PeatError
+from peat_lightning.support.names import class_names
 
 Result = TypeVar("Result")
 
@@ -54,13 +56,23 @@ class Run(ABC):
     root_dir, is_muted = ".", False
     #: Whether the user's own code makes the steps. Then one begins as the last ends, and its gradients may be stale.
     is_plain_loop = False
+    #: DeepSpeed's, which then answers for the loss scale and the optimizer.
+    engine: Engine | None = None
 
     @abstractmethod
-    def scaler(self) -> Any:
+    def trainers_scaler(self) -> Any:
         """The GradScaler, or None."""
 
     @abstractmethod
-    def optimizers(self) -> Sequence[Any]: ...
+    def trainers_optimizers(self) -> Sequence[Any]: ...
+
+    def scaler(self) -> Any:
+        if self.engine is None:
+            return self.trainers_scaler()
+        return self.engine if self.engine.scales_loss else None
+
+    def optimizers(self) -> Sequence[Any]:
+        return self.trainers_optimizers() if self.engine is None else [self.engine.optimizer]
 
     @abstractmethod
     def tensorboard(self) -> Any:
@@ -118,6 +130,10 @@ class Run(ABC):
         scaler = self.scaler()
         return 1.0 if scaler is None else float(scaler.get_scale())
 
+    def has_overflowed(self, scale_before: float) -> bool:
+        """Whether the loss scaler skipped the step that has just ended."""
+        return self.loss_scale() < scale_before or bool(self.engine and self.engine.has_overflowed)
+
     def check_ranks(self, ranks: Sequence[int] | None) -> None:
         if ranks and max(ranks) >= self.world_size:
             raise PeatError(f"ranks={list(ranks)} names a process that this run lacks; it has {self.world_size}")
@@ -128,11 +144,14 @@ class Run(ABC):
         return on_every_rank(action, communication_device(self.model))
 
 
-def refuse_flat_parameters(model: nn.Module, *others: object) -> None:
-    """DeepSpeed and FSDP1 keep weights, gradients and the loss scale where a layer's call does not show them."""
-    kinds = {base.__name__ for part in (*model.modules(), *others) for base in type(part).__mro__}
-    marks = {mark for parameter in model.parameters() for mark in vars(parameter)}
-    if any(kind.startswith("DeepSpeed") for kind in kinds) or "ds_id" in marks:
-        raise PeatError("DeepSpeed is not supported, since the recorded gradients would mislead; use DDP or FSDP2")
-    if "FullyShardedDataParallel" in kinds or "_fsdp_flattened" in marks:
+def engine_of(model: nn.Module, *others: object) -> Engine | None:
+    """DeepSpeed's, in a model as the trainer calls it. Raises for a wrapper under which the callbacks would mislead."""
+    kinds = {kind for part in (*model.modules(), *others) for kind in class_names(part)}
+    if "FullyShardedDataParallel" in kinds or any("_fsdp_flattened" in vars(p) for p in model.parameters()):
         raise PeatError("FSDP1 is not supported, since its flat parameters hide a layer's weight; use FSDP2 or DDP")
+    if "PipelineEngine" in kinds:
+        raise PeatError("DeepSpeed's pipelines are not supported, since their micro-batches overlap; use ZeRO alone")
+    engine = Engine.inside(model)
+    if engine is None and any(map(is_deepspeeds, model.parameters())):
+        raise PeatError("DeepSpeed trains this model, and hides its steps; pass the engine in the model's place")
+    return engine

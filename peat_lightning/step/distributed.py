@@ -7,6 +7,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,13 +15,14 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
+from peat_lightning.step.deepspeed import Engine
 from peat_lightning.support.torch_names import has_stateful_hook, is_ddp, is_joining, sync_switches
 from peat_lightning.support.work import gathered
 
 Result = TypeVar("Result")
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor | None) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
@@ -36,6 +38,11 @@ def is_partitioned(parameter: Tensor) -> bool:
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def is_absent(tensor: Tensor) -> bool:
+    """Whether ZeRO 3 has not gathered it."""
+    return shape_of(tensor) != tensor.shape
 
 
 def _gathered(parameter: Tensor, modifier_rank: int | None = None) -> Any:
@@ -92,6 +99,14 @@ def as_shard_of(like: Any, values: Tensor) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(values, *layout, shape=like.shape, stride=like.stride())
+
+
+def from_shard_like(like: Any) -> Callable[[Tensor], Tensor]:
+    """Makes a DTensor that lies as this one does, with no word to the other ranks. It keeps none of its values."""
+    from torch.distributed.tensor import DTensor
+
+    layout = {"device_mesh": like.device_mesh, "placements": like.placements}
+    return partial(DTensor.from_local, **layout, shape=like.shape, stride=like.stride())
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -185,11 +200,13 @@ class Ranks:
         self.is_sharded = any(map(is_sharded, model.parameters()))
         self._wrappers: list[Any] = [module for module in model.modules() if is_ddp(module)]
         self._has_others = dist.is_initialized() and dist.get_world_size() > 1
-        if self._has_others and not (self._wrappers or self.is_sharded):  # a loop may have handed over the bare model
+        self._has_engine = Engine.inside(model) is not None
+        if self._has_others and not (self._wrappers or self.is_sharded or self._has_engine):
+            # A loop may have handed over the bare model.
             parts, kind = set(model.modules()), nn.parallel.DistributedDataParallel
             self._wrappers = [o for o in gc.get_objects() if issubclass(type(o), kind) and o.module in parts]
         #: Whether a wrapper keeps state in mid-pass, which an exception leaves broken.
-        self.is_wrapped = bool(self._wrappers) or self.is_sharded
+        self.is_wrapped = bool(self._wrappers) or self.is_sharded or self._has_engine
         self.switches = [switch for root in dict.fromkeys((model, *self._wrappers)) for switch in sync_switches(root)]
         self._group = self._group_of(model)
         self._device = communication_device(model, self._group) if self._has_others else torch.device("cpu")
@@ -210,6 +227,8 @@ class Ranks:
 
     def why_no_extra_pass(self) -> str | None:
         """Why the ranks cannot make a forward and a backward pass more than the loop does."""
+        if self._has_engine:
+            return "DeepSpeed has taken its gradients away"
         if any(map(has_stateful_hook, self._wrappers)):
             return "DDP's communication hook keeps state"
         if self._has_others and not self.are_in_step:

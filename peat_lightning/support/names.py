@@ -24,3 +24,8 @@ def printable(text: str) -> str:
 def modules_in(package: ModuleType) -> list[ModuleType]:
     """Imported, in the order of their names. So a new op or variation is one file, and no list names it."""
     return [import_module(f"{package.__name__}.{found.name}") for found in pkgutil.iter_modules(package.__path__)]
+
+
+def class_names(value: object) -> set[str]:
+    """Of its class and that one's bases, which tells another library's object without importing the library."""
+    return {base.__name__ for base in type(value).__mro__}

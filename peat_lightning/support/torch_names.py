@@ -30,6 +30,8 @@ MODULE_CALL = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"
 _GENERATOR = "_checkpoint_without_reentrant_generator"
 CHECKPOINT_GENERATOR = checkpoint, _GENERATOR + "_impl" * hasattr(checkpoint, f"{_GENERATOR}_impl")
+#: What `F.linear` is, unless a library has replaced it, as ZeRO 3 does.
+LINEAR = torch._C._nn.linear
 GLOBAL_FORWARD_HOOKS = torch.nn.modules.module._global_forward_hooks
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 

@@ -17,7 +17,7 @@ from traceback import walk_stack
 from typing import Any
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
-from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.runtime.run import Position, Run, engine_of
 from peat_lightning.runtime.session import Session, call_through
 from peat_lightning.step.patching import Around, Override, replaced
 from peat_lightning.support.messages import PeatError, warn
@@ -71,7 +71,7 @@ def calling_trainer(state: Any) -> Any:
 
 class HuggingFaceRun(Run):
     def __init__(self, trainer: Any, loader: Any) -> None:
-        refuse_flat_parameters(trainer.model_wrapped, trainer.optimizer)
+        self.engine = engine_of(trainer.model_wrapped, trainer.optimizer)
         self._trainer = trainer
         args, state = trainer.args, trainer.state
         self.model, self.callbacks = trainer.model, list(trainer.callback_handler.callbacks)
@@ -155,10 +155,10 @@ class HuggingFaceRun(Run):
         """False for what an earlier, interrupted `train()` left behind."""
         return any(callback is other for other in self._trainer.callback_handler.callbacks)
 
-    def scaler(self) -> Any:
+    def trainers_scaler(self) -> Any:
         return getattr(self._trainer.accelerator, "scaler", None)
 
-    def optimizers(self) -> list[Any]:
+    def trainers_optimizers(self) -> list[Any]:
         return [self._trainer.optimizer]
 
     def wrapped_model(self) -> Any:

@@ -12,10 +12,11 @@ from lightning.pytorch import Callback
 from torch import Tensor
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
-from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.runtime.run import Position, Run, engine_of
 from peat_lightning.runtime.session import Session, takes_calls
 from peat_lightning.step.patching import Around, replaced
 from peat_lightning.support.messages import PeatError
+from peat_lightning.support.names import class_names
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 _CHECKPOINT_KEY = "peat_log_dirs"
@@ -129,7 +130,7 @@ def _run_manually(session: Session, run: Callable[..., Any], kwargs: Any) -> Any
 
 class LightningRun(Run):
     def __init__(self, trainer: Any, module: Any, saved_log_dirs: Sequence[str]) -> None:
-        refuse_flat_parameters(trainer.model, trainer.strategy)
+        self.engine = engine_of(trainer.model, trainer.strategy)
         self._trainer, self._saved_log_dirs = trainer, saved_log_dirs
         self._automatic = module.automatic_optimization
         self._mirrored: dict[str, Any] = {}
@@ -177,10 +178,10 @@ class LightningRun(Run):
         self._mirrored = dict(logged)
         return {name: float(value) for name, value in fresh.items() if isinstance(value, Tensor | float | int)}
 
-    def scaler(self) -> Any:
+    def trainers_scaler(self) -> Any:
         return getattr(self._trainer.precision_plugin, "scaler", None)
 
-    def optimizers(self) -> Sequence[Any]:
+    def trainers_optimizers(self) -> Sequence[Any]:
         return self._trainer.optimizers
 
     def wrapped_model(self) -> Any:
@@ -212,4 +213,4 @@ class LightningRun(Run):
 
 def _is_tensorboard(logger: Any) -> bool:
     # By name, since `lightning` and `pytorch_lightning` each have a class of their own.
-    return any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__)
+    return "TensorBoardLogger" in class_names(logger)

@@ -39,9 +39,9 @@ def attach(
     """Drives `PEATCallback`, `PlaybackRecorder` and `Guard` in any loop, as a trainer would.
 
     Args:
-        model: The model, bare or as DDP, `torch.compile`, Accelerate or Fabric wrapped it.
+        model: The model, bare or as DDP, `torch.compile`, Accelerate or Fabric wrapped it. Under DeepSpeed, the engine.
         callbacks: One, or a list.
-        optimizer: A step ends at its `step()`. With none, the whole block is one step.
+        optimizer: A step ends at its `step()`. With none, the whole block is one step. DeepSpeed's engine has its own.
         scaler: The `GradScaler`. Accelerate's and Fabric's are found from the optimizer.
         total_steps: The optimizer steps of the whole run. `Window.fraction` needs it, and observed steps follow it.
         steps_per_epoch: `Window.epochs` and `every="epoch"` need it.
@@ -66,11 +66,13 @@ def attach(
             leaving.push(lambda kind, *_, callback=callback: stop(callback, finished=kind is None))
         loop = _Loop(run, sessions)
         leaving.callback(loop.disarm)
-        if optimizer is not None:
+        if run.engine:
+            leaving.callback(run.engine.after_update(loop.end_step))
+        elif optimizer is not None:
             leaving.callback(_on_step_end(optimizer, run.scaler(), loop.end_step))
         loop.arm()
         yield Handle(loop)
-        loop.finish(is_one_step=optimizer is None)
+        loop.finish(is_one_step=not run.has_optimizer)
 
 
 class Handle:
@@ -163,6 +165,7 @@ class _Loop:
             self._close_step()
         elif self._step == self._run.first_step:
             ending = "scaler.update()" if self._run.scaler() else "optimizer.step()"
+            ending = "engine.step()" if self._run.engine else ending
             warn(f"no step ended inside attach, so nothing was kept; a step ends at {ending}")
 
     def log(self, values: dict[str, float]) -> None:

@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
-from peat_lightning.runtime.run import Position, Run, refuse_flat_parameters
+from peat_lightning.runtime.run import Position, Run, engine_of
 from peat_lightning.support.messages import PeatError, log
+from peat_lightning.support.names import class_names
 from peat_lightning.trainers.loop_passes import Passes
 
 #: The first step, the total of steps, and those in an epoch.
@@ -27,6 +28,10 @@ class LoopRun(Run):
         self, model: nn.Module, callbacks: Sequence, optimizer: Any, scaler: Any, log_dir: Path | None, counts: Counts
     ) -> None:
         first_step, total_steps, steps_per_epoch = counts
+        if not isinstance(model, nn.Module):
+            raise PeatError(f"attach takes a module, and received a {type(model).__name__}; pass the model itself")
+        self.engine = engine_of(model, optimizer)
+        optimizer = self.engine.optimizer if self.engine else optimizer
         _check(model, optimizer, scaler)
         self.model, self.callbacks, self.compiled = _unwrapped(model), callbacks, is_compiled(model)
         self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -50,10 +55,10 @@ class LoopRun(Run):
     def training_test(self) -> Callable[[], bool]:
         return lambda: not self.passes.is_evaluating
 
-    def scaler(self) -> Any:
+    def trainers_scaler(self) -> Any:
         return self._scaler
 
-    def optimizers(self) -> list[Any]:
+    def trainers_optimizers(self) -> list[Any]:
         return [self._optimizer] * self.has_optimizer
 
     def tensorboard(self) -> Any:
@@ -91,17 +96,14 @@ def _own_scaler(optimizer: Any) -> Any:
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """Layers are named as they are without DDP's, Fabric's and torch.compile's wrappers."""
-    kinds = {base.__name__ for base in type(model).__mro__}
-    if kinds & {"DistributedDataParallel", "DataParallel", "_FabricModule"}:
+    """Layers are named as they are without DDP's, DeepSpeed's, Fabric's and torch.compile's wrappers."""
+    kinds = class_names(model)
+    if kinds & {"DistributedDataParallel", "DataParallel", "_FabricModule", "DeepSpeedEngine"}:
         return _unwrapped(model.module)  # type: ignore[arg-type]
     return _unwrapped(next(model.children())) if "OptimizedModule" in kinds else model
 
 
 def _check(model: nn.Module, optimizer: Any, scaler: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise PeatError(f"attach takes a module, and received a {type(model).__name__}; pass the model itself")
-    refuse_flat_parameters(model, optimizer)
     if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in model.modules()):
         raise PeatError("the replicas of nn.DataParallel cannot be intercepted; use DDP under torchrun")
     if optimizer is not None and not isinstance(inner_optimizer(optimizer), torch.optim.Optimizer):

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Iterator
 
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import modules
 
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import OUTPUT, Axis, BuiltinOp, row_axes
+from peat_lightning.support.torch_names import LINEAR
 
 
 class Linear(BuiltinOp):
     name = "linear"
-    function = staticmethod(F.linear)
+    function = staticmethod(LINEAR)
     layer = modules.Linear
     arguments = dict.fromkeys(("input", "weight", "bias"))
 

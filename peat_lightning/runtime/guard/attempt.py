@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.runtime.guard.batches import MicroBatch, copied, data_variables
+from peat_lightning.runtime.guard.local_gradients import LocalGradients
 from peat_lightning.runtime.guard.passes import Passes
 from peat_lightning.runtime.guard.readings import Statistics, norms, total, wide_dtype
 from peat_lightning.runtime.guard.returned import Returned
@@ -31,6 +32,8 @@ class Habits:
     """What the run's earlier steps have shown of it."""
 
     optimizers: list[Any]
+    #: Where the gradients are read if they do not stay in `.grad`.
+    local_gradients: LocalGradients | None = None
     #: The parameters that a micro-batch itself moves, as MoCo's does its key encoder.
     moving: set[int] = field(default_factory=set)
     #: Changes that showed only by value. Most steps are not compared so, and are taken to make them too.
@@ -52,6 +55,7 @@ class Attempt:
         self.run, self.ranks, self.habits, self.by_value = run, ranks, habits, by_value
         self.reach = Reach(run.model, run.keepers_of_logs(), has_shards=ranks.is_sharded)
         self.trained = list({id(p): p for optimizer in habits.optimizers for p in parameters_of(optimizer)}.values())
+        self.trained = habits.local_gradients.parameters if habits.local_gradients else self.trained
         self.device = (self.trained[0] if self.trained else torch.empty(0)).device
         #: Of the readings.
         self.dtype = wide_dtype(self.trained)
@@ -60,7 +64,8 @@ class Attempt:
         self.start = self._last_contents = self.reach.read()
         # A first step may set small weights from its batch, as ActNorm does.
         moving = [p for p in self.reach.parameters if id(p) in habits.moving or (habits.is_first_step and _is_small(p))]
-        self.copies = Copies([*self.reach.state, *moving], MOST_STATE_BYTES)
+        # DeepSpeed owns the weights' memory, and overwrites them from its FP32 copies.
+        self.copies = Copies([*self.reach.state, *([] if run.engine else moving)], MOST_STATE_BYTES)
         self._tensors = [*(self.reach.parameters or self.trained), *self.reach.state]
         self._note_gradients_at_start()
         self.batches: list[MicroBatch] = []
@@ -162,7 +167,11 @@ class Attempt:
         self._gradient_marks = self._marks_of_gradients()
 
     def gradient_norms(self) -> dict[Tensor, float]:
-        return dict(zip(self.trained, norms([p.grad for p in self.trained], self.device).tolist(), strict=True))
+        return dict(zip(self.trained, self._norms(self.trained).tolist(), strict=True))
+
+    def _norms(self, parameters: Sequence[Tensor]) -> Tensor:
+        elsewhere = self.habits.local_gradients
+        return norms(elsewhere.tensors(parameters) if elsewhere else [p.grad for p in parameters], self.device)
 
     @torch.no_grad()
     def measure(
@@ -170,7 +179,7 @@ class Attempt:
     ) -> Tensor:
         """This rank's part of a `Reading`. `scale` is the loss scale that the gradients still carry."""
         device, norm = self.device, self._norm_left_by_clip(parameters) if is_first_run else None
-        norm = norms([p.grad for p in parameters], device).norm() if norm is None else norm.to(device, self.dtype)
+        norm = self._norms(parameters).norm() if norm is None else norm.to(device, self.dtype)
         square = (norm if scale is None else norm / scale.to(device).reshape(())).square()
         clips = [
             local(clip.norm).to(self.dtype).square() for clip in self._clips_of(parameters) if clip.norm is not None

@@ -194,3 +194,16 @@ def what_is_wrong(attempt: Attempt, parameters: Sequence[Tensor], reading: Readi
         f"{'a running statistic' if math.isfinite(reading.gradient) else 'the gradient'} is not finite",
         -1,
     )
+
+
+def first_seen(attempt: Attempt, seen: Finding) -> Finding:
+    """Adds where this rank's first run went wrong, as far as that shows with no repeat."""
+    for passes in (batch.passes for batch in attempt.batches):
+        # A layer may give -inf on purpose, and then the loss is finite.
+        outputs = fetched(passes.layers.outputs) if not all(loss.isfinite() for loss in passes.losses) else []
+        if (module := next((module for module, size in outputs if not math.isfinite(size)), None)) is not None:
+            layer = Names(attempt.run.model).of_module(module)
+            message = f"the output of {layer!r} is the first that is not finite"
+            return Finding("unknown", layer, message, 0.75, phase="forward")
+    is_this_ranks = attempt.habits.local_gradients is not None and seen.layer is not None
+    return seen._replace(certainty=0.5) if is_this_ranks else seen

@@ -12,7 +12,7 @@ from peat_lightning.runtime.guard import naming
 from peat_lightning.runtime.guard.attempt import Attempt
 from peat_lightning.runtime.guard.causes import Guilty
 from peat_lightning.runtime.guard.history import History
-from peat_lightning.runtime.guard.inquiry import Inquiry, what_is_wrong
+from peat_lightning.runtime.guard.inquiry import Inquiry, first_seen, what_is_wrong
 from peat_lightning.runtime.guard.naming import Finding
 from peat_lightning.runtime.guard.readings import Reading
 from peat_lightning.runtime.guard.replay import Gradients, Replays
@@ -74,6 +74,7 @@ class Rescue:
     def _without_repeat(self, seen: Finding, reading: Reading, obstacle: str) -> Outcome:
         if reading.is_finite:
             return Outcome(seen, KEPT)
+        seen = first_seen(self._attempt, seen)
         unknown = seen._replace(message=f"{seen.message}. The step cannot be run again, since {obstacle}")
         return Outcome(spoilt_batch(self._attempt) or unknown, SKIPPED)
 

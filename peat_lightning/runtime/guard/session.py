@@ -4,7 +4,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from peat_lightning.runtime.guard.audit import Auditor
 from peat_lightning.runtime.guard.cancelling import Canceller
 from peat_lightning.runtime.guard.history import History
 from peat_lightning.runtime.guard.incidents import Incidents
+from peat_lightning.runtime.guard.local_gradients import LocalGradients
 from peat_lightning.runtime.guard.naming import Finding
 from peat_lightning.runtime.guard.readings import Reading, norms, read_together, unscaled
 from peat_lightning.runtime.guard.reporting import KEPT, SKIPPED, Reporter
@@ -27,8 +28,10 @@ from peat_lightning.runtime.intercept.compilation import is_eager
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.step.deepspeed import Engine
 from peat_lightning.step.distributed import Ranks, local
 from peat_lightning.step.events import Listener, Rescaling, listening, parameters_of
+from peat_lightning.step.patching import replaced
 from peat_lightning.step.samples import Samples
 from peat_lightning.support.messages import RunStopped
 from peat_lightning.support.names import printable
@@ -65,18 +68,21 @@ class GuardSession(Session, Listener):
         self.observed, self._audit_every, self._counts, self._samples = [], audit_every, counts, samples
         reshard(run.model)
         self._ranks, self._habits = Ranks(run.wrapped_model()), Habits(list(run.optimizers()))
+        self._habits.local_gradients = LocalGradients(list(run.model.parameters())) if run.engine else None
         self._reporter = Reporter(self, incidents, self._ranks, samples, self._when)
         self._auditor, self._symptoms = Auditor(run.model), Symptoms(self._reporter)
         self._histories: dict[int, History] = defaultdict(History)
         self._number, self._skips, self._overflows = run.first_step, 0, 0
         self._events: ExitStack | None = None
-        self._is_calling = self._is_rescuing = False
+        self._is_calling = self._is_rescuing = self._is_engine_stepping = False
         self._after_step, self._canceller, self._thread = ExitStack(), Canceller(), threading.get_ident()
         self._begin_step(expects_calls=False)
 
     def _begin_step(self, *, expects_calls: bool = True) -> None:
         self._after_step.close()
         self._habits.returned.release()
+        if self._habits.local_gradients:
+            self._habits.local_gradients.clear()
         self._attempt: Attempt | None = None
         self._losses: list[Tensor] = []
         #: The parameters whose gradients have been judged since the last backward pass.
@@ -95,6 +101,10 @@ class GuardSession(Session, Listener):
         if self._events is None:
             self._events = ExitStack()
             self._events.enter_context(listening(self))
+            if (engine := self.run.engine) and self._habits.local_gradients:
+                self._events.enter_context(self._habits.local_gradients.watching())
+                self._events.callback(engine.around_update(partial(self._around_engine_update, engine)))
+                return
             for optimizer in self.run.wrapped_optimizers():
                 self._canceller.cover(optimizer, self._events)
 
@@ -106,7 +116,7 @@ class GuardSession(Session, Listener):
     def _new_attempt(self, function: Any) -> Attempt:
         """The first steps, ever fewer later ones, and the audited ones are compared by value too."""
         done = self._number - self.run.first_step
-        by_value = done & (done - 1) == 0 or self._is_audited()
+        by_value = (done & (done - 1) == 0 or self._is_audited()) and not self.run.engine  # which allows no repeat
         return Attempt(self.run, self._ranks, self._habits, function, by_value=by_value)
 
     def _is_audited(self) -> bool:
@@ -177,7 +187,7 @@ class GuardSession(Session, Listener):
                 self._attempt.after_rescaling(rescaling)
 
     def before_update(self, optimizer: Any) -> None:
-        if self._is_rescuing:
+        if self._is_rescuing or self._is_engine_stepping:
             return
         is_skipped = False
         with self.guard(_FAILED, unless=RunStopped):
@@ -188,11 +198,24 @@ class GuardSession(Session, Listener):
                 return
             if not in_backward_pass() and self._is_ours(optimizer, parameters):
                 self._judged |= set(map(id, parameters))
-                is_skipped = self._judge(optimizer, parameters)
+                is_skipped = self._judge(optimizer, parameters, getattr(optimizer, "grad_scale", None))
             elif in_backward_pass() or threading.get_ident() == self._thread:
                 self._withhold_nans(parameters)
         if is_skipped:
             self._canceller.cancel()
+
+    def _around_engine_update(self, engine: Engine, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_skipped = False
+        with self.guard(_FAILED, unless=RunStopped):
+            attempt = self._attempt = self._attempt or self._new_attempt(None)
+            scale = torch.tensor(engine.get_scale())
+            if not engine.scales_loss or math.isfinite(self._read(attempt, attempt.trained, scale).gradient):
+                is_skipped = self._judge(engine.optimizer, attempt.trained, scale)
+            else:
+                self._after_scaler_skipped(attempt)
+                self._losses = []
+        with replaced(self, "_is_engine_stepping", True), engine.without_update() if is_skipped else nullcontext():
+            return update(*args, **kwargs)
 
     def _withhold_nans(self, parameters: Sequence[Tensor]) -> None:
         """For an optimizer that steps inside the backward pass, or that trains something beside the model."""
@@ -217,15 +240,15 @@ class GuardSession(Session, Listener):
                 self._attempt.trained = list({id(p): p for p in (*self._attempt.trained, *parameters)}.values())
         return True
 
-    def _judge(self, optimizer: Any, parameters: list[Tensor]) -> bool:
-        """Returns whether the update is to be skipped."""
+    def _judge(self, optimizer: Any, parameters: list[Tensor], scale: Tensor | None) -> bool:
+        """Returns whether the update is to be skipped. `scale` is the loss scale that the gradients still carry."""
         attempt = self._attempt = self._attempt or self._new_attempt(None)
-        history, scale = self._histories[id(optimizer)], getattr(optimizer, "grad_scale", None)
+        history = self._histories[id(optimizer)]
         if self._is_calling:
             attempt.obstacle = "the optimizer steps inside it"
         elif attempt.by_value:
             attempt.look_for_edits()
-        if self.run.is_plain_loop and not attempt.batches and self.run.rank == 0:
+        if self.run.is_plain_loop and not attempt.batches and self.run.rank == 0 and not self.run.engine:
             self._reporter.warn_once(_NO_CALLS)
         reading, action = self._read(attempt, parameters, scale), KEPT
         # In a run that is diverging, a large gradient is no accident that a repeat could mend.

@@ -86,8 +86,12 @@ class ActiveFault(Intervention):
         for target in self.targets:
             check_operand_name(target, fault.operand)
             for strike in self._fixed.get(target.op, ()):
-                if _is_like_a_weight(strike) and isinstance(target, Layer) and target.weight is not None:
-                    strike.check(target.weight.T if target.is_transposed else target.weight, target.name)
+                if (
+                    _is_like_a_weight(strike)
+                    and isinstance(target, Layer)
+                    and (weight := target.blank_weight) is not None
+                ):
+                    strike.check(weight, target.name)
 
     def idle_reason(self) -> str:
         return _NEVER_FIRES[self.fault.phase or "fwd"]

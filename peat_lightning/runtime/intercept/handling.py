@@ -20,9 +20,11 @@ from peat_lightning.runtime.intercept.capture import SampleCapture, StepCapture
 from peat_lightning.runtime.intercept.injection import Injection
 from peat_lightning.runtime.intercept.layers import Target
 from peat_lightning.runtime.intercept.recognition import Layer, verify_reference
+from peat_lightning.runtime.intercept.shards import LocalCall, NotLocal, has_shards
+from peat_lightning.step.distributed import is_absent, is_sharded
 from peat_lightning.step.state import random_state
 from peat_lightning.support.messages import PeatError, warn
-from peat_lightning.support.torch_names import in_function_transform
+from peat_lightning.support.torch_names import in_function_transform, next_node_number
 
 
 class Intercepted(NamedTuple):
@@ -34,6 +36,8 @@ class Intercepted(NamedTuple):
     first_node: int
     #: The layer, if it is a module that writes its op out.
     written_out: Layer | None = None
+    #: Whether another library has put its own function in the place of torch's.
+    is_replaced: bool = False
 
     @property
     def cast(self) -> torch.dtype | None:
@@ -66,6 +70,26 @@ def handle(plans: Sequence[Plan], seen: Intercepted) -> Any:
     is_first = any(plan.is_first for plan in plans)
     if not seen.call.operands or _is_skipped(seen, is_first):
         return seen.native(seen.call)
+    return _handle_shards(plans, seen, is_first) if has_shards(seen.call) else _handle(plans, seen, is_first)
+
+
+def _handle_shards(plans: Sequence[Plan], seen: Intercepted, is_first: bool) -> Any:
+    try:
+        if any(plan.kernel for plan in plans):
+            raise NotLocal
+        # A written-out layer may read an operand twice, and a node of ours would reorder the sum of its gradient.
+        local = LocalCall(seen.call, seen.native, always_routes=seen.written_out is None)
+        shards = seen._replace(call=local.call, native=local.native, first_node=next_node_number(), is_replaced=True)
+        return local.to_whole(_handle(plans, shards, is_first))
+    except NotLocal as refusal:
+        warn(
+            f"calls of {seen.layer!r} are skipped: their operands are DTensors. Those are supported for a built-in op "
+            "that each rank computes from its own shards, and not for a Swap"
+        )
+        return seen.native(seen.call) if refusal.returned is None else refusal.returned
+
+
+def _handle(plans: Sequence[Plan], seen: Intercepted, is_first: bool) -> Any:
     seen = seen._replace(call=(call := _in_context(seen.call)))
     captures = [opened for plan in plans if plan.capture and (opened := _open(plan.capture, seen))]
     strikes = [_reporting(s, captures) for plan in plans if plan.strikes for s in plan.strikes(seen.layer, call)]
@@ -75,7 +99,7 @@ def handle(plans: Sequence[Plan], seen: Intercepted) -> Any:
         native = partial(verify_reference, seen.layer, native)
     if strikes:
         # Attention counts too: torch picks among its kernels by what needs a gradient.
-        hand_written = bool(seen.written_out or kernel) or not call.op.layer
+        hand_written = bool(seen.written_out or kernel) or seen.is_replaced or not call.op.layer
         injection = Injection(strikes, partial(_note_firing, plans, captures), hand_written=hand_written)
         native = partial(injection.run, native, seen.first_node)
     returned = native(call)
@@ -99,16 +123,25 @@ def _is_skipped(seen: Intercepted, is_first: bool) -> bool:
     if in_function_transform():
         warn(f"calls of {seen.layer!r} inside torch.vmap or torch.func are skipped: their tensors cannot be read")
         return True
-    for name, kind in _objects(seen.call):
-        problem = (
-            f"{seen.call.op.name} gets a {kind} as {name!r} in {seen.layer!r}, which a second run of the call might "
-            "change; leave it out, as use_cache=False does a cache, or register a class with a reference that lacks it"
-        )
+    for problem in _problems(seen):
         if is_first:
             raise PeatError(problem)
         warn(f"a call is skipped: {problem}")
         return True
     return False
+
+
+def _problems(seen: Intercepted) -> Iterator[str]:
+    for name, kind in _objects(seen.call):
+        yield (
+            f"{seen.call.op.name} gets a {kind} as {name!r} in {seen.layer!r}, which a second run of the call might "
+            "change; leave it out, as use_cache=False does a cache, or register a class with a reference that lacks it"
+        )
+    for name in (name for name, tensor in seen.call.tensors.items() if is_absent(tensor)):
+        yield (
+            f"ZeRO 3 has not gathered {name!r} when {seen.layer!r} is called; choose the layers inside it, "
+            "or pass its class to deepspeed.utils.set_z3_leaf_modules"
+        )
 
 
 def _objects(call: Call) -> Iterator[tuple[str, str]]:
@@ -125,6 +158,7 @@ def _open(capture: StepCapture, seen: Intercepted) -> SampleCapture | None:
     layer, sources = seen.written_out, {}
     if layer and layer.formula and capture.keeps_results and isinstance(layer.op, BuiltinOp):
         sources = {argument: layer.module._parameters[path] for path, argument in layer.formula.parameters.items()}
+        sources = {argument: source for argument, source in sources.items() if not is_sharded(source)}
     return capture.open(seen.layer, seen.call, seen.cast, sources, transposed=bool(layer and layer.is_transposed))
 
 

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -18,7 +19,7 @@ from peat_lightning.runtime.intercept.function_calls import FunctionCalls
 from peat_lightning.runtime.intercept.handling import Intercepted, Plan, handle
 from peat_lightning.runtime.intercept.quiet import is_quiet
 from peat_lightning.runtime.intercept.recognition import Layer
-from peat_lightning.step.patching import Override, replaced_item
+from peat_lightning.step.patching import Override, around, replaced_item
 from peat_lightning.step.stand_ins import StandIn
 from peat_lightning.support.messages import PeatError, one_line, warn
 from peat_lightning.support.torch_names import next_node_number, without_function_modes
@@ -58,10 +59,19 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not self._op.function or _innermost.interceptor is not self._interceptor or is_quiet():
+        return self.see(func, *args, **kwargs) if func is self._op.function else func(*args, **kwargs)
+
+    def see(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _innermost.interceptor is not self._interceptor or is_quiet():
             return func(*args, **kwargs)
         with without_function_modes(_Watch):  # those of the layers around it would make a compiled kernel fall back
             return _handle_function(self._plans, self._plans[0].target.name, func, *args, **kwargs)
+
+
+def _seeing_replacement(op: Op, watch: _Watch) -> AbstractContextManager[object]:
+    """ZeRO 3 puts a function of its own in the place of `F.linear`, and no function mode hears of its calls."""
+    is_replaced = op.layer is not None and getattr(F, op.name, op.function) is not op.function
+    return around(F, op.name, watch.see) if is_replaced else nullcontext()
 
 
 def _handle_function(plans: Sequence[Plan], layer: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +80,8 @@ def _handle_function(plans: Sequence[Plan], layer: str, function: Any, /, *args:
     def native(now: Call) -> Any:
         return function(*args, **kwargs) if now.arguments is call.arguments else now.through(function)
 
-    return handle(plans, Intercepted(layer, call, native, next_node_number()))
+    is_replaced = isinstance(call.op, BuiltinOp) and function is not call.op.function
+    return handle(plans, Intercepted(layer, call, native, next_node_number(), is_replaced=is_replaced))
 
 
 def _function_call(members: Sequence[Plan], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -108,7 +119,7 @@ class Interceptor(Override[Plan | None]):
         layer, first_node = plans[0].target, next_node_number()
         assert isinstance(layer, Layer)
         if (formula := layer.formula) is None:
-            with _Watch(self, layer.op, plans):
+            with _Watch(self, layer.op, plans) as watch, _seeing_replacement(layer.op, watch):
                 return forward(*args, **kwargs)
         try:
             call = formula.bind(self.owner, *args, **kwargs)

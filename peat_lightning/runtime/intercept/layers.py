@@ -1,5 +1,6 @@
 """The layers of the model that is trained, and which of them are chosen."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from peat_lightning.ops.op import Op
 from peat_lightning.ops.registry import RegisteredFunction, choose_ops
 from peat_lightning.runtime.intercept.function_calls import FunctionCalls, find_holders
 from peat_lightning.runtime.intercept.recognition import Layer, Skipped, recognise
+from peat_lightning.step.distributed import shape_of
 from peat_lightning.support.messages import PeatError, listing, warn
 from peat_lightning.support.selection import Names, as_names, inside, match_modules
 from peat_lightning.support.torch_names import plain_name
@@ -66,7 +68,7 @@ class ModelLayers:
             covered |= set(getattr(layer.module, "parametrizations", nn.Module()).modules())
         counts: Counter[str | None] = Counter()
         for module in self._model.modules():
-            own = sum(p.numel() for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
+            own = sum(math.prod(shape_of(p)) for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
             counts[None if module in covered else type(module).__name__] += own
         total = counts.total()
         return counts[None] / total if total else 1.0, {name: n for name, n in counts.most_common() if name and n}

@@ -16,6 +16,7 @@ from peat_lightning.ops.running import run, under_autocast
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.runtime.intercept.finders import Formula, calls_attention, forward_of, guesses, registered_formula
 from peat_lightning.runtime.intercept.quiet import quietly
+from peat_lightning.step.distributed import shape_of
 from peat_lightning.step.state import own_randomness
 from peat_lightning.support.flags import full_fp32
 from peat_lightning.support.messages import PeatError, listing, one_line
@@ -38,6 +39,14 @@ class Layer:
         name = self.formula.weight_path if self.formula else None if isinstance(self.op, Attention) else "weight"
         weight = self.module._parameters.get(name or "")
         return None if weight is None or nn.parameter.is_lazy(weight) else weight
+
+    @property
+    def blank_weight(self) -> Tensor | None:
+        """With the shape and the dtype that the op gets, and no values. Under ZeRO 3 the stored one is empty."""
+        if (weight := self.weight) is None:
+            return None
+        blank = torch.empty(shape_of(weight), dtype=weight.dtype, device="meta")
+        return blank.T if self.is_transposed else blank
 
     @property
     def is_transposed(self) -> bool:
@@ -108,7 +117,9 @@ def _computes(module: nn.Module, formula: Formula) -> bool:
         trial = copy.copy(module)
         trial.training = True
         own = module._parameters.items()
-        trial._parameters = {name: None if value is None else nn.Parameter(draw(*value.shape)) for name, value in own}
+        trial._parameters = {
+            name: None if value is None else nn.Parameter(draw(*shape_of(value))) for name, value in own
+        }
         # Small inputs expose eps; two ranks expose a module that treats images differently.
         inputs = [draw(2, 3, *_features(trial, formula)), 1e-3 * draw(2, 3, 5, *_features(trial, formula))]
         with torch.no_grad(), own_randomness(device), under_autocast(device, None), full_fp32(device):

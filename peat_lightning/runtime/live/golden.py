@@ -8,6 +8,7 @@ from peat_lightning.recording.format import StepEntry
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.runtime.intercept.layers import Target
 from peat_lightning.runtime.intercept.recognition import Layer
+from peat_lightning.step.distributed import is_sharded
 from peat_lightning.support.messages import PeatError, listing, warn
 
 
@@ -27,10 +28,10 @@ class GoldenRun:
                 f"golden={self._name} holds none of the observed layers ({listing(missing)}) for rank {rank}, only "
                 f"{listing(held) or 'other ranks'}; record the golden run with the same model, layers and ranks"
             )
-        for layer in observed:
-            if isinstance(layer, Layer) and layer.name in held and layer.weight is not None:
-                shape = tuple(layer.weight.shape)
-                check_layer(held[layer.name], layer.op.name, shape[::-1] if layer.is_transposed else shape)
+        # Tensor parallelism records a weight's shard, whose shape shows only in a call.
+        for layer in (layer for layer in observed if isinstance(layer, Layer) and not is_sharded(layer.weight)):
+            if layer.name in held and (weight := layer.blank_weight) is not None:
+                check_layer(held[layer.name], layer.op.name, tuple(weight.shape))
         if missing:
             warn(f"golden={self._name} does not hold {listing(missing)}, so those layers have no drift")
         recording.warn_unless_golden()

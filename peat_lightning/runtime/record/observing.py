@@ -95,7 +95,7 @@ class ObservingSession(Session):
             if capture.failure:
                 raise capture.failure
             # An overflowed step is no context to learn from, so the next one is taken in its place.
-            self._owed = self.run.loss_scale() < self._scale_before and not self.keeps_overflow(capture.step)
+            self._owed = self.run.has_overflowed(self._scale_before) and not self.keeps_overflow(capture.step)
             if not self._owed:
                 self._seen.update(name for s in capture.step.samples for name in (s.layer, f"{s.op}()"))
                 self._captured_steps += 1

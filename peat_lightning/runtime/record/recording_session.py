@@ -21,6 +21,7 @@ from peat_lightning.runtime.record.observing import ObservingSession, Scope
 from peat_lightning.runtime.record.storability import why_unstorable
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.session import Origin
+from peat_lightning.step.distributed import shape_of
 from peat_lightning.support.messages import PeatError, counted, format_bytes, listing, log, warn
 
 _OVER_BUDGET = "over max_bytes"
@@ -47,8 +48,8 @@ class RecordingSession(ObservingSession):
         self._manifest = Manifest(writer=uuid4().hex, layers=ops, left_out=dict(model.skipped), compiled=run.compiled)
         self._manifest.covered, self._manifest.uncovered = self.announce_coverage(model)
         self.left_out, self._named = self._manifest.left_out, model.named(scope.layers)
-        held = (layer for layer in self.observed if layer.name in ops)
-        self._kinds = {layer.name: (ops[layer.name], getattr(layer.weight, "shape", None)) for layer in held}
+        held = (layer for layer in self.observed if isinstance(layer, Layer))
+        self._kinds = {layer.name: (ops[layer.name], getattr(layer.blank_weight, "shape", None)) for layer in held}
         self._on_recording_ranks(self._claim_folder)
 
     def _on_recording_ranks(self, action: Callable[[], None]) -> None:
@@ -86,7 +87,9 @@ class RecordingSession(ObservingSession):
         steps = self.schedule.remaining(self.run.first_step, 0, done=0)
         costs: dict[str, Any] = {}
         for name, weight in ((layer.name, layer.weight) for layer in self.observed if layer.weight is not None):
-            costs[name] = {id(weight): weight.numel() * weight.itemsize * (steps if weight.requires_grad else 1)}
+            costs[name] = {
+                id(weight): math.prod(shape_of(weight)) * weight.itemsize * (steps if weight.requires_grad else 1)
+            }
         order = budget.priorities(self._kinds, self._named)
         self._leave_out(set(order) - set(budget.thin(order, costs, self.sink.max_bytes)), _OVER_BUDGET)
         if not self.observed:

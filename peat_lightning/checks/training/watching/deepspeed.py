@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from peat_lightning.checks.training.trace import GRADIENT, READ
 from peat_lightning.checks.training.watching.watcher import Watcher, divided, plainly
 from peat_lightning.step import distributed
-from peat_lightning.step.patching import Around
+from peat_lightning.step.deepspeed import Engine
+from peat_lightning.support.names import class_names
 
 #: Each of its optimizers has another name for the model's own parameters.
 _GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
@@ -27,8 +28,7 @@ class DeepSpeedSteps:
         self.on_inner_step: Callable[[Optimizer], None] | None = None
 
     def meet(self, engine: Any) -> None:
-        kinds = {kind.__name__ for kind in type(engine).__mro__}
-        if "DeepSpeedEngine" not in kinds or id(engine) in self._engines:
+        if "DeepSpeedEngine" not in class_names(engine) or id(engine) in self._engines:
             return
         self._engines.add(id(engine))
         stage, setup = int(engine.zero_optimization_stage()), self._watcher.trace.setup
@@ -38,7 +38,7 @@ class DeepSpeedSteps:
             if not stage:  # its copies were made of the weights as they were before they took over the reference's
                 engine.optimizer.refresh_fp32_params()
                 self._undo_the_empty_step(engine.optimizer.optimizer)
-            self._patches.callback(Around.join(engine, partial(self._step, engine), "_take_model_step"))
+            self._patches.callback(Engine(engine).around_update(partial(self._step, engine)))
 
     def _undo_the_empty_step(self, optimizer: Optimizer) -> None:
         """It makes Adam's state by a step on zeros. That puts the bias correction one step ahead, which fades."""
@@ -49,7 +49,7 @@ class DeepSpeedSteps:
 
     def _step(self, engine: Any, take: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         watcher, outer, squares = self._watcher, engine.optimizer, [0.0]
-        scale = watcher.step.scale = float(getattr(getattr(outer, "loss_scale_config", outer), "cur_scale", 1.0))
+        scale = watcher.step.scale = Engine(engine).get_scale()
         before = self._take_gradients(outer, scale, float(engine.gradient_clipping() or 0))
 
         def note(optimizer: Optimizer) -> None:
