@@ -357,9 +357,13 @@ def footprint(model):
     }
 
 
+def _is_golden(events, folder):
+    return events.parent.name == "golden" and events.parent != folder
+
+
 def scalars(folder):
     """The scalars of the one TensorBoard run under `folder`, as {tag: {step: value}}."""
-    (run,) = {path.parent for path in Path(folder).rglob("events.out.tfevents.*")}
+    (run,) = {path.parent for path in Path(folder).rglob("events.out.tfevents.*") if not _is_golden(path, folder)}
     events = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
     return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 from command import peat
 from peat_lightning.profiler.profile_files import load_profile
@@ -15,9 +16,10 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
-def run(*command, expect=0):
+def run(*command, expect=0, **variables):
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-    environment = os.environ | loopback | {"CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # DeepSpeed runs ninja
+    environment = os.environ | loopback | {"CUDA_VISIBLE_DEVICES": "", "PATH": path} | variables
     ran = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=420)
     assert ran.returncode == expect, ran.stderr[-6000:]
     return ran.stdout
@@ -34,6 +36,41 @@ def test_ddp_in_a_plain_loop_and_the_refusal_of_fsdp1(tmp_path):
 
 def test_the_guard_repairs_a_fault_on_one_rank(tmp_path):
     assert run(*TORCHRUN, SCRIPT.with_name("two_guarded_ranks.py"), tmp_path).count("all hold") == 2
+
+
+SHARDED = {
+    "deepspeed_in_hugging_face": 3,
+    "deepspeed_in_lightning": 3,
+    "deepspeed_in_loops": 4,
+    "fsdp2_in_hugging_face": 1,
+    "tensor_parallel": 1,
+}
+
+
+def assert_sharded_runs_hold(printed, folder, setup):
+    recordings = list(folder.glob("*/recording"))
+    assert printed.count(" holds") == 2 * len(recordings) == 2 * SHARDED[setup]
+    for recording in recordings:
+        assert peat("playback", recording, "--errors", "fp16", "--out", folder / "profile.csv").code == 0
+        assert set(load_profile(folder / "profile.csv")["rank"]) == {0, 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", SHARDED)
+def test_deepspeed_fsdp2_and_tensor_parallelism(setup, tmp_path):
+    if "deepspeed" in setup and sys.platform != "linux":
+        pytest.skip("DeepSpeed is installed only on Linux")
+    printed = run(*TORCHRUN, SCRIPT.with_name("two_sharded_ranks.py"), setup, tmp_path)
+    assert_sharded_runs_hold(printed, tmp_path, setup)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("setup", SHARDED)
+def test_deepspeed_fsdp2_and_tensor_parallelism_on_gpus(setup, tmp_path):
+    script = SCRIPT.with_name("two_sharded_ranks.py")
+    printed = run(*TORCHRUN, script, setup, tmp_path, CUDA_VISIBLE_DEVICES="0,1", PEAT_TEST_DEVICE="cuda")
+    assert_sharded_runs_hold(printed, tmp_path, setup)
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def opening(ran):
 
 
 def card_in(folder):
-    events = EventAccumulator(str(next(folder.rglob("events.*")).parent)).Reload()
+    events = EventAccumulator(str(min(folder.rglob("events.*"), key=lambda path: len(path.parts)).parent)).Reload()
     return " ".join(events.Tensors("0_peat/how_to_read/text_summary")[-1].tensor_proto.string_val[0].decode().split())
 
 
@@ -62,9 +62,11 @@ def test_compare_says_where_the_runs_part(fault, words, lightning, tmp_path):
     assert "not a clean baseline" in opening(peat("info", faulty))
 
 
-def test_the_card_calls_a_clean_run_healthy_and_gives_the_step_offset(trainer, tmp_path):
+def test_the_card_says_what_it_saw_of_a_clean_run_and_gives_the_step_offset(trainer, tmp_path):
     trainer.fit(PEATCallback(log_dir=tmp_path / "clean"))
-    assert "This run looks healthy" in card_in(tmp_path / "clean")
+    assert "No NaN or infinity was seen in its logged loss or its 8 observed steps. Its loss went from" in card_in(
+        tmp_path / "clean"
+    )
     assert set(scalars(tmp_path / "clean")["0_peat/5_problems"].values()) == {0}
 
     callback = PEATCallback(Fault("rz", layers="head", window=Window.steps(3, 4)), log_dir=tmp_path / "faulty")
@@ -72,7 +74,7 @@ def test_the_card_calls_a_clean_run_healthy_and_gives_the_step_offset(trainer, t
     card, (drawn_at,) = card_in(tmp_path / "faulty"), scalars(tmp_path / "faulty")["0_peat/3_injected_error"]
     assert list(callback.strikes["step"]) == [3]
     assert ("is step 1 in these charts" if drawn_at == 4 else "the same number in these charts") in card
-    assert "healthy:" not in card
+    assert "A fault was injected on purpose, and first seen at step 3" in card
 
 
 def test_harm_that_the_loss_does_not_show_is_a_problem(tmp_path):
@@ -142,7 +144,7 @@ def test_curves_that_only_move_with_time_are_told_from_one_that_drives_the_other
     residuals = [own - np.polyval(np.polyfit(steps, own, 1), steps) for own in ranks]
     assert found["rho"].item() > 0.8
     assert found["rho_beyond_time"].item() == pytest.approx(stats.pearsonr(*residuals).statistic)
-    (screen := FirstScreen("peat")).scores(rows[-1:], found)
+    (screen := FirstScreen("peat", None)).scores(rows[-1:], found)
     assert found["only_time"].item() == ("from time alone" in screen.card(0)) == (not is_driven)
 
 

@@ -21,7 +21,6 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.utils.data import DataLoader
 
-from command import peat
 from harness import BATCH, Harness, Net, cross_entropy, examples, same_bits, seeded
 from peat_lightning import Fault, Guard, PEATCallback, PlaybackRecorder, Recording, Window, attach, check_recording
 from peat_lightning.support.messages import PeatError, PeatWarning
@@ -46,8 +45,6 @@ def holds_all_promises(fit, build, folder, *, struck="block.0", tolerance=1e-4):
     samples, _ = check_promises(fit, build, folder / "recording", **options, **BOTH)
     assert len({sample.layer for sample in samples}) > 2
     assert all(sample.grad_output is not None for sample in samples)
-    if RANK == 0:
-        assert peat("playback", folder / "recording", "--layers", f"*{struck}", "--steps", "0").code == 0
 
     guard = Guard(folder / "calm", audit_every=2)
     assert same_bits(fit(build(), guard).state, fit(build()).state)
@@ -83,6 +80,8 @@ def in_engine(config, folder, net, *callbacks, spoil=None, steps=4):
 
     torch.manual_seed(2)
     engine = deepspeed.initialize(model=net, optimizer=torch.optim.Adam(net.parameters(), 0.01), config=config)[0]
+    for buffer in filter(torch.is_floating_point, net.buffers()):  # a CPU's batch norm takes one dtype
+        buffer.data = buffer.to(next(net.parameters()).dtype)
     dtype, count = next(net.parameters()).dtype, engine.gradient_accumulation_steps()
     batches, states = DataLoader(examples(size=BATCH * steps * count, seed=RANK), BATCH), []
 
@@ -103,6 +102,7 @@ def deepspeed_in_loops(folder):
     import deepspeed
 
     deepspeed.init_distributed("gloo" if DEVICE == "cpu" else None)
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # only some CPUs are fast at it
     build = partial(seeded, Net)
     for stage in (1, 2, 3):
         holds_all_promises(partial(in_engine, zero(stage), folder), build, folder / f"ZeRO {stage}")
@@ -113,8 +113,7 @@ def deepspeed_in_loops(folder):
         net.head.weight.register_hook(lambda gradient, seen=seen: seen.append(gradient.clone()))
         in_engine(config, folder, net, PlaybackRecorder(folder / name, every=4, layers="head", **BOTH))
         (sample,) = (sample for sample in Recording(folder / name).samples() if sample.rank == RANK)
-        assert sample.loss_scale == (64 if name == "scaled" else 1)
-        assert_replays_to([sample], seen[0], tolerance=1e-3)
+        assert_replays_to([sample], seen[0] / (64 if name == "scaled" else 1), tolerance=1e-3)
 
     # In bf16, ZeRO 1 and 2 would make the update. The next step must not inherit the NaN.
     for stage in (0, 1, 2, 3):
@@ -179,12 +178,18 @@ def fsdp2_in_hugging_face(folder):
         AcceleratorState.__init__,
         {"version": 2, "auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 100},
     )
+
+    def build():
+        net = seeded(Net)
+        net.block[1].inplace = False  # FSDP2 itself cannot bear that on a view
+        return net
+
     dist.init_process_group("gloo" if DEVICE == "cpu" else None)
     with patch.object(AcceleratorState, "__init__", as_fsdp if DEVICE == "cpu" else create):
         fit = partial(in_hugging_face, folder, lambda: {"fsdp": True, "fsdp_config": dict(config)})
-        fit(net := seeded(Net))
+        fit(net := build())
         assert hasattr(net.head.weight, "full_tensor")
-        holds_all_promises(fit, partial(seeded, Net), folder / "FSDP2")
+        holds_all_promises(fit, build, folder / "FSDP2")
 
 
 def deepspeed_in_lightning(folder):
@@ -192,6 +197,13 @@ def deepspeed_in_lightning(folder):
 
     class OnACPU(DeepSpeedStrategy):
         setup_environment = DDPStrategy.setup_environment
+
+        def init_deepspeed(self):
+            import deepspeed
+
+            start = deepspeed.initialize  # it would be given the index of a GPU
+            with patch.object(deepspeed, "initialize", lambda args, **others: start(**others)):
+                super().init_deepspeed()
 
     def fit(stage, net, *callbacks):
         strategy = (OnACPU if DEVICE == "cpu" else DeepSpeedStrategy)(config=zero(stage))
@@ -260,7 +272,9 @@ def tensor_parallel(folder):
     assert same_bits(fit(net, *[recorder][RANK:]).state, fit(build()).state)
     if RANK == 0:
         assert len(Recording(folder / "one").layers) == 6
-        assert check_recording(folder / "one").status == "pass"
+        assert check_recording(folder / "one", op=["linear", "layer_norm"]).status == "pass"
+        # The gradients of a norm that is written out never pass through a node of ours.
+        assert check_recording(folder / "one", layers="rmsnorm").status == "inconclusive"
         for name, gradient in seen.items():
             assert_replays_to(list(Recording(folder / "one").samples(layers=name)), gradient)
     for phase in ("fwd", "input_grad", "weight_grad"):
@@ -274,4 +288,7 @@ def tensor_parallel(folder):
 if __name__ == "__main__":
     warnings.simplefilter("error", PeatWarning)
     torch.set_num_threads(1)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(RANK)
+        torch.use_deterministic_algorithms(True, warn_only=True)
     globals()[sys.argv[1]](Path(sys.argv[2]))

@@ -36,9 +36,9 @@ def console() -> Console:
     return plain
 
 
-def print_words(sentences: Iterable[str]) -> None:
-    """As one paragraph. A long path or command stays in one piece, so that it can be copied."""
-    print(_wrapped(" ".join(sentences)))
+def print_words(*paragraphs: Iterable[str]) -> None:
+    """A long path or command stays in one piece, so that it can be copied."""
+    print("\n\n".join(_wrapped(text) for text in map(" ".join, paragraphs) if text))
 
 
 def print_table(title: str, table: "pd.DataFrame", legend: Iterable[str] = ()) -> None:

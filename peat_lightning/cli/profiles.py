@@ -28,11 +28,12 @@ def run_playback(recording: Path, outputs: Outputs, by: str, all_sites: bool, **
     ranges, signatures = tables.ranges_table(profile, by), tables.signatures_table(profile)
     command = f"peat check {shlex.quote(str(recording))} FILE.py:KERNEL --op {profile['op'].iloc[0]}"
     summary = [*summaries.of_profile(profile), f"To judge a kernel of your own on these tensors, run `{command}`."]
+    course = list(summaries.of_curves(profile))
     if outputs.as_json:
         results = {"rows": len(profile), "ranges": ranges, "signatures": signatures}
-        print_json({**outputs.files, "summary": " ".join(summary), **results})
+        print_json({**outputs.files, "summary": " ".join(summary + course), **results})
         return
-    print_words(summary)
+    print_words(summary, course)
     if not all_sites:
         ranges, signatures = (tables.usual_site(table).drop(columns="phase") for table in (ranges, signatures))
     print_table(
@@ -50,26 +51,32 @@ def run_compare(golden: Path, faulty: Path, outputs: Outputs, **options: Any) ->
     if not is_leader():
         return
     outputs.save(profile, profile)
-    summary, drift = list(_of_comparison(golden, faulty, profile)), tables.drift_table(profile)
+    steps = profile.loc[profile["top10"] != 0, "step"]
+    began_before = weights_differ(golden, faulty, int(steps.min())) if len(steps) else None
+    summary = [_what_is_compared(golden, faulty, profile), *summaries.of_drift(profile, began_before=began_before)]
+    harm, drift = list(_of_harm(profile, began_before)), tables.drift_table(profile)
     if outputs.as_json:
-        print_json({**outputs.files, "summary": " ".join(summary), "rows": len(profile), "drift": drift})
+        print_json({**outputs.files, "summary": " ".join(summary + harm), "rows": len(profile), "drift": drift})
     else:
-        print_words(summary)
+        print_words(summary, harm)
         print_table("Drift from the clean run", drift, summaries.DRIFT_LEGEND)
         outputs.print_files()
 
 
-def _of_comparison(golden: Path, faulty: Path, profile: pd.DataFrame) -> Iterator[str]:
+def _what_is_compared(golden: Path, faulty: Path, profile: pd.DataFrame) -> str:
     faults = "; ".join(open_archive(faulty).manifest.faults)
-    yield (
+    return (
         f"This compares {str(faulty)!r}{f', trained with {faults},' if faults else ''} with the clean run "
         f"{str(golden)!r}, in {summaries.scope_of(profile)}."
     )
-    steps = profile.loc[profile["top10"] != 0, "step"]
-    began_before = weights_differ(golden, faulty, int(steps.min())) if len(steps) else None
-    yield from summaries.of_drift(profile, began_before=began_before)
-    closer = "" if began_before is False else ", and record both with a smaller every= to see more closely"
-    yield f"Drift does not measure harm, so compare the two runs' validation metrics{closer}."
+
+
+def _of_harm(profile: pd.DataFrame, began_before: bool | None) -> Iterator[str]:
+    yield from summaries.of_curves(profile)
+    if not {"accuracy", "golden_accuracy"} <= profile.attrs.keys():
+        yield "Drift does not measure harm, so compare the two runs' validation metrics."
+    if began_before is not False:
+        yield "To see more closely, record both with a smaller every=."
 
 
 def run_report(sources: list[Path], outputs: Outputs) -> None:
@@ -80,7 +87,7 @@ def run_report(sources: list[Path], outputs: Outputs) -> None:
         print_json({**outputs.files, "ranges": {name: tables.ranges_table(profile) for name, profile in named.items()}})
     else:
         for name, profile in named.items():
-            print_words([f"{name!r}:", *summaries.of_profile(profile)])
+            print_words([f"{name!r}:", *summaries.of_profile(profile)], list(summaries.of_curves(profile)))
         outputs.print_files()
 
 

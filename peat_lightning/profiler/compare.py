@@ -3,7 +3,7 @@
 import pandas as pd
 import torch
 
-from peat_lightning.profiler.profile import pack, unpack
+from peat_lightning.profiler.profile import by_kind, pack, unpack, with_curves
 from peat_lightning.profiler.replay import Replay
 from peat_lightning.recording.archive import Archive
 from peat_lightning.recording.format import SampleEntry, StepEntry
@@ -43,7 +43,8 @@ def compare(
 
     _warn_of_what_is_left_out(ours, theirs, pairs, all_layers=layers is None and op is None)
     with torch.inference_mode(False):
-        return unpack(Work(progress, distributed).map(job, pairs))
+        profile = unpack(Work(progress, distributed).map(job, pairs))
+    return with_curves(profile, by_kind(theirs.curves, ours.curves))
 
 
 def _pairs(golden: Archive, faulty: Archive, chosen: list[StoredCall]) -> list[Pair]:

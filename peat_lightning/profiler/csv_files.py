@@ -11,7 +11,8 @@ import pandas as pd
 from peat_lightning.support.messages import PeatError, listing, one_line
 
 # A spreadsheet runs a cell that starts so as a formula. The apostrophe is escaped too, so that reading undoes it.
-_FORMULA_START = re.compile(r"^(?=[=+\-@\t\r\n'])")
+# It also marks a text that really begins or ends with a space. Any other such space is a stray one.
+_FORMULA_START = re.compile(r"^(?=[=+\-@\t\r\n' \xa0]|.*[ \xa0]\Z)", re.DOTALL)
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
 #: A spreadsheet that writes decimal commas also writes these in its own language.
@@ -27,8 +28,10 @@ _EITHER = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 
 
 def write_csv(table: pd.DataFrame, path: Path, *, append: bool = False) -> None:
-    texts = table.select_dtypes(exclude=["number", "bool"])
-    safe = table.assign(**texts.map(lambda cell: _FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell))
+    def as_text(cell: Any) -> Any:
+        return _FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell
+
+    safe = table.assign(**table.select_dtypes(exclude=["number", "bool"]).map(as_text)).rename(columns=as_text)
     text = safe.to_csv(index=False, header=not append, lineterminator="\r\n")
     with path.open("ab" if append else "wb") as file:
         file.write(text.encode())  # in one piece, so that a reader or a kill sees whole rows
@@ -48,7 +51,7 @@ def read_table(path: Path, columns: Mapping[str, Any]) -> pd.DataFrame:
         raise PeatError(
             f"{_RAGGED} ({one_line(error)})" if "fields in line" in str(error) else one_line(error)
         ) from None
-    table = table.rename(columns=lambda name: known if (known := _column_name(name)) in columns else name)
+    table = table.rename(columns=lambda name: known if (known := _column_name(name)) in columns else _unescaped(name))
     table = table.dropna(how="all")
     table = table.drop(columns=[name for name in table if name.startswith("Unnamed: ") and table[name].isna().all()])
     if not isinstance(table.index, pd.RangeIndex) and table.index.dtype.kind != "i":
@@ -79,6 +82,10 @@ def _from_header(text: str, columns: Collection[str]) -> tuple[str, str]:
     return "".join(lines[best[0] :]), best[1]
 
 
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") else cell.strip(" \xa0")
+
+
 def _column_name(header: str) -> str:
     return re.sub(r"[ -]", "_", header.strip(' "\r\n').lower())
 
@@ -101,7 +108,7 @@ def _decimal_mark(numbers: pd.DataFrame, separator: str) -> str:
 
 def _converted(cells: pd.Series, dtype: Any, decimal_mark: str) -> pd.Series:
     if dtype is object:
-        return cells.str.removeprefix("'").astype(object)
+        return cells.map(_unescaped, na_action="ignore").astype(object)
     stripped = cells.str.strip().str.replace(decimal_mark, ".")
     values = stripped.str.lower().map(_TRUTHS) if dtype == "bool" else pd.to_numeric(stripped, errors="coerce")
     wrong = values.isna() & (~stripped.fillna("").str.lower().isin(["", "nan"]) | (dtype in ("int64", "bool")))

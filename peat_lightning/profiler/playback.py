@@ -10,7 +10,7 @@ import torch
 from peat_lightning.faults.corruption import CORRUPTIONS
 from peat_lightning.faults.strike import CUSTOM, ERRORS, CustomError, Strike, derive_seed
 from peat_lightning.profiler.context import Row
-from peat_lightning.profiler.profile import pack, unpack
+from peat_lightning.profiler.profile import by_kind, pack, unpack, with_curves
 from peat_lightning.profiler.replay import Replay
 from peat_lightning.recording.archive import Steps
 from peat_lightning.recording.reader import RecordingLike, open_archive
@@ -70,7 +70,7 @@ def playback(
             return pack(row for template in templates for row in _rows(replay, template, trials, seed))
 
     with torch.inference_mode(False):
-        return unpack(Work(progress, distributed).map(job, samples))
+        return with_curves(unpack(Work(progress, distributed).map(job, samples)), by_kind(archive.curves))
 
 
 def _templates(errors: Error | Sequence[Error], num_pos: int, bit: int | None) -> list[Strike]:

@@ -7,10 +7,13 @@ from typing import Any
 import pandas as pd
 
 from peat_lightning.profiler.context import Row
+from peat_lightning.recording.curves import Curve, Curves, thinned
 from peat_lightning.support.messages import PeatError, listing
 
 SCORES = ("max", "mean", "top10", "variance")
 METRICS = ("weight_mean", "weight_var", "activation_mean", "activation_var")
+#: Only a drift has these.
+DRIFT_COLUMNS = ("relative_to_size", "roundings")
 COLUMNS: Mapping[str, Any] = {
     **dict.fromkeys(("layer", "op"), object),
     **dict.fromkeys(("epoch", "step", "call", "rank"), "int64"),
@@ -21,9 +24,10 @@ COLUMNS: Mapping[str, Any] = {
     **dict.fromkeys((*SCORES, "relative", *METRICS, "weight_max", "activation_max", "grad_output_max"), "float64"),
     "fault_active": "bool",
     **dict.fromkeys(("weight_shape", "input_shape", "device"), object),
+    **dict.fromkeys(DRIFT_COLUMNS, "float64"),
 }
 _TEXT = [name for name, dtype in COLUMNS.items() if dtype is object]
-_MOST_LOSSES = 500
+CURVE_KINDS = ("loss", "accuracy", "golden_loss", "golden_accuracy")
 
 
 def blank_row(**known: Any) -> Row:
@@ -38,7 +42,8 @@ def to_frame(rows: Iterable[Row]) -> pd.DataFrame:
 
 def pack(rows: Iterable[Row]) -> list[tuple]:
     """Tuples take a quarter of the memory of dicts."""
-    return list(map(itemgetter(*COLUMNS), rows))
+    cells, blanks = itemgetter(*COLUMNS), dict.fromkeys(DRIFT_COLUMNS, float("nan"))
+    return [cells(blanks | row) for row in rows]
 
 
 def unpack(batches: Iterable[list[tuple]]) -> pd.DataFrame:
@@ -47,6 +52,7 @@ def unpack(batches: Iterable[list[tuple]]) -> pd.DataFrame:
 
 def typed(frame: pd.DataFrame) -> pd.DataFrame:
     """The same dtypes whether the rows come from memory, CSV or Parquet."""
+    frame = frame.assign(**{name: float("nan") for name in DRIFT_COLUMNS if name not in frame})
     frame = frame.astype({name: dtype for name, dtype in COLUMNS.items() if name in frame})
     text = [name for name in _TEXT if name in frame]
     frame[text] = frame[text].where(frame[text].notna(), None)
@@ -60,7 +66,14 @@ def require_columns(profile: pd.DataFrame, names: Iterable[str]) -> None:
         raise PeatError(f"this is not a profile: it lacks the columns {listing(missing)}; pass what playback returns")
 
 
-def with_loss(profile: pd.DataFrame, losses: Sequence[Sequence[float]]) -> pd.DataFrame:
-    """A run's steps and losses go along with its profile, for the report. pandas copies them often, so they are few."""
-    profile.attrs = {"loss": [list(pair) for pair in losses[:: len(losses) // _MOST_LOSSES + 1]]} if losses else {}
+def with_curves(profile: pd.DataFrame, curves: Mapping[str, Sequence[tuple[int, float]]]) -> pd.DataFrame:
+    """A run's curves go along with its profile, for the report. pandas copies them often, so they have few points."""
+    profile.attrs = {kind: [list(point) for point in thinned(curve)] for kind, curve in curves.items() if curve}
     return profile
+
+
+def by_kind(curves: Curves, golden: Curves | None = None) -> dict[str, Curve]:
+    """Two accuracies are set side by side only if they are one metric."""
+    golden = golden or Curves()
+    accuracy = golden.accuracy if curves.metric in (golden.metric, None) else []
+    return dict(zip(CURVE_KINDS, (curves.loss, curves.accuracy, golden.loss, accuracy), strict=True))

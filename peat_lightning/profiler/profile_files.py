@@ -8,10 +8,10 @@ from pathlib import Path
 import pandas as pd
 
 from peat_lightning.profiler.csv_files import read_table, write_csv
-from peat_lightning.profiler.profile import COLUMNS, require_columns, typed, with_loss
+from peat_lightning.profiler.profile import COLUMNS, CURVE_KINDS, require_columns, typed, with_curves
+from peat_lightning.recording.curves import Curve
 from peat_lightning.support.messages import PeatError, one_line
 
-LOSS_COLUMNS = {"step": "int64", "loss": "float64"}
 _NEEDED = ("layer", "op", "step", "error", "phase", "top10")
 
 
@@ -41,10 +41,21 @@ def load_profile(path: str | PathLike[str]) -> pd.DataFrame:
         profile = read_table(path, COLUMNS) if path.suffix.lower() == ".csv" else pd.read_parquet(path)
         require_columns(profile, _NEEDED)
         profile = typed(profile)
-    if (losses := beside(path, "loss")) == path or not losses.is_file():
-        return with_loss(profile, [])
-    with _reading(losses, "the run's loss"):
-        return with_loss(profile, read_table(losses, LOSS_COLUMNS)[list(LOSS_COLUMNS)].to_numpy().tolist())
+    return with_curves(profile, load_curves(path))
+
+
+def curve_columns(kind: str) -> dict[str, str]:
+    return {"step": "int64", kind: "float64"}
+
+
+def load_curves(profile: Path) -> dict[str, Curve]:
+    curves = {}
+    for kind in CURVE_KINDS:
+        if (path := beside(profile, kind)) != profile and path.is_file():
+            with _reading(path, f"the run's {kind}"):
+                table = read_table(path, curve_columns(kind))
+                curves[kind] = list(zip(table["step"].tolist(), table[kind].tolist(), strict=True))
+    return curves
 
 
 @contextmanager

@@ -76,7 +76,19 @@ class Replay:
         both_stored = bool(self.stored.entry.results and golden.stored.entry.results)
         ours, theirs = self._as_trained(both_stored), golden._as_trained(both_stored)
         shared = [name for name in ours if name in theirs and name in self._floor]
-        return self._rows({name: score(ours[name], theirs[name]) for name in shared}, error=DRIFT)
+        rows = self._rows({name: score(ours[name], theirs[name]) for name in shared}, error=DRIFT)
+        dtypes = [*self.call.dtypes, *golden.call.dtypes, self.call.autocast, golden.call.autocast]
+        epsilon = max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes) if dtype)
+        return [row | self._in_proportion(row, theirs[row["output"]], epsilon) for row in rows]
+
+    def _in_proportion(self, drift: Row, golden: torch.Tensor, epsilon: float) -> Row:
+        """To the tensor's size, and to a rounding: the call's own error in FP32, or that of storing its result."""
+        size, floor = score(golden, torch.zeros_like(golden)), self._floor[drift["output"]]
+        roundings = (
+            _ratio(drift[name], max(getattr(floor, name), epsilon / 2 * getattr(size, name)))
+            for name in ("top10", "max")
+        )
+        return {"relative_to_size": _ratio(drift["top10"], size.top10), "roundings": max(roundings)}
 
     def _as_trained(self, stored: bool) -> Results:
         """What the device computed, or else what the recorded operands and faults give."""
@@ -130,3 +142,7 @@ class Replay:
     @cached_property
     def _context(self) -> Row:
         return call_context(self.call) | self.stored.place
+
+
+def _ratio(error: float, unit: float) -> float:
+    return error / unit if unit else error and error * math.inf

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from peat_lightning.ops.registry import choose_ops
-from peat_lightning.recording.format import MANIFEST, StepEntry, read_manifest, read_steps
+from peat_lightning.recording.curves import Curves, read_curves
+from peat_lightning.recording.format import CURVES, MANIFEST, StepEntry, read_manifest, read_steps
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.recording.tensors import TensorFiles
 from peat_lightning.support.messages import PeatError, listing, warn
@@ -25,8 +26,12 @@ class Archive:
 
     @property
     def nbytes(self) -> int:
-        paths = [self.path / file for file in {MANIFEST}.union(*(step.files() for step in self.steps))]
+        paths = [self.path / file for file in {MANIFEST, CURVES}.union(*(step.files() for step in self.steps))]
         return sum(path.stat().st_size for path in paths if path.exists())
+
+    @property
+    def curves(self) -> Curves:
+        return read_curves(self.path)
 
     def calls(self, layers: Names = None, op: Names = None, steps: Steps = None) -> Iterator[StoredCall]:
         chosen, when = self._select(layers, op), self._select_steps(steps)

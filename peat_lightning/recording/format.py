@@ -19,7 +19,7 @@ from peat_lightning.support.tensors import span
 FORMAT = "peat-recording"
 #: Each version so far only adds to the one before, so one reader opens them all.
 VERSION = 3
-MANIFEST = "manifest.json"
+MANIFEST, CURVES = "manifest.json", "curves.json"
 #: Joins the names of the gradients of one tensor that a call got twice. Only their sum can be seen.
 SHARED = " + "
 MAX_JSON_BYTES = 64 * 2**20
@@ -235,5 +235,5 @@ def read_json(path: Path, kind: type[Document]) -> Document:
             sample.settings = {name: decode(value) for name, value in sample.settings.items()}
         return document
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-        remedy = "delete it to open the other steps" if kind is StepEntry else "restore it or record again"
+        remedy = "restore it or record again" if path.name == MANIFEST else "delete it to open the other steps"
         raise PeatError(f"{str(path)!r} is damaged: {error}; {remedy}") from None

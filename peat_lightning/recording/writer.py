@@ -12,15 +12,24 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace
 from torch import Tensor
 
+from peat_lightning.recording.curves import Curves
 from peat_lightning.recording.encoding import save_pack, save_values
-from peat_lightning.recording.format import MANIFEST, Manifest, StepEntry, TensorEntry, read_manifest, read_steps
+from peat_lightning.recording.format import (
+    CURVES,
+    MANIFEST,
+    Manifest,
+    StepEntry,
+    TensorEntry,
+    read_manifest,
+    read_steps,
+)
 from peat_lightning.recording.spool import Spool
 from peat_lightning.recording.tensors import TensorFiles, checksum, describe, host_values, size_of, stored_bytes
 from peat_lightning.support.messages import PeatError, listing, log
 from peat_lightning.support.tensors import with_strides
 
 _OWN_FILE = re.compile(
-    r"(manifest|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.safetensors"
+    r"(manifest|curves|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.safetensors"
     r"|tensors/rank\d+/\.tmp\w+"  # a temporary file that a killed writer of format version 1 left
 )
 _LOCK_FILE = re.compile(r"rank\d+\.lock")
@@ -52,7 +61,7 @@ def _is_leftover(path: Path) -> bool:
 
 def clear_folder(folder: Path) -> None:
     """Remove a recording's own files, and no others. Steps go first, so that what remains always opens."""
-    for pattern in ("steps/*", "tensors/*/*", "manifest.*"):
+    for pattern in ("steps/*", "tensors/*/*", "curves.*", "manifest.*"):
         for path in folder.glob(pattern):
             if _OWN_FILE.fullmatch(path.relative_to(folder).as_posix()):
                 path.unlink()
@@ -152,6 +161,11 @@ class Writer:
 
     def write_manifest(self, manifest: Manifest) -> None:
         self._write_json(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
+
+    def write_curves(self, curves: Curves) -> None:
+        """The steps come first, so the curves end where `max_bytes` is reached."""
+        if self.nbytes + len(content := curves.encoded()) <= self.max_bytes:
+            self._write_json(CURVES, content)
 
     def discard_unfinished(self) -> None:
         """Give back the space of the tensors that no finished step refers to."""

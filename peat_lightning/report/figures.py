@@ -1,6 +1,6 @@
 """The paper's figures 9 to 17, for whichever of them a profile has the rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,18 +23,21 @@ def profile_figures(profile: pd.DataFrame) -> Iterator[Picture]:
     return (picture for draw in drawers if len(profile) and (picture := draw(profile)) and picture.shows_a_course)
 
 
-def loss_figure(losses: Sequence[Sequence[float]], profile: pd.DataFrame) -> Picture:
+def curve_figure(kind: str, curves: Mapping[Any, Any], profile: pd.DataFrame) -> Picture:
+    """The loss or the accuracy, with the golden run's beside it."""
     figure, axes = grid(1, 1, 3.2)
-    curve = pd.Series(dict(losses), dtype=float)  # type: ignore[arg-type]
-    axes[0, 0].plot(curve, color=_SITE_COLOURS[2], label="training loss")
+    curve, golden = (pd.Series(dict(curves.get(name, [])), dtype=float) for name in (kind, f"golden_{kind}"))
+    if len(golden):
+        axes[0, 0].plot(golden, color="#555555", linestyle="--", label="the clean run")
+    axes[0, 0].plot(curve, color=_SITE_COLOURS[2], label="this run")
     active = profile.groupby("step")["fault_active"].any()
     for step in active.index[active]:
         axes[0, 0].axvline(step, color="#999999", linestyle=":", zorder=0, label="observed in a fault's window")
-    if (curve.dropna() > 0).all():
-        log_scale(axes[0, 0], curve)
-    axes[0, 0].set(xlabel="step", ylabel="loss")
+    if kind == "loss" and ((both := pd.concat([curve, golden])).dropna() > 0).all():
+        log_scale(axes[0, 0], both)
+    axes[0, 0].set(xlabel="step", ylabel=kind)
     legend(figure)
-    return Picture("loss", "Loss", "As the trainer reported it.", figure)
+    return Picture(kind, kind.capitalize(), "As the trainer reported it.", figure)
 
 
 def _forward(profile: pd.DataFrame) -> pd.DataFrame:

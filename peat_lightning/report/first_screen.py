@@ -9,7 +9,10 @@ import numpy as np
 import pandas as pd
 
 from peat_lightning.profiler.context import Row
+from peat_lightning.profiler.profile import by_kind
 from peat_lightning.profiler.replay import DRIFT
+from peat_lightning.recording.curves import Curves
+from peat_lightning.report.run_curves import accuracy_gap, loss_course, loss_problem
 from peat_lightning.support.messages import counted
 
 #: Each chart's tag, in the order in which TensorBoard sorts them, with what it shows.
@@ -27,24 +30,23 @@ CHARTS = {
     "2_fault_window": "1 while a fault is active.",
     "3_injected_error": "The largest change that a fault made to any element of a result.",
     "4_drift": "How far the outputs are from those of the clean run: the mean of the largest tenth of the absolute "
-    "differences, in the worst observed layer.",
+    "differences, as a share of the same mean of the outputs themselves, in the worst observed layer.",
     "5_problems": "How many problems the top of this card lists. "
     "A run can also be harmed in ways that only its accuracy shows.",
 }
-_ACCURACY = re.compile(r"(?<![a-z])(acc(uracy)?|f1)(?![a-z])", re.IGNORECASE)
 
 
 class FirstScreen:
     """Each method takes news of the run, and returns the points to draw, by tag."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, golden: Curves | None) -> None:
+        self.curves, self.golden = Curves(), golden
         #: TensorBoard opens the groups that sort first, and a digit sorts before any trainer's tags.
         self._group, self._prefix = f"0_{prefix}", prefix
         self.card_tag = f"{self._group}/how_to_read"
         #: By kind, the first of each.
         self.problems: dict[str, str] = {}
-        self._accuracy: str | None = None
-        self._latest_accuracy = math.nan
+        self._steps: set[int] = set()
         #: The layers that the latest step's charts are made of.
         self._layers: set[str] = set()
         self._drawn: set[str] = set()
@@ -56,19 +58,27 @@ class FirstScreen:
         self._drawn.add(chart)
         return {f"{self._group}/{chart}": float(value)}
 
+    def judge_loss(self) -> None:
+        """A loss that comes down again is no problem any more. One that the trainer hid stays one."""
+        if problem := loss_problem(self.curves.loss):
+            self.problems["course"] = problem
+        if not problem or "loss" in self.problems:
+            self.problems.pop("course", None)
+
     def loss(self, loss: float, step: int) -> dict[str, float]:
+        self.curves.loss.append((step, loss))
         is_new = self.note("loss", f"the loss is {loss} at step {step}", not math.isfinite(loss))
         return self.point("1_loss", loss) | (self.health() if is_new else {})
 
-    def accuracy(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """It keeps to one metric, and prefers a validation's accuracy."""
-        names = (name for name in metrics if _ACCURACY.search(name))
-        self._accuracy = self._accuracy or min(names, key=lambda n: ("val" not in n, "acc" not in n), default=None)
-        value = metrics.get(self._accuracy or "")
-        if value is None:
-            return {}
-        self._latest_accuracy = float(value)
-        return self.point("1_model_accuracy", value)
+    def accuracy(self, metrics: Mapping[str, float], step: int) -> dict[str, float]:
+        value = self.curves.add_accuracy(step, metrics)
+        return {} if value is None else self.point("1_model_accuracy", value)
+
+    def golden_points(self, start: int, stop: int) -> Iterator[tuple[int, dict[str, float]]]:
+        """The golden run's, for those steps. They have the tags of this run's, and so share its charts."""
+        curves = by_kind(self.curves, self.golden)
+        for kind, chart in (("golden_loss", "1_loss"), ("golden_accuracy", "1_model_accuracy")):
+            yield from ((step, {f"{self._group}/{chart}": y}) for step, y in curves[kind] if start <= step < stop)
 
     def scores(self, rows: Sequence[Row], correlations: pd.DataFrame) -> dict[str, float]:
         """`correlations` has a row for each layer, of its FP16 error with its input's variance."""
@@ -78,11 +88,12 @@ class FirstScreen:
             "2_error_spearman": (np.median, list(correlations["rho"])),
             "2_error_spearman_beyond_time": (np.median, list(correlations["rho_beyond_time"])),
             "3_injected_error": (np.max, [row["max"] for row in injected]),
-            "4_drift": (np.max, [row["top10"] for row in forward if row["error"] == DRIFT]),
+            "4_drift": (np.max, [row["relative_to_size"] for row in forward if row["error"] == DRIFT]),
         }
         self._follows_only_time = 2 * correlations["only_time"].sum() > len(correlations)
         self._layers = {row["layer"] for row in rows}
         self.remember(rows)
+        self.judge_loss()
         points = (self.point(chart, summary(values)) for chart, (summary, values) in series.items() if values)
         return {tag: value for point in points for tag, value in point.items()} | self.health()
 
@@ -90,6 +101,7 @@ class FirstScreen:
         if self._struck_at is None:
             self._struck_at = next((row["step"] for row in rows if row["fault"] and row["error"] != "kernel"), None)
         for row in rows:
+            self._steps.add(row["step"])
             place = f"{row['layer']!r} at step {row['step']}"
             is_broken = _is_simulated(row, "fp64") and not math.isfinite(row["top10"])
             self.note("result", f"a result is NaN or infinite in {place}", is_broken)
@@ -111,26 +123,37 @@ class FirstScreen:
             "A drift from the clean run was": self._drifts_from,
         }
         news = [f"{what} first seen at step {step}." for what, step in firsts.items() if step is not None]
-        seen = "its logged loss or " * ("1_loss" in self._drawn) + "its observed steps"
         if self.problems:
             first = f"This run has problems: {'; '.join(self.problems.values())}."
-        elif news:
-            own = f"its latest {self._accuracy!r}, {self._latest_accuracy:.3g}," if self._accuracy else "its accuracy"
-            first = f"No NaN or infinity was seen in {seen}. To see any other harm, compare {own} with a clean run's."
         else:
-            first = f"This run looks healthy: no NaN or infinity was seen in {seen}."
-        return " ".join([first, *news])
+            seen = "its logged loss or " * bool(self.curves.loss) + f"its {counted(len(self._steps), 'observed step')}"
+            first = f"No NaN or infinity was seen in {seen}."
+        course = [] if {"loss", "course"} & self.problems.keys() else [loss_course(self.curves.loss)]
+        return " ".join([first, *course, *news, *self._against_golden(is_needed=bool(news) and not self.problems)])
+
+    def _against_golden(self, *, is_needed: bool) -> Iterator[str]:
+        accuracy, metric = self.curves.accuracy, self.curves.metric
+        name = repr(metric) if metric else "accuracy"
+        if gap := accuracy_gap(accuracy, by_kind(self.curves, self.golden)["golden_accuracy"], name):
+            yield gap
+        elif is_needed:
+            latest = f"its latest {name}, {accuracy[-1][1]:.3g}," if accuracy else "its accuracy"
+            yield f"To see any other harm, compare {latest} with a clean run's."
 
     def card(self, axis_offset: int) -> str:
         """In Markdown. `axis_offset` is the charts' step less ours."""
         # As a code block, so that a layer's name stays text.
         status = textwrap.indent(textwrap.fill(self.status(), 100, break_long_words=False), "    ")
-        accuracy = "`" + re.sub(r"[`\r\n]", " ", self._accuracy or "") + "`"
+        accuracy = "`" + re.sub(r"[`\r\n]", " ", self.curves.metric or "") + "`"
         charts = (f"- `{tag}`: {text.format(accuracy=accuracy)}" for tag, text in CHARTS.items() if tag in self._drawn)
         heading = f"The charts in `{self._group}` are best read with smoothing set to 0."
         return "\n\n".join([status, heading, "\n".join(charts), *self._remarks(axis_offset)])
 
     def _remarks(self, axis_offset: int) -> Iterator[str]:
+        if self.golden and (self.golden.loss or self.golden.accuracy):
+            yield "The run `golden` has the clean run's loss and accuracy, in the same charts."
+        elif self.golden:
+            yield "The golden recording holds no loss and no accuracy. Record it again to have them drawn here."
         if self._follows_only_time:
             yield (
                 "**In this run the correlation may come from time alone.** In most layers, the error and the input's "

@@ -11,11 +11,11 @@ import pandas as pd
 from matplotlib.image import imread
 from torch.utils.tensorboard import SummaryWriter
 
-from peat_lightning.profiler.profile import COLUMNS, require_columns, with_loss
+from peat_lightning.profiler.profile import COLUMNS, DRIFT_COLUMNS, require_columns, with_curves
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.report import page, summaries, tables
 from peat_lightning.report.drawing import Picture
-from peat_lightning.report.figures import loss_figure, profile_figures, side_by_side
+from peat_lightning.report.figures import curve_figure, profile_figures, side_by_side
 from peat_lightning.report.page import Part
 from peat_lightning.report.verdict_figures import verdict_figures
 from peat_lightning.support.messages import PeatError
@@ -55,7 +55,7 @@ def write_summary(text: str, verdicts: Mapping[str, Verdict], path: Path) -> Non
 def _parts(named: Mapping[str, Result]) -> Iterator[tuple[str, Part]]:
     profiles = {name: result.profile if isinstance(result, Verdict) else result for name, result in named.items()}
     for profile in profiles.values():
-        require_columns(profile, COLUMNS)
+        require_columns(profile, [name for name in COLUMNS if name not in DRIFT_COLUMNS])
     scored = {name: profile for name, profile in profiles.items() if profile["error"].notna().any()}
     if len(scored) > 1 and (picture := side_by_side(scored)):
         yield "", picture
@@ -78,14 +78,16 @@ def _verdict_parts(verdict: Verdict) -> Iterator[Part]:
 
 
 def _profile_parts(profile: pd.DataFrame) -> Iterator[Part]:
-    losses, profile = profile.attrs.get("loss"), with_loss(profile.copy(deep=False), [])
+    summary, curves = [*summaries.of_curves(profile), *summaries.of_profile(profile)], profile.attrs
+    profile = with_curves(profile.copy(deep=False), {})
     devices = ", ".join(map(str, profile["device"].unique()))
     below = "The tables below give the sizes, and the figures show how they change over training."
-    yield page.summary([*summaries.of_profile(profile), below]) + page.text(f"Computed on {devices or '-'}.")
+    yield page.summary([*summary, below]) + page.text(f"Computed on {devices or '-'}.")
     if profile.empty:
         return
-    if losses and (picture := loss_figure(losses, profile)).shows_a_course:
-        yield picture
+    for kind in ("loss", "accuracy"):
+        if kind in curves and (picture := curve_figure(kind, curves, profile)).shows_a_course:
+            yield picture
     if len(injected := tables.injected_table(profile)):
         yield page.heading("Injected errors") + page.table(injected)
     if (profile["error"] == DRIFT).any():

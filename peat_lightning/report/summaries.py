@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 
 from peat_lightning.detector import AMBIGUOUS
+from peat_lightning.profiler.profile import typed
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.report import tables
+from peat_lightning.report.run_curves import accuracy_gap, loss_course, loss_problem
 from peat_lightning.support.messages import counted, listing
 
 _ERRORS = {
@@ -19,6 +21,9 @@ _ERRORS = {
     "nan": "an element becomes NaN",
     "bitflip": "one bit flips",
 }
+_RESULTS = {"fwd": "its output", "input_grad": "its input's gradient", "weight_grad": "its weight's gradient"}
+#: Two correct runs add in other orders, and their roundings add up from layer to layer.
+_MOST_ROUNDINGS = 32
 RANGES_LEGEND = (
     "xmin, xmax: the error's size in the best and the worst layer, as a power of ten. 0 is FP32's own rounding error, "
     "and 3 is 1,000 times that.",
@@ -33,7 +38,8 @@ SIGNATURES_LEGEND = (
 DRIFT_LEGEND = (
     "O, dA, dW: the drift of a layer's output, input gradient and weight gradient, each in its worst layer. The drift "
     "is the mean of the largest tenth of the differences from the clean run.",
-    "fault_active: whether a fault's window was open at that step. worst layer: the one whose output drifted most.",
+    "relative: the largest drift of an output, as a share of that output's own size. worst layer: where that is.",
+    "fault_active: whether a fault's window was open at that step.",
 )
 
 
@@ -42,6 +48,13 @@ def of_profile(profile: pd.DataFrame) -> list[str]:
     found = [*_injected(profile), *of_drift(profile)]
     found = found or list(_simulated(profile))
     return [f"This covers {scope_of(profile)}.", *found]
+
+
+def of_curves(profile: pd.DataFrame) -> Iterator[str]:
+    if losses := profile.attrs.get("loss"):
+        yield f"This run has a problem: {problem}." if (problem := loss_problem(losses)) else loss_course(losses)
+    if gap := accuracy_gap(profile.attrs.get("accuracy", []), profile.attrs.get("golden_accuracy", [])):
+        yield gap
 
 
 def scope_of(profile: pd.DataFrame) -> str:
@@ -71,7 +84,7 @@ def _simulated(profile: pd.DataFrame) -> Iterator[str]:
         )
     elif len(sizes := rows[rows["phase"] == "fwd"].groupby(["error", "layer"], sort=False)["relative"].mean().dropna()):
         error, layer = sizes.idxmax()
-        times = f"{float(f'{sizes.max():.2g}'):,.0f}"
+        times = _two_digits(sizes.max())
         yield (
             f"The most harmful in the forward pass would be {error} in {layer!r}, at {times} times FP32's own rounding."
         )
@@ -85,7 +98,7 @@ def _simulated(profile: pd.DataFrame) -> Iterator[str]:
 
 def of_drift(profile: pd.DataFrame, *, began_before: bool | None = None) -> Iterator[str]:
     """`began_before` says whether the weights were apart already at the first step that differs, if that is known."""
-    rows = profile[profile["error"] == DRIFT]
+    rows = typed(profile[profile["error"] == DRIFT])
     if rows.empty:
         return
     steps, apart = sorted(rows["step"].unique()), rows[rows["top10"] != 0]
@@ -95,9 +108,9 @@ def of_drift(profile: pd.DataFrame, *, began_before: bool | None = None) -> Iter
             f"step {steps[-1]}, or harmed only what is not recorded, such as a norm's running statistics."
         )
         return
-    first = apart.sort_values("step", kind="stable").iloc[0]
+    first = _in_order_of_computing(apart).iloc[0]
     before = max((step for step in steps if step < first["step"]), default=-1)
-    place = f"at step {first['step']}, in {first['layer']!r}"
+    place = _place(first)
     if began_before is False or before == first["step"] - 1:
         yield f"The runs first differ {place}."
     elif before < 0:
@@ -107,12 +120,52 @@ def of_drift(profile: pd.DataFrame, *, began_before: bool | None = None) -> Iter
             f"The first difference {'lies' if began_before else 'may lie'} between two recorded steps: the runs are "
             f"identical at step {before} and differ {place}, which need not be where it began."
         )
+    yield from _against_rounding(apart)
     if len(broken := rows[~np.isfinite(rows["top10"])]):
         yield f"From step {broken['step'].min()} on, some results are NaN or infinite."
     elif len(last := rows[(rows["step"] == steps[-1]) & (rows["phase"] == "fwd")]):
-        worst = last.loc[last["top10"].idxmax()]
-        furthest = f"the output of {worst['layer']!r} is furthest off, by {worst['top10']:.2g}"
-        yield f"At the last recorded step, {steps[-1]}, {furthest}."
+        has_sizes = bool(last["relative_to_size"].notna().all())
+        worst = last.iloc[last["relative_to_size" if has_sizes else "top10"].argmax()]
+        share = f", which is {100 * worst['relative_to_size']:.3g}% of its size" * has_sizes
+        furthest = f"the output of {worst['layer']!r} is furthest off, by {worst['top10']:.2g}{share}"
+        yield (
+            f"At the last recorded step, {steps[-1]}, {furthest}."
+            if worst["top10"]
+            else "No output differs at the end."
+        )
+
+
+def _in_order_of_computing(rows: pd.DataFrame) -> pd.DataFrame:
+    """A step's rows follow its forward pass. The backward pass comes after that, and goes the other way."""
+    is_backward, place = (rows["phase"] != "fwd").to_numpy(), np.arange(len(rows))
+    return rows.iloc[np.lexsort((np.where(is_backward, -place, place), is_backward, rows["step"]))]
+
+
+def _place(row: pd.Series) -> str:
+    return f"at step {row['step']}, in {row['layer']!r} ({_RESULTS[row['phase']]})"
+
+
+def _against_rounding(apart: pd.DataFrame) -> Iterator[str]:
+    """Once outputs differ at all, a ReLU may switch and move a gradient a long way. So then only outputs count."""
+    if apart["roundings"].isna().all() and apart["top10"].notna().any():
+        return
+    is_forward = apart["phase"] == "fwd"
+    rows = _in_order_of_computing(apart[is_forward | ~apart["step"].isin(apart.loc[is_forward, "step"])])
+    beyond, start = rows[~(rows["roundings"] <= _MOST_ROUNDINGS)], rows["step"].iloc[0]
+    if beyond.empty:
+        yield f"No difference is beyond rounding: the largest is {rows['roundings'].max():.2g} roundings."
+    elif (first := beyond.iloc[0])["step"] == start:
+        where = "That is beyond rounding" if first.equals(rows.iloc[0]) else f"It is beyond rounding {_place(first)}"
+        yield where + (f": {_two_digits(first['roundings'])} roundings." if np.isfinite(first["roundings"]) else ".")
+    else:
+        yield (
+            f"That is no more than rounding can give. It is beyond rounding {_place(first)}, "
+            "but training alone can make a small difference grow so far."
+        )
+
+
+def _two_digits(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,.0f}" if value < 1e9 else f"{value:.2g}"
 
 
 def _size(value: float) -> str:

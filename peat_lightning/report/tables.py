@@ -6,6 +6,7 @@ import pandas as pd
 
 from peat_lightning.analyzer.ranges import error_ranges
 from peat_lightning.detector import classify
+from peat_lightning.profiler.profile import typed
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.support.names import printable
 
@@ -39,15 +40,17 @@ def signatures_table(profile: pd.DataFrame) -> pd.DataFrame:
 
 def drift_table(profile: pd.DataFrame) -> pd.DataFrame:
     """For each step, the top-10% drift of each output in its worst layer."""
-    rows = profile[profile["error"] == DRIFT]
+    rows = typed(profile[profile["error"] == DRIFT])
     ranked = rows.assign(top10=rows["top10"].fillna(math.inf))  # a NaN must not lose to a number
     keys = ["step", "epoch", "fault_active"]
     worst = ranked.pivot_table("top10", keys, "output", "max", sort=False)
     has_nan = rows.assign(top10=rows["top10"].isna()).pivot_table("top10", keys, "output", "max", sort=False) == 1
     worst = worst.astype({name: object for name in worst if has_nan[name].any()}).mask(has_nan, NAN).reset_index()
-    forward = ranked[ranked["phase"] == "fwd"]
-    layers = forward.loc[forward.groupby("step")["top10"].idxmax()].query("top10 > 0")[["step", "layer"]]
-    return worst.merge(layers.rename(columns={"layer": "worst layer"}), how="left", on="step")
+    forward = ranked[ranked["phase"] == "fwd"].reset_index(drop=True)
+    forward = forward.assign(order=forward["relative_to_size"].fillna(forward["top10"]))
+    layers = forward.loc[forward.groupby("step")["order"].idxmax()].query("top10 > 0")
+    names = {"step": "step", "relative_to_size": "relative", "layer": "worst layer"}
+    return worst.merge(layers[list(names)].rename(columns=names), how="left", on="step")
 
 
 def injected_table(profile: pd.DataFrame) -> pd.DataFrame:

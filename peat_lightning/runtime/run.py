@@ -54,6 +54,8 @@ class Run(ABC):
     #: Which steps are observed by default, if not those that suit a long run.
     default_every: int | None = None
     root_dir, is_muted = ".", False
+    #: What the latest repeat of a step would have logged.
+    muted_logs: list[Any] = []
     #: Whether the user's own code makes the steps. Then one begins as the last ends, and its gradients may be stale.
     is_plain_loop = False
     #: DeepSpeed's, which then answers for the loss scale and the optimizer.
@@ -97,6 +99,9 @@ class Run(ABC):
     def muted(self) -> AbstractContextManager[object]:
         """While a step is run again, nothing is logged."""
         return replaced(self, "is_muted", True)
+
+    def keep_repeat(self, returned: Sequence[Any]) -> None:  # noqa: B027
+        """Has the trainer log the last repeat in the place of the step's first run."""
 
     def own_log_dir(self) -> Path:
         """A new folder for a TensorBoard run, for when the trainer has none."""

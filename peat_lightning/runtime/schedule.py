@@ -5,8 +5,10 @@ import copy
 from peat_lightning.faults.window import Window, fit_to_run
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.support.messages import PeatError, require_integer
+from peat_lightning.support.selection import spread
 
 EVEN_OBSERVATIONS = 10
+_SHORT_RUN, _FEWEST_OBSERVATIONS = 100, 3
 #: What the byte budget plans for when the run's length is not known.
 OPEN_ENDED_OBSERVATIONS = 24
 
@@ -25,10 +27,22 @@ class Schedule:
         long_run = total_steps is not None and (total_epochs or 0) >= EVEN_OBSERVATIONS
         self._every = "epoch" if every is None and long_run else every
         self._even = {index * (total_steps or 0) // EVEN_OBSERVATIONS for index in range(EVEN_OBSERVATIONS)}
+        self._is_default = every is None
+        self._skipped_epochs: set[int] = set()
+
+    def thinned(self) -> "Schedule":
+        """Of a short run's default steps, one in ten of all. The first and the last stay, so two runs still line up."""
+        thinned = copy.copy(self)
+        if self._is_default and self._total_steps is not None and self._total_steps < _SHORT_RUN:
+            count = max(self._total_steps // EVEN_OBSERVATIONS, _FEWEST_OBSERVATIONS)
+            epochs = range(self._total_epochs or 0)
+            thinned._even = {*spread(sorted(self._even), count)}
+            thinned._skipped_epochs = {*epochs} - {*spread(epochs, count)}
+        return thinned
 
     def is_due(self, position: Position) -> bool:
         if self._every == "epoch":
-            return position.step_in_epoch == 0
+            return position.step_in_epoch == 0 and position.epoch not in self._skipped_epochs
         if isinstance(self._every, int):
             return position.step % self._every == 0
         if self._total_steps is not None:
@@ -38,7 +52,7 @@ class Schedule:
     def remaining(self, step: int, epoch: int, done: int) -> int:
         """How many observations are to come, counting one at `step`."""
         if self._every == "epoch" and self._total_epochs is not None:
-            return max(self._total_epochs - epoch, 1)
+            return max(self._total_epochs - epoch - sum(later > epoch for later in self._skipped_epochs), 1)
         if self._every == "epoch" or self._total_steps is None:
             return max(OPEN_ENDED_OBSERVATIONS - done, 1)
         if isinstance(self._every, int):

@@ -73,6 +73,14 @@ class Session(ABC):
         """Those that hold when a step is run again."""
         return []
 
+    def plans_for_repeat(self, position: Position) -> list[Plan]:
+        """More of them, for a repeat that may become the step."""
+        return []
+
+    def keep_repeat(self, returned: Sequence[Any]) -> None:
+        """The last repeat has become the step. `returned` is what its micro-batches returned."""
+        self.run.keep_repeat(returned)
+
     def see_hidden_loss(self, loss: float) -> None:  # noqa: B027
         """A micro-batch's loss is not finite, and the trainer will log another number in its place."""
 

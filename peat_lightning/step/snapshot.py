@@ -50,6 +50,11 @@ class Table(NamedTuple):
 Contents = dict[Any, dict[Any, Any]]
 
 
+def _read_dict(table: dict[Any, Any]) -> dict[Any, Any]:
+    """ZeRO 3's table of parameters cannot copy itself, and gathers a parameter that is looked up."""
+    return dict(table.items())
+
+
 def _write_dict(table: dict[Any, Any], entries: Mapping[Any, Any]) -> None:
     for key, value in entries.items():
         table.pop(key, None) if value is ABSENT else table.__setitem__(key, value)
@@ -176,7 +181,7 @@ class Reach:
         self._add_each([attributes[name] for name in attributes.keys() - MODULE_TABLES], 0, self.state)
         for table, found in ((buffers, self.state), (parameters if self._watches_parameters else {}, self.parameters)):
             if table:
-                self._tables[id(table)] = Table(table.copy, partial(_write_dict, table))
+                self._tables[id(table)] = Table(partial(_read_dict, table), partial(_write_dict, table))
                 found += [tensor for tensor in table.values() if tensor is not None]
         for child in children.values():
             if child is not None:

@@ -4,10 +4,12 @@ from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import accumulate
+from typing import TypeVar
 
 from peat_lightning.support.messages import PeatError, listing
 
 Names = str | Sequence[str] | None
+Item = TypeVar("Item")
 
 
 def as_names(argument: str, value: Names) -> tuple[str, ...] | None:
@@ -49,11 +51,11 @@ def select(patterns: Sequence[str] | None, layers: Sequence[str]) -> list[str]:
     return inside({name for pattern in patterns for name in match_modules(pattern, modules)}, layers)
 
 
-def spread(names: Sequence[str], count: int) -> list[str]:
-    """At most `count` names, evenly spaced from the first to the last."""
-    if len(names) <= count:
-        return list(names)
-    return [names[index * (len(names) - 1) // max(count - 1, 1)] for index in range(count)]
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` items, evenly spaced from the first to the last."""
+    if len(items) <= count:
+        return list(items)
+    return [items[index * (len(items) - 1) // max(count - 1, 1)] for index in range(count)]
 
 
 def _nearest(pattern: str, modules: Collection[str]) -> str:

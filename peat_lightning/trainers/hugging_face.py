@@ -8,7 +8,7 @@ parts of its loop too, only to learn of an exception.
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import datetime
 from operator import length_hint
@@ -18,7 +18,8 @@ from typing import Any
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, engine_of
-from peat_lightning.runtime.session import Session, call_through
+from peat_lightning.runtime.schedule import EVEN_OBSERVATIONS
+from peat_lightning.runtime.session import Session, call_through, takes_calls
 from peat_lightning.step.patching import Around, Override, replaced
 from peat_lightning.support.messages import PeatError, warn
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
@@ -47,9 +48,16 @@ class HuggingFaceEvents(SessionOwner):
         if self._session and isinstance(self._session.run, HuggingFaceRun):
             self._session.run.begin_epoch()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._session:
-            self._session.end_step()
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not (session := self._session):
+            return
+        session.end_step()
+        if isinstance(run := session.run, HuggingFaceRun) and (losses := run.take_losses()):
+            # With that filter the trainer has waited for the loss anyway. Without it, it logs a NaN itself.
+            if args.logging_nan_inf_filter and not math.isfinite(loss := float(sum(losses))):
+                _show_hidden(session, run, loss, state.global_step - 1)
+            if session.wants_loss and not control.should_log and _logs_rarely(args, state):
+                session.show_loss(float(sum(losses)), state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> None:
         if (session := self._session) and isinstance(session.run, HuggingFaceRun):
@@ -59,6 +67,21 @@ class HuggingFaceEvents(SessionOwner):
                 session.show_accuracy(_tensorboard_names(logs), state.global_step)
             if "loss" in logs:
                 session.show_loss(float(logs["loss"]), state.global_step)
+
+
+def _logs_rarely(args: Any, state: Any) -> bool:
+    """Too rarely to show the course of the loss, as a short run does at the default of every 500 steps."""
+    return args.logging_strategy != "steps" or state.logging_steps * EVEN_OBSERVATIONS > state.max_steps
+
+
+def _show_hidden(session: Session, run: "HuggingFaceRun", loss: float, step: int) -> None:
+    if not any(getattr(peer.run, "hidden_losses", None) for peer in session.peers()):
+        warn(
+            f"the loss is {loss} at step {step}. The Trainer logs an average in its place "
+            "unless logging_nan_inf_filter=False; PEAT's logs have the true value"
+        )
+    run.hidden_losses |= {"loss": loss, "train_loss": loss}
+    session.see_hidden_loss(loss)
 
 
 def calling_trainer(state: Any) -> Any:
@@ -93,6 +116,23 @@ class HuggingFaceRun(Run):
         self._batch_size = trainer._train_batch_size
         #: A loss that was not finite, for each log that should have it: the steps since the last log, and all steps.
         self.hidden_losses: dict[str, float] = {}
+        #: Of this step's micro-batches, and the trainer's sum of the losses before them.
+        self.step_losses: list[Any] = []
+        self._sum_before: Any = None
+
+    def take_losses(self) -> list[Any]:
+        losses, self.step_losses = self.step_losses, []
+        return losses
+
+    def remember_logs(self) -> None:
+        """Before version 5, transformers keeps that sum in a local variable."""
+        if not self.step_losses and hasattr(self._trainer, "_tr_loss"):
+            self._sum_before = self._trainer._tr_loss.clone()
+
+    def keep_repeat(self, returned: Sequence[Any]) -> None:
+        self.step_losses = [loss.detach() for loss in returned]
+        if self._sum_before is not None:
+            self._trainer._tr_loss.copy_(sum(self.step_losses, self._sum_before))
 
     def attempt(self) -> tuple[int, int]:
         return id(self._trainer), self._batch_size
@@ -203,29 +243,17 @@ class _TrainingStep(Override[tuple[SessionOwner, HuggingFaceRun, Session]]):
             model.train()  # as the step will: a pretrained model comes in eval mode
             for _, run, session in self.members:
                 session.begin(run.next_position(), dict(inputs) if hasattr(inputs, "keys") else inputs)
+                run.remember_logs() if takes_calls(session) else None
             sessions = [session for _, _, session in self.members]
             loss = call_through(sessions, self.__wrapped__, (model, inputs, *args), kwargs)
         except BaseException:
             for member in self.members:
                 self._drop(member)
             raise
-        for _, _, session in self.members:
-            session.release()
-        # With that filter the trainer waits for the loss anyway. Without it, it logs a NaN itself.
-        if self.members and self.owner.args.logging_nan_inf_filter and not math.isfinite(value := loss.item()):
-            self._show_hidden(value)
-        return loss
-
-    def _show_hidden(self, loss: float) -> None:
-        is_first = not any(run.hidden_losses for _, run, _ in self.members)
         for _, run, session in self.members:
-            run.hidden_losses |= {"loss": loss, "train_loss": loss}
-            session.see_hidden_loss(loss)
-        if is_first:
-            warn(
-                f"the loss is {loss} at step {self.owner.state.global_step}. The Trainer logs an average in its place "
-                "unless logging_nan_inf_filter=False; PEAT's logs have the true value"
-            )
+            session.release()
+            run.step_losses.append(loss.detach())
+        return loss
 
     def _drop(self, member: tuple[SessionOwner, HuggingFaceRun, Session]) -> None:
         self.leave(member)

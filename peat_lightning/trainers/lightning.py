@@ -34,6 +34,7 @@ class LightningEvents(SessionOwner, Callback):
             self._release()
             session.begin(session.run.position(batch_idx), batch)
             if takes_calls(session):
+                session.run.remember_logs(session.position)
                 self._patches.callback(_take_calls(trainer.fit_loop.epoch_loop, pl_module, session))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -132,6 +133,7 @@ class LightningRun(Run):
     def __init__(self, trainer: Any, module: Any, saved_log_dirs: Sequence[str]) -> None:
         self.engine = engine_of(trainer.model, trainer.strategy)
         self._trainer, self._saved_log_dirs = trainer, saved_log_dirs
+        self._sums: dict[str, dict[str, Tensor]] = {}
         self._automatic = module.automatic_optimization
         self._mirrored: dict[str, Any] = {}
         self.model, self.callbacks, self.root_dir = module, trainer.callbacks, trainer.default_root_dir
@@ -192,12 +194,37 @@ class LightningRun(Run):
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        logs = [(self.model, "log"), *((logger, "log_metrics") for logger in self._trainer.loggers)]
+        def put_off(*args: Any, **kwargs: Any) -> None:
+            self.muted_logs.append((self.model._current_fx_name, args, kwargs))
+
         with ExitStack() as inside:
             inside.enter_context(super().muted())
-            for owner, name in logs:
-                inside.enter_context(replaced(owner, name, lambda *_, **__: None))
+            inside.enter_context(replaced(self.model, "log", put_off))
+            for logger in self._trainer.loggers:
+                inside.enter_context(replaced(logger, "log_metrics", lambda *_, **__: None))
             yield
+
+    def _logged_in_training_step(self) -> Iterator[tuple[str, Any]]:
+        results = self._trainer.fit_loop.epoch_loop._results.items()
+        return ((key, metric) for key, metric in results if metric.is_tensor and metric.meta.fx == "training_step")
+
+    def remember_logs(self, position: Position | None) -> None:
+        """The epoch's sums before a step. Lightning never changes them in place, so none is copied."""
+        if position and not position.micro_batch:
+            self._sums = {
+                key: {name: getattr(metric, name) for name in metric._defaults}
+                for key, metric in self._logged_in_training_step()
+            }
+
+    def keep_repeat(self, returned: Sequence[Any]) -> None:
+        if not (logs := [(args, kwargs) for hook, args, kwargs in self.muted_logs if hook == "training_step"]):
+            return
+        for key, metric in self._logged_in_training_step():
+            for name, value in self._sums.get(key, metric._defaults).items():
+                setattr(metric, name, value.clone())
+        with replaced(self.model, "_current_fx_name", "training_step"):
+            for args, kwargs in logs:
+                self._trainer.lightning_module.log(*args, **kwargs)
 
     def tensorboard(self) -> Any:
         return next((logger.experiment for logger in self._trainer.loggers if _is_tensorboard(logger)), None)

@@ -13,12 +13,12 @@ from torch import nn
 
 from peat_lightning.runtime.intercept.compilation import eager
 from peat_lightning.runtime.intercept.recognition import Layer
-from peat_lightning.runtime.session import Session, call_through
-from peat_lightning.step.patching import After
+from peat_lightning.runtime.session import Session, call_through, takes_calls
+from peat_lightning.step.patching import After, replaced
 from peat_lightning.support.messages import PeatError, require_integer, warn
 from peat_lightning.support.torch_names import stepping_optimizers
 from peat_lightning.trainers.loop_passes import Passes
-from peat_lightning.trainers.loop_run import LoopRun, inner_optimizer
+from peat_lightning.trainers.loop_run import LoopRun, as_number, inner_optimizer
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 Result = TypeVar("Result")
@@ -66,6 +66,7 @@ def attach(
             leaving.push(lambda kind, *_, callback=callback: stop(callback, finished=kind is None))
         loop = _Loop(run, sessions)
         leaving.callback(loop.disarm)
+        leaving.callback(loop.release_logs)
         if run.engine:
             leaving.callback(run.engine.after_update(loop.end_step))
         elif optimizer is not None:
@@ -91,10 +92,10 @@ class Handle:
     def log(self, **scalars: Any) -> None:
         """Puts numbers such as the loss into TensorBoard, on our step axis. Call it before or after the step ends."""
         try:
-            values = {name: float(x.detach() if torch.is_tensor(x) else x) for name, x in scalars.items()}
+            values = {name: as_number(x) for name, x in scalars.items()}
         except (TypeError, ValueError, RuntimeError) as error:
             raise PeatError(f"log takes one number for each name ({error})") from None
-        self._loop.log(values)
+        self._loop.log(values, scalars)
 
 
 class _Loop:
@@ -106,7 +107,8 @@ class _Loop:
         self._armed: ExitStack | None = None
         self._passes = run.passes = Passes(self._begin, self._retry, lambda: run.is_muted, strict=run.has_optimizer)
         self._logged_early: set[str] = set()
-        self._has_warned = False
+        #: From a guarded call to its step's end, logs wait, since the guard may yet repair the step.
+        self._has_warned = self._is_held = self._is_calling = False
 
     def arm(self) -> None:
         """In a step that no callback has a use for, nothing is attached at all."""
@@ -131,7 +133,9 @@ class _Loop:
             session.begin(self._run.position(self._step, self._micro_batch), inputs)
 
     def call(self, function: Callable[..., Result], args: Any, kwargs: dict[str, Any]) -> Result:
-        return call_through(self._sessions, function, args, kwargs)
+        self._is_held = any(map(takes_calls, self._sessions))
+        with replaced(self, "_is_calling", True):
+            return call_through(self._sessions, function, args, kwargs)
 
     def _retry(self) -> None:
         """The pass raised, and the loop may skip the batch and go on."""
@@ -155,6 +159,7 @@ class _Loop:
                 f"step {self._step} ended, and no training pass of the model was seen in it; "
                 "give attach the model that the loop calls, and call it with gradients on"
             )
+        self.release_logs()
         for session in self._sessions:
             session.release()
         for session in self._sessions:
@@ -168,11 +173,22 @@ class _Loop:
             ending = "engine.step()" if self._run.engine else ending
             warn(f"no step ended inside attach, so nothing was kept; a step ends at {ending}")
 
-    def log(self, values: dict[str, float]) -> None:
-        """An idle step shows no pass, so a name that was once logged before its step's end is taken to be so always."""
+    def log(self, values: dict[str, float], given: dict[str, Any]) -> None:
         if self._run.is_muted:
-            return
-        if self._micro_batch >= 0 or self._step == self._run.first_step:
+            self._run.muted_logs.append(values)
+        elif self._is_held:
+            self._run.held_logs.append((values, None if self._is_calling else given))
+        else:
+            self._write(values, is_early=self._micro_batch >= 0 or self._step == self._run.first_step)
+
+    def release_logs(self) -> None:
+        held, self._run.held_logs, self._is_held = self._run.held_logs, [], False
+        for values, _ in held:
+            self._write(values, is_early=True)
+
+    def _write(self, values: dict[str, float], *, is_early: bool) -> None:
+        """An idle step shows no pass, so a name that was once logged before its step's end is taken to be so always."""
+        if is_early:
             self._logged_early.update(values)
         for name, value in values.items():
             axis = self._step if name in self._logged_early else self._step - 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 from peat_lightning.runtime.intercept.compilation import is_compiled
@@ -33,6 +33,8 @@ class LoopRun(Run):
         self.engine = engine_of(model, optimizer)
         optimizer = self.engine.optimizer if self.engine else optimizer
         _check(model, optimizer, scaler)
+        #: This step's logs so far, each with what was given for it outside a call.
+        self.held_logs: list[tuple[dict[str, float], dict[str, Any] | None]] = []
         self.model, self.callbacks, self.compiled = _unwrapped(model), callbacks, is_compiled(model)
         self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.first_step, self.resumed = first_step, first_step > 0
@@ -54,6 +56,11 @@ class LoopRun(Run):
 
     def training_test(self) -> Callable[[], bool]:
         return lambda: not self.passes.is_evaluating
+
+    def keep_repeat(self, returned: Sequence[Any]) -> None:
+        """The guard has overwritten what the last call returned. So what was logged outside a call is read again."""
+        again = [({name: as_number(x) for name, x in given.items()}, given) for _, given in self.held_logs if given]
+        self.held_logs = [*((values, None) for values in self.muted_logs), *again]
 
     def trainers_scaler(self) -> Any:
         return self._scaler
@@ -117,3 +124,7 @@ def inner_optimizer(optimizer: Any) -> Any:
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = inner
     return optimizer
+
+
+def as_number(value: Any) -> float:
+    return float(value.detach() if isinstance(value, Tensor) else value)

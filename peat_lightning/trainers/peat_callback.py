@@ -10,7 +10,7 @@ import pandas as pd
 
 from peat_lightning.faults.fault import Fault, Swap
 from peat_lightning.ops.registry import choose_ops
-from peat_lightning.profiler.profile import to_frame, with_loss
+from peat_lightning.profiler.profile import by_kind, to_frame, with_curves
 from peat_lightning.profiler.profile_files import beside, load_profile
 from peat_lightning.runtime.inject.strike_log import load_strikes, strikes_frame
 from peat_lightning.runtime.live.live_logs import History
@@ -65,8 +65,8 @@ class PEATCallback(TrainerCallback):
     def profile(self) -> pd.DataFrame:
         """The scores so far: one row for each error in each output of each observed call."""
         saved = [load_profile(path) for path in self._spawned_profiles()]
-        losses = self._history.losses or next((profile.attrs.get("loss", []) for profile in saved), [])
-        return with_loss(pd.concat([to_frame([]), *self._history.chunks, *saved], ignore_index=True), losses)
+        curves = next((profile.attrs for profile in saved), None) or by_kind(self._history.curves, self._history.golden)
+        return with_curves(pd.concat([to_frame([]), *self._history.chunks, *saved], ignore_index=True), curves)
 
     @property
     def strikes(self) -> pd.DataFrame:

@@ -135,7 +135,9 @@ class Inquiry:
         pairs, names = list(zip((batch.passes for batch in self._attempt.batches), repeat, strict=True)), self._names
         for first, again in pairs:
             if struck := _struck(first.layers.outputs, again.layers.outputs):
-                return naming.transient_forward(names.of_module(struck[0]), 3)
+                # Under tensor parallelism the fault reaches the other ranks, at a later layer.
+                place = [module for module, *_ in first.layers.outputs].index(struck[0])
+                return naming.transient_forward(names.of_module(struck[0]), 3 + 1 / (2 + place))
         if any(
             _is_gross(float(a), float(b)) for x, y in pairs for a, b in zip(_losses([x]), _losses([y]), strict=False)
         ):

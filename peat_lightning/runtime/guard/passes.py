@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from peat_lightning.runtime.guard.readings import unscaled
 from peat_lightning.runtime.run import Run
-from peat_lightning.step.distributed import local
+from peat_lightning.step.distributed import is_sharded, local
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.support.torch_names import in_backward_pass, in_function_transform, next_node_number, tables_of
 
@@ -57,6 +57,7 @@ class _Layers(Listener):
         if not (parameters := tables_of(module)[0]) or in_function_transform():
             return
         output = output[0] if isinstance(output, tuple) and output else output
+        output = local(output.detach()) if is_sharded(output) else output
         if type(output) is Tensor and _has_a_norm(output):
             size = _size(module, output)
             if not in_backward_pass():  # it is computed there too, since selective checkpointing counts the ops

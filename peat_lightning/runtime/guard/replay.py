@@ -62,11 +62,12 @@ class Gradients:
 
 class Replays:
     def __init__(
-        self, attempt: Attempt, gradients: Gradients, around_each: Callable[[int], AbstractContextManager[object]]
+        self, attempt: Attempt, gradients: Gradients, around_each: Callable[[int, bool], AbstractContextManager[object]]
     ) -> None:
         self._attempt, self._gradients, self._around_each = attempt, gradients, around_each
         self.is_adopted = False
-        self._returned: Any = None
+        #: By each micro-batch of the last repeat.
+        self.returned: list[Any] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -82,7 +83,7 @@ class Replays:
         finally:
             if self.is_adopted:
                 attempt.reach.write(afterwards)
-                attempt.habits.returned.replace_with(self._returned)
+                attempt.habits.returned.replace_with(self.returned[-1])
             else:
                 attempt.reach.put_back(left)
                 values.put_back()
@@ -94,19 +95,20 @@ class Replays:
 
     def run(self, around: Around | None = None, mode: AbstractContextManager[object] | None = None) -> list[Passes]:
         """From the rewound state. With `around` and `mode`, which look inside the model, nothing runs compiled."""
-        attempt, seen = self._attempt, []
+        attempt, seen, self.returned = self._attempt, [], []
+        attempt.run.muted_logs = []
         for index, batch in enumerate(attempt.batches):
             attempt.reach.write(batch.changes)
             seen.append(passes := Passes(attempt.run))
             with ExitStack() as inside:
-                for context in (batch.circumstances.again(), self._around_each(index), passes.watching()):
+                for context in (batch.circumstances.again(), self._around_each(index, mode is None), passes.watching()):
                     inside.enter_context(context)
                 for context in (as_written(), mode) if mode else ():
                     inside.enter_context(context)
                 args, kwargs = arguments = copied(batch.arguments)
                 if around:
                     inside.enter_context(around(index, arguments))
-                self._returned = batch.function(*args, **kwargs)
+                self.returned.append(batch.function(*args, **kwargs))
         return seen
 
     def rescale(self) -> None:

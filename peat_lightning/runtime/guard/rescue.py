@@ -96,6 +96,10 @@ class Rescue:
                 raise RunStopped(printable(f"{message}. No weight has moved in this step")) from error
             finding = spoilt_batch(attempt) or seen._replace(message=f"{seen.message}, and {failure}")
             inquiry.comes_back = True
+        for peer in self._session.peers() if replays.is_adopted else ():
+            with self._session.guard("a repaired step's logs are still those of its first run"):
+                peer.keep_repeat(replays.returned)
+        attempt.run.muted_logs = []
         if replays.is_adopted and finding:
             return Outcome(finding, REPAIRED, None, True)
         if reading.is_finite and inquiry.comes_back:
@@ -106,13 +110,13 @@ class Rescue:
         return Outcome(finding, SKIPPED, inquiry.guilty, True)
 
     @contextmanager
-    def _as_the_model_is(self, micro_batch: int) -> Iterator[None]:
+    def _as_the_model_is(self, micro_batch: int, may_be_kept: bool) -> Iterator[None]:
         """A swapped kernel belongs to the model, and stays for the repeat."""
         with ExitStack() as inside:
             plans = []
             for peer in self._session.peers():
-                position = peer.position or Position(0, 0, 0, 0, 0)
-                plans += peer.lasting_plans(replace(position, micro_batch=micro_batch))
+                position = replace(peer.position or Position(0, 0, 0, 0, 0), micro_batch=micro_batch)
+                plans += peer.lasting_plans(position) + (peer.plans_for_repeat(position) if may_be_kept else [])
             if plans:
                 inside.callback((attachment := Attachment(self._attempt.run)).detach)
                 attachment.attach(plans)

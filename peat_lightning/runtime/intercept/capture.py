@@ -40,6 +40,8 @@ class StepCapture:
         self.is_open = True
         self._samples: list[SampleCapture] = []
         self._calls: Counter[tuple[str, str]] = Counter()
+        #: Each call's place in the forward pass.
+        self._order: dict[tuple[str, str, int], int] = {}
         self._awaiting_recompute: dict[tuple[str, str], list[int]] = defaultdict(list)
 
     @contextmanager
@@ -56,6 +58,7 @@ class StepCapture:
             for sample in self._samples:
                 sample.finish()
             self.sink.settle(self.step)
+            self.step.samples.sort(key=lambda sample: self._order[sample.key])
         self.sink.close()
 
     def open(
@@ -89,6 +92,7 @@ class StepCapture:
             return waiting.pop() if waiting else None
         index = self._calls[key]
         self._calls[key] += 1
+        self._order[(*key, index)] = len(self._order)
         if in_autograd_function():  # a reentrant first pass
             self._awaiting_recompute[key].append(index)
             return None

@@ -9,9 +9,9 @@ from pathlib import Path
 import pandas as pd
 
 from peat_lightning.profiler.context import Row
-from peat_lightning.profiler.csv_files import read_table
-from peat_lightning.profiler.profile import to_frame
-from peat_lightning.profiler.profile_files import LOSS_COLUMNS, beside
+from peat_lightning.profiler.profile import CURVE_KINDS, by_kind, to_frame
+from peat_lightning.profiler.profile_files import beside, curve_columns, load_curves
+from peat_lightning.recording.curves import Curves
 from peat_lightning.report.dashboard import Dashboard
 from peat_lightning.report.first_screen import FirstScreen
 from peat_lightning.runtime.inject.active_faults import ActiveFault, Intervention
@@ -37,8 +37,8 @@ class History:
     chunks: list[pd.DataFrame] = field(default_factory=list)
     verdicts: dict[str, dict[int, Verdict]] = field(default_factory=dict)
     strikes: StrikeLog = field(default_factory=StrikeLog)
-    #: Steps, with their losses.
-    losses: list[tuple[int, float]] = field(default_factory=list)
+    curves: Curves = field(default_factory=Curves)
+    golden: Curves | None = None
 
 
 class LiveLogs:
@@ -48,12 +48,13 @@ class LiveLogs:
         self.files, self._faults, self._observed, self._history = files, faults, observed, history
         self._guard, self._guarded = guard, partial(guard, _FAILED)
         self._dashboard, self._prefix = Dashboard(files.prefix), files.prefix
-        self._screen, self._card = FirstScreen(files.prefix), ""
+        self._screen, self._card = FirstScreen(files.prefix, history.golden), ""
+        self._golden_from = 0
         self._signs: dict[str, float] = {}
         self._is_open = False
         self._shown: tuple[bool, int] | None = None
 
-    def open(self, step: int, *, resumed: bool, has_golden: bool) -> None:
+    def open(self, step: int, *, resumed: bool) -> None:
         """The history is cut back to `step`, or read from before an interruption."""
         history, chunks = self._history, self._history.chunks
         self._is_open, chunks[:] = True, [chunk[chunk["step"] < step] for chunk in chunks]
@@ -61,13 +62,14 @@ class LiveLogs:
             with self._guard("the profile from before the interruption could not be read"):
                 chunks.append(self.files.earlier_rows(before_step=step))
                 self._read_tables_beside(self.files.earlier_profile(), step)
-        history.losses[:] = [pair for pair in history.losses if pair[0] < step]
+        history.curves = self._screen.curves = history.curves.before(step)
+        self._golden_from = step
         with self._guarded():
             ops = dict.fromkeys(target.op.name for target in self._observed)
             has_swaps = any(isinstance(fault, ActiveSwap) for fault in self._faults)
-            self.files.open(self._dashboard.layout(ops, bool(self._faults), has_swaps, has_golden))
+            self.files.open(self._dashboard.layout(ops, bool(self._faults), has_swaps, history.golden is not None))
             if not (resumed or chunks):  # an earlier run's tables would be taken for this profile's
-                for kind in ("loss", "strikes"):
+                for kind in (*CURVE_KINDS, "strikes"):
                     beside(self.files.profile_path, kind).unlink(missing_ok=True)
             for chunk in chunks:
                 self._choose_curves(rows := chunk.to_dict("records"))
@@ -78,13 +80,15 @@ class LiveLogs:
     def _read_tables_beside(self, profile: Path | None, step: int) -> None:
         if profile and (strikes := beside(profile, "strikes")).is_file():
             self._history.strikes.rewind(step, load_strikes(strikes))
-        if profile and (losses := beside(profile, "loss")).is_file():
-            self._history.losses[:] = read_table(losses, LOSS_COLUMNS).itertuples(index=False, name=None)
+        if profile:
+            curves = load_curves(profile)
+            self._history.curves = Curves(curves.get("loss", []), curves.get("accuracy", []))
 
     def _save_tables_beside(self) -> None:
         with self._guarded():
-            if self._history.losses:
-                self.files.save_beside("loss", self._history.losses, partial(pd.DataFrame, columns=list(LOSS_COLUMNS)))
+            for kind, curve in by_kind(self._history.curves, self._history.golden).items():
+                if curve:
+                    self.files.save_beside(kind, curve, partial(pd.DataFrame, columns=list(curve_columns(kind))))
             if any(isinstance(fault, ActiveFault) for fault in self._faults):
                 self.files.save_beside("strikes", self._history.strikes.read(), strikes_frame)
 
@@ -105,8 +109,11 @@ class LiveLogs:
         self._log_window(active, axis)
 
     def show_card(self, step: int, axis: int) -> None:
-        """Only when it has changed."""
+        """Only when it has changed. The golden run's curves are drawn up to here."""
         with self._guarded():
+            for at, points in self._screen.golden_points(self._golden_from, step + 1) if self._is_open else ():
+                self.files.golden(points, at + axis - step)
+            self._golden_from = step + 1
             if self._is_open and (card := self._screen.card(axis - step)) != self._card:
                 self._card = card
                 self.files.markdown(self._screen.card_tag, card, axis)
@@ -129,12 +136,11 @@ class LiveLogs:
 
     def loss(self, step: int, loss: float, axis: int) -> None:
         if self._is_open:
-            self._history.losses.append((step, loss))
             self._draw(self._screen.loss(loss, step), axis)
 
-    def accuracy(self, metrics: Mapping[str, float], axis: int) -> None:
+    def accuracy(self, step: int, metrics: Mapping[str, float], axis: int) -> None:
         if self._is_open:
-            self._draw(self._screen.accuracy(metrics), axis)
+            self._draw(self._screen.accuracy(metrics, step), axis)
 
     def hidden_loss(self, step: int, loss: float, axis: int) -> None:
         self._screen.note("loss", f"the loss is {loss} at step {step}", True)
@@ -157,6 +163,7 @@ class LiveLogs:
             self.files.mirror(points, axis)
 
     def sum_up(self, step: int, axis: int) -> None:
+        self._screen.judge_loss()
         self._draw(self._screen.health(), axis)
         self.show_card(step, axis)
         log.info(self._screen.status())

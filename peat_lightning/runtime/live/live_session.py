@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from peat_lightning.faults.fault import Fault, Swap
 from peat_lightning.profiler.context import Row
@@ -17,6 +18,7 @@ from peat_lightning.recording.spool import Spool
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.runtime.inject.active_faults import ActiveFault, Intervention, labels
 from peat_lightning.runtime.inject.active_swaps import ActiveSwap
+from peat_lightning.runtime.intercept.capture import StepCapture
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers
 from peat_lightning.runtime.live.golden import GoldenRun
@@ -72,13 +74,17 @@ class LiveSession(ObservingSession):
         self.mirrors = settings.log_dir is not None or run.tensorboard() is None
         self.logs: LiveLogs | None = None
         self._golden: GoldenRun | None = None
-        self._has_begun = self._scheduled = False
+        self._has_begun = self._scheduled = self._was_repaired = False
+        #: The step as the guard ran it again, and where its tensors are.
+        self._repeat: StepCapture | None = None
+        self._repeat_sink = Spool()
         if self.observing:
             if chosen:  # otherwise they are the faults' own, which have been named
                 log.info(f"observing {counted(len(self.observed), 'layer')}: {listing(t.name for t in self.observed)}")
                 self.announce_coverage(model)
             if settings.golden is not None:
-                self._golden = GoldenRun(open_archive(settings.golden), self.observed, run.rank)
+                self._golden = GoldenRun(archive := open_archive(settings.golden), self.observed, run.rank)
+                history.golden = archive.curves
                 self.keeps_results = self._golden.has_results
             files = Logs(run, self.log_folder, settings.prefix, own_run=settings.log_dir is not None)
             self.logs = LiveLogs(files, self.guard, self._faults, self.observed, history)
@@ -104,7 +110,7 @@ class LiveSession(ObservingSession):
 
     def end_step(self) -> None:
         """The warning signs are read at observed steps, and in the few after a fault's first strike."""
-        position, self.wants_loss = self.position, self._capture is not None
+        position = self.position
         if position and any(fault.timing.is_first for fault in self._faults):
             self._signs_until = position.step + SOON
         is_after_fault = position is not None and position.step < self._signs_until
@@ -117,8 +123,8 @@ class LiveSession(ObservingSession):
             self.logs.loss(self.origin.step + self.position.step, loss, axis)
 
     def show_accuracy(self, metrics: Mapping[str, float], axis: int) -> None:
-        if self.logs:
-            self.logs.accuracy(metrics, axis)
+        if self.logs and self.position:
+            self.logs.accuracy(self.origin.step + self.position.step, metrics, axis)
 
     def expects(self, position: Position) -> bool:
         return super().expects(position) or any(fault.timing.will_be_due(position) for fault in self._faults)
@@ -128,7 +134,7 @@ class LiveSession(ObservingSession):
         if is_first_batch:
             self._history.strikes.rewind(step := self.origin.step + position.step, None)
         if is_first_batch and self.logs:
-            self.logs.open(step, resumed=self.run.resumed, has_golden=self._golden is not None)
+            self.logs.open(step, resumed=self.run.resumed)
         for fault in self._faults:
             fault.timing.advance(position)
         if self.logs:
@@ -140,6 +146,34 @@ class LiveSession(ObservingSession):
         swaps = (fault for fault in self._faults if isinstance(fault, ActiveSwap))
         return [plan for swap in swaps for plan in swap.plans(position, is_first_batch=False)]
 
+    def plans_for_repeat(self, position: Position) -> list[Plan]:
+        # An observed step runs eagerly. Had no fault struck it, this one would have run compiled.
+        if self._capture is None or position.micro_batch or (self.run.compiled and not self._scheduled):
+            return []
+        self._drop_repeat()
+        step = replace(self._capture.step, samples=[])
+        self._repeat = StepCapture(step, self._repeat_sink, self.run.loss_scale, self.keeps_results, self.left_out)
+        return [Plan(target, capture=self._repeat) for target in self.observed]
+
+    def keep_repeat(self, returned: Sequence[Any]) -> None:
+        super().keep_repeat(returned)
+        self._was_repaired = self._capture is not None
+
+    def _kept_calls(self, step: StepEntry, first_calls: list[StoredCall]) -> list[StoredCall]:
+        if not self._was_repaired or self._repeat is None:
+            return [] if self._was_repaired else first_calls
+        self._repeat.settle()
+        if self._repeat.failure:
+            raise self._repeat.failure
+        kept = replace(step, samples=self._repeat.step.samples)
+        return [StoredCall(kept, entry, self._repeat_sink) for entry in kept.samples]
+
+    def _drop_repeat(self) -> None:
+        if self._repeat:
+            self._repeat.settle()
+        self._repeat = None
+        self._repeat_sink.clear()
+
     def is_due(self, position: Position) -> bool:
         self._scheduled = super().is_due(position)
         return self._scheduled or any(fault.timing.is_first for fault in self._faults)
@@ -148,8 +182,11 @@ class LiveSession(ObservingSession):
         return any(sample.strikes for sample in step.samples)  # the fault may be the cause, which must show
 
     def commit(self, step: StepEntry) -> None:
-        calls = [StoredCall(step, entry, self.sink) for entry in step.samples]
-        rows, verdicts = self._scores(step, calls), self._judge_swaps(calls)
+        first_calls = [StoredCall(step, entry, self.sink) for entry in step.samples]
+        calls = self._kept_calls(step, first_calls)
+        rows, verdicts = self._scores(calls), self._judge_swaps(calls)
+        for call in (call for call in first_calls if self._was_repaired and call.entry.strikes):
+            rows += Replay(call, torch.device(call.entry.device)).injected_rows()
         for label, verdict in verdicts.items():
             self._history.verdicts.setdefault(label, {})[step.step] = verdict
             rows += verdict.profile.assign(fault=label).to_dict("records")
@@ -158,8 +195,10 @@ class LiveSession(ObservingSession):
             self.logs.observed_step(rows, verdicts, self.fault_active, self.position.axis)
             self.logs.show_card(step.step, self.position.axis)
 
-    def _scores(self, step: StepEntry, calls: Sequence[StoredCall]) -> list[Row]:
-        counterparts = self._golden.counterparts(step, scheduled=self._scheduled) if self._golden else {}
+    def _scores(self, calls: Sequence[StoredCall]) -> list[Row]:
+        golden_run = self._golden if calls else None
+        is_expected = self.position is not None and self.schedule.thinned().is_due(self.position)
+        counterparts = golden_run.counterparts(calls[0].step, scheduled=is_expected) if golden_run else {}
         rows: list[Row] = []
         for call in calls:
             replay = Replay(call, device := torch.device(call.entry.device))
@@ -178,7 +217,9 @@ class LiveSession(ObservingSession):
         return verdicts
 
     def discard(self) -> None:
+        self._was_repaired = False
         self.sink.clear()
+        self._drop_repeat()
 
     def mirror(self, metrics: dict[str, float], axis: int) -> None:
         if self.logs:

@@ -9,7 +9,7 @@ import pandas as pd
 from torch.utils.tensorboard import SummaryWriter
 
 from peat_lightning.profiler.csv_files import write_csv
-from peat_lightning.profiler.profile import to_frame, with_loss
+from peat_lightning.profiler.profile import to_frame, with_curves
 from peat_lightning.profiler.profile_files import beside, load_profile
 from peat_lightning.runtime.run import Run
 from peat_lightning.support.messages import PeatError, log
@@ -33,6 +33,7 @@ class Logs:
         #: Whether loss and accuracy reach this run only if they are copied into it.
         self.is_own_run = self._writer is None
         self._has_header = False
+        self._golden: SummaryWriter | None = None
         #: For each table beside the profile, how many of its rows are saved.
         self._saved: dict[str, int] = {}
         try:
@@ -49,7 +50,7 @@ class Logs:
         if path is None:
             log.info(f"no earlier {here.name} was found, so the profile starts at step {before_step}")
             return to_frame([])
-        profile = with_loss(load_profile(path), [])
+        profile = with_curves(load_profile(path), {})
         return profile[profile["step"] < before_step]
 
     def open(self, layout: dict[str, Any]) -> None:
@@ -69,6 +70,13 @@ class Logs:
     def mirror(self, scalars: dict[str, float], axis: int) -> None:
         for tag, value in scalars.items():
             self._writer.add_scalar(tag, value, axis)
+
+    def golden(self, scalars: dict[str, float], axis: int) -> None:
+        """As a run of its own, since TensorBoard draws only runs in one chart."""
+        if self._run.rank == 0:
+            self._golden = self._golden or SummaryWriter(str(self.folder / "golden"))
+            for tag, value in scalars.items():
+                self._golden.add_scalar(tag, value, axis)
 
     def text(self, tag: str, text: str, axis: int) -> None:
         self.markdown(tag, textwrap.indent(text, "    "), axis)  # as a code block, so that it stays as it is
@@ -95,6 +103,8 @@ class Logs:
         self._saved[kind] = len(rows)
 
     def close(self) -> None:
+        if self._golden:
+            self._golden.close()
         if self._writer is None:
             return
         self._writer.flush()

@@ -87,6 +87,8 @@ class ObservingSession(Session):
     def end_step(self) -> None:
         self.release()
         capture, self._capture = self._capture, None
+        is_last = self.position is not None and self.position.step + 1 == self.run.total_steps
+        self.wants_loss = self.observing and (capture is not None or is_last)
         if capture is None:
             return
         capture.settle()

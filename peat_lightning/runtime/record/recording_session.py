@@ -1,7 +1,7 @@
 """A `PlaybackRecorder` at work in one run."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from peat_lightning import __version__
 from peat_lightning.recording import budget
+from peat_lightning.recording.curves import Curves, read_curves
 from peat_lightning.recording.format import MANIFEST, Manifest, StepEntry, read_manifest
 from peat_lightning.recording.stored_call import StoredCall
 from peat_lightning.recording.writer import Writer, check_folder, clear_folder
@@ -25,6 +26,8 @@ from peat_lightning.step.distributed import shape_of
 from peat_lightning.support.messages import PeatError, counted, format_bytes, listing, log, warn
 
 _OVER_BUDGET = "over max_bytes"
+#: A recording up to this size keeps all its default steps, however short the run.
+_SMALL_BYTES = 64 * 2**20
 
 
 class RecordingSession(ObservingSession):
@@ -42,7 +45,7 @@ class RecordingSession(ObservingSession):
         self._continuing = run.resumed or run.is_retry or origin != Origin()
         self._leads = run.rank == scope.ranks[0]
         self._is_open = self._announced = False
-        self._steps_kept = 0
+        self._steps_kept, self._curves = 0, Curves()
         self.keeps_results, self._tried = results, set[tuple[str, str]]()
         ops = {layer.name: layer.op.name for layer in self.observed if isinstance(layer, Layer)}
         self._manifest = Manifest(writer=uuid4().hex, layers=ops, left_out=dict(model.skipped), compiled=run.compiled)
@@ -130,6 +133,7 @@ class RecordingSession(ObservingSession):
     def _continue_from(self, step: int) -> None:
         self._manifest.writer = read_manifest(self._folder).writer
         self._steps_kept = len(self.sink.continue_from(step))
+        self._curves = read_curves(self._folder).before(step)
 
     def is_due(self, position: Position) -> bool:
         if not super().is_due(position):
@@ -147,6 +151,8 @@ class RecordingSession(ObservingSession):
             self._kinds.setdefault(sample.layer, (sample.op, None))
         self._leave_out_unstorable(step)
         here = step.step - self.origin.step, step.epoch - self.origin.epoch
+        if not self._announced:
+            self._thin_short_run(step)
         steps_left = self.schedule.remaining(*here, self._steps_kept)
         nbytes = self._fit_budget(step, steps_left)
         self.observing = len(self.left_out) == before or any(name not in self.left_out for name in self._kinds)
@@ -159,10 +165,31 @@ class RecordingSession(ObservingSession):
             self.sink.write_manifest(self._manifest)
         if len(self.left_out) > before or not self._announced:
             self._announce(nbytes, steps_left)
+        self._save_curves()
+
+    def _thin_short_run(self, step: StepEntry) -> None:
+        """Steps that lie so close together are much alike."""
+        thinned = self.schedule.thinned()
+        usual, fewer = (schedule.remaining(0, 0, done=0) for schedule in (self.schedule, thinned))
+        costs = budget.measured_costs(step.samples, usual, lambda _: False)
+        if fewer < usual and budget.total(costs, list(costs)) > _SMALL_BYTES:
+            self.schedule = thinned
+            log.info(f"this run is short, so {fewer} of its steps are recorded, and not {usual}; choose with every=")
 
     def show_loss(self, loss: float, axis: int) -> None:
+        if self.position:
+            self._curves.loss.append((self.origin.step + self.position.step, loss))
         if not math.isfinite(loss):
             self.see_hidden_loss(loss)
+
+    def show_accuracy(self, metrics: Mapping[str, Any], axis: int) -> None:
+        if self.position:
+            self._curves.add_accuracy(self.origin.step + self.position.step, metrics)
+
+    def _save_curves(self) -> None:
+        has_some = self._leads and (self._curves.loss or self._curves.accuracy)
+        if has_some and read_manifest(self._folder).writer == self._manifest.writer:
+            self.sink.write_curves(self._curves)
 
     def see_hidden_loss(self, loss: float) -> None:
         if self._leads and self.position and self._manifest.nonfinite_loss_at is None:
@@ -215,6 +242,8 @@ class RecordingSession(ObservingSession):
         self.sink.discard_unfinished()
 
     def close(self, *, finished: bool) -> None:
+        with self.guard(self.on_failure):
+            self._save_curves()
         with self.guard(self.on_failure):
             self.sink.unlock()
 
