@@ -6,17 +6,22 @@ Each row comes from another script here, in a process of its own. Run that scrip
 """
 
 import argparse
+import contextlib
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pandas as pd
+from peat_lightning.recipes import resnet
 
+from peat_lightning import Recording
 from tables import show
 
 STEPS = {"linear": 8, "fused_loss": 15, "attention": 12}
-CALLBACKS = {"RV in every layer": 1.25, "a recorded step": 1.5, "an observed step, both callbacks": 4}
+CALLBACKS = {"RV in every layer": 1.2, "a recorded step": 1.5, "an observed step, both callbacks": 4}
 
 
 def rows_of(script, *flags):
@@ -52,13 +57,30 @@ def callbacks(flags):
             yield f"{what}, {model}, in plain steps", slowest, target
 
 
+def long_run(flags):
+    rows = rows_of("overhead.py", "--models", "ResNet-18", "--parts", "--long-run", *flags)
+    yield "1,000 steps of ResNet-18 at the defaults, in plain steps", float(rows[0]["ResNet-18"].rstrip("x")), 1.05
+
+
+def short_run(flags):
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
+        data = ["--data", str(Path(os.environ["PEAT_DATA"], "cifar10"))] if "PEAT_DATA" in os.environ else []
+        resnet.main(["--out", out, "--epochs", "1", "--batch-size", "32", "--limit", str(12 * 32), *data])
+        recording = Recording(Path(out, "recording"))
+        yield (
+            f"the ResNet recipe's recording of 12 steps ({recording.nbytes / 1e6:.0f} MB), in steps",
+            len(recording.steps),
+            3,
+        )
+
+
 def growth(flags):
     for row in rows_of("growth.py"):
         yield from ((f"{row['what grows']}: {cost}", float(row[cost].rstrip("x")), 10) for cost in ("time", "memory"))
 
 
 def main():
-    parts = {part.__name__: part for part in (kernels, models, callbacks, growth)}
+    parts = {part.__name__: part for part in (kernels, models, callbacks, long_run, short_run, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--device", default="cpu")

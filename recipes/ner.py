@@ -24,7 +24,17 @@ _TABLE_SUFFIXES = {".parquet", ".arrow", ".json", ".jsonl"}
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--from-scratch", action="store_true", help="take only the model's config and tokenizer")
     parser.add_argument("--max-length", type=options.positive, default=512, help="in sub-tokens (default: 512)")
-    return options.parse(parser, argv)
+    parser.add_argument("--deepspeed", metavar="JSON", help="a DeepSpeed configuration; start with torchrun, on GPUs")
+    args = options.parse(parser, argv)
+    if args.deepspeed and not Path(args.deepspeed).is_file():
+        parser.error(f"--deepspeed {args.deepspeed!r} is no file; give the path of a DeepSpeed configuration")
+    if args.deepspeed and not has_gpu():
+        parser.error("the Hugging Face Trainer runs DeepSpeed only on GPUs, and here is none; leave out --deepspeed")
+    return args
+
+
+def has_gpu() -> bool:
+    return torch.accelerator.is_available()
 
 
 def load_sentences(source: str | None) -> tuple[list[Sentence], list[Sentence]]:
@@ -158,9 +168,7 @@ def trainer_arguments(args: argparse.Namespace, *, read_last_sub_token: bool) ->
     """Everything that `transformers.Trainer` needs but the callbacks."""
     training, validation = load_sentences(args.data)
     labels = sorted({tag for _, tags in (*training, *validation) for tag in tags})
-    transformers.set_seed(args.seed)
-    model, tokenizer = load_model(args, labels)
-    prepare = partial(encode, tokenizer=tokenizer, labels=labels, last=read_last_sub_token, max_length=args.max_length)
+    # These come before the model, so that ZeRO 3 partitions it as it is loaded.
     settings = transformers.TrainingArguments(
         output_dir=str(args.out),
         num_train_epochs=args.epochs,
@@ -170,7 +178,8 @@ def trainer_arguments(args: argparse.Namespace, *, read_last_sub_token: bool) ->
         warmup_steps=math.ceil(args.epochs * math.ceil(len(training[: args.limit]) / args.batch_size) / 10),
         bf16=args.precision == "bf16-mixed",
         fp16=args.precision == "16-mixed",
-        use_cpu=not torch.accelerator.is_available(),
+        use_cpu=not has_gpu(),
+        deepspeed=args.deepspeed,
         seed=args.seed,
         eval_strategy="epoch",
         save_strategy="steps" if args.save_every else "no",
@@ -182,6 +191,9 @@ def trainer_arguments(args: argparse.Namespace, *, read_last_sub_token: bool) ->
     )
     if settings.fp16 and settings.use_cpu:
         raise ValueError("--precision 16-mixed needs a GPU under the Hugging Face Trainer; use bf16-mixed")
+    transformers.set_seed(args.seed)
+    model, tokenizer = load_model(args, labels)
+    prepare = partial(encode, tokenizer=tokenizer, labels=labels, last=read_last_sub_token, max_length=args.max_length)
     return {
         "model": model,
         "args": settings,

@@ -64,6 +64,17 @@ def test_deepspeed_fsdp2_and_tensor_parallelism(setup, tmp_path):
     assert_sharded_runs_hold(printed, tmp_path, setup)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed only on Linux")
+def test_the_llama_recipe_under_zero_3(tmp_path):
+    run(*TORCHRUN, SCRIPT.with_name("two_sharded_ranks.py"), "the_llama_recipe", tmp_path)
+    assert json.loads((tmp_path / "clean/metrics.json").read_text())["accuracy"] > 0.8
+    assert list((tmp_path / "struck").rglob("peat_golden_accuracy.csv"))
+    drift = load_profile(next((tmp_path / "struck").rglob("peat_profile.csv"))).query("error == 'drift'")
+    assert drift.loc[drift["top10"] > 0, "step"].min() == 10
+    assert peat("playback", tmp_path / "clean/recording", "--errors", "fp16", "--out", tmp_path / "p.csv").code == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("setup", SHARDED)

@@ -3,6 +3,7 @@
 On a CPU, Accelerate and Lightning refuse these. Each refusal is lifted here, and the rest of their code is real.
 """
 
+import json
 import math
 import os
 import sys
@@ -21,6 +22,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.utils.data import DataLoader
 
+import tiny
 from harness import BATCH, Harness, Net, cross_entropy, examples, same_bits, seeded
 from peat_lightning import Fault, Guard, PEATCallback, PlaybackRecorder, Recording, Window, attach, check_recording
 from peat_lightning.support.messages import PeatError, PeatWarning
@@ -163,6 +165,24 @@ def deepspeed_in_hugging_face(folder):
     for stage in (1, 2, 3):
         fit = partial(in_hugging_face, folder, lambda stage=stage: {"deepspeed": zero(stage)})
         holds_all_promises(fit, partial(seeded, Net), folder / f"ZeRO {stage}")
+
+
+def the_llama_recipe(folder):
+    from peat_lightning.recipes import llama, ner
+
+    auto = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")
+    dist.init_process_group("gloo" if DEVICE == "cpu" else None)
+    if RANK == 0:
+        tiny.write_model(folder / "model", "llama"), tiny.write_conll(folder / "data.txt")
+        (folder / "zero.json").write_text(json.dumps(zero(3) | auto))
+    dist.barrier()
+    flags = ["--model", folder / "model", "--data", folder / "data.txt", "--deepspeed", folder / "zero.json"]
+    flags += ["--batch-size", 2, "--lr", 0.02, "--epochs", 3, "--observe-every", 10]
+    struck = ["--fault", "rv", "--window", "steps:10:11", "--golden", folder / "clean"]
+    with accelerate_on_a_cpu(), patch.object(ner, "has_gpu", return_value=True):
+        for name, more in (("clean", []), ("struck", struck)):
+            llama.main(list(map(str, [*flags, *more, "--out", folder / name])))
+            dist.barrier()
 
 
 def fsdp2_in_hugging_face(folder):

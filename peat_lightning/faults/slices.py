@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from peat_lightning.faults.corruption import CORRUPTIONS, on_device, put, take, unravel
+from peat_lightning.faults.corruption import CORRUPTIONS, on_device, put, unravel
 from peat_lightning.faults.strike import Strike
-from peat_lightning.faults.striking import run_phases
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import OUTPUT, Axis
+from peat_lightning.ops.running import run, under_autocast
 
 Index = tuple[int | slice | Tensor, ...]
 #: A slice's place in the dimensions that its axis spans.
@@ -45,7 +45,9 @@ class Patch(NamedTuple):
 class Slicer:
     def __init__(self, call: Call, axis: Axis, strike: Strike, struck: str, target: str, output: str) -> None:
         self._call, self._axis, self._struck, self._target = call, axis, struck, target
-        self._phase, self._operand = strike.phase, strike.operand
+        self._phase = strike.phase
+        #: What a call works out on first use, and a slice of it need not work out again.
+        self._same = {"operands": call.operands, "device": call.device}
         self._tensor, self._dims = self._struck_in(call), axis.dims[struck]
         #: The name of the result, and how many slices it has.
         self.output, self.length = output, math.prod(self._tensor.shape[dim] for dim in self._dims)
@@ -79,20 +81,30 @@ class Slicer:
             for offset, draw in zip(accumulate(counts, initial=0), live, strict=False)
             for index in draw.indices
         ]
-        put(sliced, places, torch.cat([draw.values for draw in live]))
-        struck = clean.set(self._operand, sliced)
+        put(sliced, places, torch.cat([draw.values for draw in live]) if len(live) > 1 else live[0].values)
+        changed = {"grad_outputs": {OUTPUT: sliced}}
+        if self._struck != OUTPUT:
+            changed = {"arguments": {**clean.arguments, self._struck: sliced}}
+        struck = clean.but(**changed, **self._same)
         calls = (call.to(dtype) if dtype else call for call in (struck, clean))
-        results = (run_phases(call, [self._phase], in_any_order=True)[self.output] for call in calls)
-        parts = (result.split_with_sizes(counts, self._axis.dims[self._target][0]) for result in results)
+        with torch.no_grad(), under_autocast(self._tensor.device, None):
+            results = [self._result(call) for call in calls]
+        dim = self._axis.dims[self._target][0]
+        parts = (result.split_with_sizes(counts, dim) if len(live) > 1 else [result] for result in results)
         wheres = (self._index(self._target, self._coordinates(draw.keys)) for draw in live)
         return [Patch(*fields) for fields in zip(wheres, *parts, strict=True)]
+
+    def _result(self, call: Call) -> Tensor:
+        """A shortcut may round its sums otherwise than torch's function would."""
+        results = call.op.shortcut(call, [self.output]) if call.autocast is None else None
+        return (results or run(call, call.produced_by([self._phase])))[self.output]
 
     def _struck_in(self, call: Call) -> Tensor:
         return call.grad_outputs[OUTPUT] if self._struck == OUTPUT else call[self._struck]
 
     def _draw(self, strike: Strike) -> Draw | None:
-        positions, values = strike.draw(self._tensor)
-        if self._tensor.is_cpu and torch.equal(values, take(self._tensor, positions)):
+        positions, old, values = strike.draw(self._tensor)
+        if self._tensor.is_cpu and torch.equal(values, old):
             return None
         keys: dict[Key, int] = {}
         first, last, indices = self._dims[0], self._dims[-1] + 1, []
@@ -125,4 +137,4 @@ class Slicer:
             grad_output = cut(OUTPUT, grad_output)
         counted = dict.fromkeys(self._axis.counted_by, len(keys))
         grad_outputs = {} if grad_output is None else {OUTPUT: grad_output}
-        return call.but(arguments={**call.arguments, **parts, **counted}, grad_outputs=grad_outputs)
+        return call.but(arguments={**call.arguments, **parts, **counted}, grad_outputs=grad_outputs, **self._same)

@@ -45,16 +45,16 @@ class Strike:
     def is_precision(self) -> bool:
         return self.error in PRECISIONS
 
-    def draw(self, tensor: Tensor) -> tuple[list[int], Tensor]:
-        """The struck elements' positions in row-major order, and their new values."""
-        random = Random(self.seed)
+    def draw(self, tensor: Tensor) -> tuple[list[int], Tensor, Tensor]:
+        """The struck elements' positions in row-major order, and their old and new values."""
+        random, tensor = Random(self.seed), tensor.detach()
         positions = random.sample(range(tensor.numel()), min(self.num_pos, tensor.numel()))
         if self.indices:  # they are drawn all the same, so that the values are those of the random strike
             positions = [int(np.ravel_multi_index(index, tensor.shape, mode="wrap")) for index in self.indices]
-        values = CORRUPTIONS[self.error](tensor.detach(), positions, random, self.bit)
+        old, new = take(tensor, positions), CORRUPTIONS[self.error](tensor, positions, random, self.bit)
         if self.witness:
-            self.witness(self, tensor.shape, positions, take(tensor.detach(), positions), values)
-        return positions, values
+            self.witness(self, tensor.shape, positions, old, new)
+        return positions, old, new
 
     def missing_index(self, tensor: Tensor) -> tuple[int, ...] | None:
         """One of the chosen elements that the tensor lacks."""
@@ -71,7 +71,7 @@ class Strike:
             self._witness_changes(tensor.detach(), struck)
             return struck
         if struck.numel():
-            positions, values = self.draw(tensor)
+            positions, _, values = self.draw(tensor)
             put(struck, [unravel(position, struck.shape) for position in positions], values)
         return struck
 

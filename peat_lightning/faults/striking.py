@@ -8,19 +8,13 @@ from torch import Tensor
 from peat_lightning.budgets.answer import answer
 from peat_lightning.faults.strike import RESULT, Strike
 from peat_lightning.ops.call import Call, Results
-from peat_lightning.ops.running import run, under_autocast
+from peat_lightning.ops.running import run
 from peat_lightning.support.flags import full_fp32
 from peat_lightning.support.precisions import PRECISIONS
 
 
-def run_phases(call: Call, phases: Collection[str], *, in_any_order: bool = False) -> Results:
-    """`in_any_order` lets sums be rounded otherwise than torch's function would."""
-    operands, results = call.produced_by(phases) if call.grad_outputs else [], None
-    if in_any_order and call.autocast is None:
-        wanted = [*([call.op.output] if "fwd" in phases else []), *(operand.gradient for operand in operands)]
-        with torch.no_grad(), under_autocast(call.device, None):
-            results = call.op.shortcut(call, wanted)
-    return of_phases(call, results or run(call, operands), phases)
+def run_phases(call: Call, phases: Collection[str]) -> Results:
+    return of_phases(call, run(call, call.produced_by(phases)), phases)
 
 
 def of_phases(call: Call, results: Results, phases: Collection[str]) -> Results:

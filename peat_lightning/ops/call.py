@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -106,8 +107,10 @@ class Call:
     @cached_property
     def input(self) -> Tensor:
         """It gives the call its dtype: the first floating tensor that is no parameter, if there is one."""
-        ranked = sorted(self.operands, key=lambda operand: operand.phase != "input_grad")
-        return self[ranked[0].argument] if ranked else next(iter(self.tensors.values()))
+        for operand in self.operands:
+            if operand.phase == "input_grad":
+                return self[operand.argument]
+        return self[self.operands[0].argument] if self.operands else next(iter(self.tensors.values()))
 
     @cached_property
     def device(self) -> torch.device:
@@ -144,7 +147,7 @@ class Call:
     def but(self, **fields: Any) -> Call:
         """`dataclasses.replace`, in a quarter of its time: a struck step makes a dozen calls for each layer."""
         changed = object.__new__(Call)
-        vars(changed).update({name: getattr(self, name) for name in Call.__dataclass_fields__}, **fields)
+        vars(changed).update(zip(_FIELDS, _values_of(self), strict=True), **fields)
         return changed
 
     def replace(self, arguments: Mapping[str, Any] = {}, /, **more: Any) -> Call:
@@ -182,6 +185,10 @@ class Call:
         if operand == GRAD_OUTPUT:
             return next(iter(self.grad_outputs), "")
         return (operand or "").replace(GRAD_OUTPUT, self.op.output, 1) if is_grad_output(operand) else ""
+
+
+_FIELDS = tuple(Call.__dataclass_fields__)
+_values_of = attrgetter(*_FIELDS)
 
 
 def is_grad_output(operand: str | None) -> bool:

@@ -129,7 +129,10 @@ class FirstScreen:
             seen = "its logged loss or " * bool(self.curves.loss) + f"its {counted(len(self._steps), 'observed step')}"
             first = f"No NaN or infinity was seen in {seen}."
         course = [] if {"loss", "course"} & self.problems.keys() else [loss_course(self.curves.loss)]
-        return " ".join([first, *course, *news, *self._against_golden(is_needed=bool(news) and not self.problems)])
+        unstruck = ["No injected fault was seen."] * (self._struck_at is None)
+        return " ".join(
+            [first, *course, *unstruck, *news, *self._against_golden(is_needed=bool(news) and not self.problems)]
+        )
 
     def _against_golden(self, *, is_needed: bool) -> Iterator[str]:
         accuracy, metric = self.curves.accuracy, self.curves.metric

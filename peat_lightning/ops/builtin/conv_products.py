@@ -50,14 +50,19 @@ def _sources(image: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes, dilatio
         return places.flatten(len(image)).movedim(-1, 0).flatten()
 
 
+@lru_cache(maxsize=256)
+def _output_map(*geometry: Sizes) -> Sizes:
+    return tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(*geometry, strict=True))
+
+
 class _Conv:
     def __init__(self, call: Call) -> None:
         self._x, self._weight, self._bias = call.input, call["weight"], call["bias"]
         geometry = (self._x.shape[2:], self._weight.shape[2:], call["stride"], call["padding"], call["dilation"])
         self._geometry = geometry
-        self._map = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(*geometry, strict=True)]
+        self._map = _output_map(*geometry)
         self._samples, self._channels = self._x.shape[:2]
-        self._filters, self._area = len(self._weight), math.prod(geometry[0])
+        self._filters, self._area = self._weight.shape[0], math.prod(geometry[0])
         self.taps, self.positions = math.prod(geometry[1]), math.prod(self._map)
 
     @property

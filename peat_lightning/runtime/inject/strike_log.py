@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from peat_lightning.faults.corruption import flipped_bit, unravel
@@ -34,7 +35,7 @@ class Where(NamedTuple):
 class StrikeLog:
     def __init__(self) -> None:
         self.rows: list[tuple] = []
-        self._unread: list[tuple[Where, Strike, Sequence[int], list[int], Tensor, Tensor]] = []
+        self._unread: list[tuple[Where, Strike, Sequence[int], list[int], Tensor]] = []
         self._count = 0
 
     @property
@@ -44,7 +45,7 @@ class StrikeLog:
     def note(self, where: Where, strike: Strike, shape: Sequence, positions: list, old: Tensor, new: Tensor) -> None:
         if self.is_full:
             return
-        self._unread.append((where, strike, shape, positions, old.clone(), new.clone()))
+        self._unread.append((where, strike, shape, positions, torch.stack([old, new])))
         self._count += len(positions)
         if self.is_full:
             log.info(f"the strikes after step {where.step} are not listed, since {MOST_ROWS:,} are; the faults go on")
@@ -52,7 +53,7 @@ class StrikeLog:
             self.read()
 
     def read(self) -> list[tuple]:
-        for where, strike, shape, positions, old, new in self._unread:
+        for where, strike, shape, positions, (old, new) in self._unread:
             bits = flipped_bit(old, new) if strike.error == "bitflip" else [None] * len(positions)
             indices = (unravel(position, shape) for position in positions)
             site = strike.fault, strike.error, strike.phase, strike.operand
