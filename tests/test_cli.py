@@ -47,7 +47,7 @@ def test_playback_writes_a_profile_a_report_and_figures(recording, profile, tmp_
     folder = tmp_path / "recording-playback"
     pd.testing.assert_frame_equal(load_profile(folder / "profile.csv"), profile)
     figures = [tag.split("/")[1][:8] for tag in EventAccumulator(str(folder)).Reload().Tags()["images"]]
-    assert figures == [f"figure{number:02d}" for number in (9, 11, 13, 14, 15, 16)]
+    assert figures == ["loss", *(f"figure{number:02d}" for number in (9, 11, 13, 14, 15, 16))]
     page = (folder / "report.html").read_text()
     assert page.count('src="data:image/png') == page.count("src=") == 6
 

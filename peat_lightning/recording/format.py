@@ -180,6 +180,8 @@ class Manifest(Struct, kw_only=True):
     environment: dict[str, str] = {}
     #: Whether the model went through `torch.compile`. Its recorded steps ran eagerly all the same.
     compiled: bool = False
+    #: Whether the run was so short that some of the default steps were left out.
+    thinned: bool = False
     #: The first step whose loss was seen to be NaN or infinite.
     nonfinite_loss_at: Count | None = None
 

@@ -39,7 +39,8 @@ class GoldenRun:
     def counterparts(self, step: StepEntry, *, scheduled: bool) -> dict[tuple[str, str, int], StoredCall]:
         """The golden run's samples for this step, by layer, op and call."""
         golden = self._steps.get(step.step)
-        if golden is None and scheduled:
+        is_left_out = self._recording.manifest.thinned and step.step < max(self._steps, default=0)
+        if golden is None and scheduled and not is_left_out:
             self._missed.append(step.step)
         if golden is None or not self._lines_up:
             return {}

@@ -197,8 +197,7 @@ class LiveSession(ObservingSession):
 
     def _scores(self, calls: Sequence[StoredCall]) -> list[Row]:
         golden_run = self._golden if calls else None
-        is_expected = self.position is not None and self.schedule.thinned().is_due(self.position)
-        counterparts = golden_run.counterparts(calls[0].step, scheduled=is_expected) if golden_run else {}
+        counterparts = golden_run.counterparts(calls[0].step, scheduled=self._scheduled) if golden_run else {}
         rows: list[Row] = []
         for call in calls:
             replay = Replay(call, device := torch.device(call.entry.device))

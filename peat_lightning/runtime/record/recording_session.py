@@ -173,7 +173,8 @@ class RecordingSession(ObservingSession):
         usual, fewer = (schedule.remaining(0, 0, done=0) for schedule in (self.schedule, thinned))
         costs = budget.measured_costs(step.samples, usual, lambda _: False)
         if fewer < usual and budget.total(costs, list(costs)) > _SMALL_BYTES:
-            self.schedule = thinned
+            self.schedule, self._manifest.thinned = thinned, True
+            self.sink.write_manifest(self._manifest) if self._leads else None
             log.info(f"this run is short, so {fewer} of its steps are recorded, and not {usual}; choose with every=")
 
     def show_loss(self, loss: float, axis: int) -> None:
