@@ -18,8 +18,8 @@ from peat_lightning.recipes import resnet, t5
 
 from peat_lightning import Guard, attach
 from peat_lightning.runtime.guard.audit import Auditor
-from peat_lightning.runtime.guard.history import FAR_OUT, History
-from peat_lightning.runtime.guard.passes import Passes, _Layers
+from peat_lightning.runtime.guard.history import FAR_OUT, GradientHistory
+from peat_lightning.runtime.guard.passes import PassRecord, _Layers
 from peat_lightning.runtime.guard.session import GuardSession
 from peat_lightning.step.events import _Taps
 from peat_lightning.step.samples import Samples
@@ -33,7 +33,7 @@ RECIPES = {"ResNet-18": (resnet, "cifar10"), "T5-small": (t5, "conll2003")}
 #: Each way into the guard's code. A number is the place of an argument that leads back out, to the run's own work.
 ENTRANCES = {
     GuardSession: dict.fromkeys(("plans", "before_backward", "before_update", "end_step")) | {"call": 1},
-    Passes: {"before_backward": None},
+    PassRecord: {"before_backward": None},
     _Layers: {"after_forward": None},
     _Taps: {"on_step": None, "backward": 1, "total_norm": 1, "clip_by_norm": 1},
     Auditor: {"_compare": None},
@@ -69,14 +69,14 @@ class Clock:
 
 def cost(name, options):
     (recipe, data), clock, folder = RECIPES[name], Clock(), Path(tempfile.mkdtemp())
-    guard, sizes, how_far_out = Guard(folder / "guard"), [], History.how_far_out
+    guard, sizes, how_far_out = Guard(folder / "guard"), [], GradientHistory.how_far_out
     flags = ["--data", str(options.data / data), "--out", str(folder / "run"), "--epochs", str(EPOCHS)]
     with contextlib.ExitStack() as inside:
         for owner, methods in ENTRANCES.items():
             for method, exit_at in methods.items():
                 inside.enter_context(patch.object(owner, method, clock.timed(getattr(owner, method), exit_at)))
         inside.enter_context(
-            patch.object(History, "how_far_out", lambda *a: sizes.append(how_far_out(*a)) or sizes[-1])
+            patch.object(GradientHistory, "how_far_out", lambda *a: sizes.append(how_far_out(*a)) or sizes[-1])
         )
         inside.enter_context(patch("peat_lightning.recipes.options.callbacks", lambda *_, **__: [guard]))
         inside.enter_context(contextlib.redirect_stdout(sys.stderr))

@@ -25,7 +25,7 @@ MIN_OBSERVATIONS = 3
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ErrorSignature:
     observations: int
     xmin: float
     xmax: float
@@ -73,13 +73,13 @@ def signatures(profile: pd.DataFrame, th1: float = 1.0, th2: float = 10.0) -> pd
     for row in table.to_dict("records"):
         forward_weight = row["phase"] == "fwd" and row.get("operand") != "activation"
         fields = {name: row[name] for name in table.columns.difference(keys)}
-        evidence = Evidence(**fields, is_norm=row["op"].endswith("_norm"), is_forward_weight=forward_weight)
+        evidence = ErrorSignature(**fields, is_norm=row["op"].endswith("_norm"), is_forward_weight=forward_weight)
         signature, reason = _judge(evidence, th1, th2)
         verdicts.append((signature, f"{reason}: {evidence}", reason))
     return table[keys].join(pd.DataFrame(verdicts, columns=["signature", "evidence", "reason"]))
 
 
-def _judge(evidence: Evidence, th1: float, th2: float) -> tuple[str, str]:
+def _judge(evidence: ErrorSignature, th1: float, th2: float) -> tuple[str, str]:
     if math.isnan(evidence.xmax) or evidence.xmax == math.inf:
         is_infinite = evidence.xmax == math.inf
         return AMBIGUOUS, "the error is not finite" if is_infinite else "the error, or the FP64 error, is zero"

@@ -63,7 +63,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo) -> Gener
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    reports = [report for own in terminalreporter.stats.values() for report in own if getattr(report, "peat", None)]
+    reports = [report for table in terminalreporter.stats.values() for report in table if getattr(report, "peat", None)]
     if reports:
         terminalreporter.section("peat")
     for report in sorted(reports, key=lambda report: report.nodeid):

@@ -61,10 +61,10 @@ def _fetch(name: str, weights: str) -> dict[str, Tensor]:
 
 def _load_backbone(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
     """Everything must fit but the classifier, which is left as it is if the classes differ."""
-    own = model.state_dict()
-    classifier = list(own)[-2:]
-    fitting = {key: value for key, value in state.items() if key in own and value.shape == own[key].shape}
-    wrong = [key for key in {**own, **state} if key not in (*fitting, *classifier) and "num_batches" not in key]
+    expected = model.state_dict()
+    classifier = list(expected)[-2:]
+    fitting = {key: value for key, value in state.items() if key in expected and value.shape == expected[key].shape}
+    wrong = [key for key in {**expected, **state} if key not in (*fitting, *classifier) and "num_batches" not in key]
     if wrong:
         raise ValueError(
             f"--weights {source!r} does not fit this --model: {len(wrong)} tensors differ, such as {wrong[0]!r}"

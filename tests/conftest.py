@@ -110,7 +110,7 @@ def lightning(tmp_path):
 
 
 @pytest.fixture
-def own_registry():
+def restored_registry():
     before = dict(OPS)
     yield
     OPS.clear()
@@ -118,7 +118,7 @@ def own_registry():
 
 
 @pytest.fixture
-def own_folder(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 

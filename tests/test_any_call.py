@@ -33,7 +33,7 @@ from peat_lightning import (
 from peat_lightning.recording import settings
 from peat_lightning.support.messages import PeatError, PeatWarning
 
-pytestmark = pytest.mark.usefixtures("own_registry", "own_folder")
+pytestmark = pytest.mark.usefixtures("restored_registry", "in_tmp_path")
 TOKENS = torch.randint(32, (2, 9), generator=torch.Generator().manual_seed(0))
 ATTENTION = [f"model.layers.{index}.self_attn" for index in range(2)]
 TARGETS = {

@@ -21,7 +21,7 @@ BATCHES = list(DataLoader(examples(), BATCH)) * 2
 
 
 @pytest.fixture(autouse=True)
-def fresh_accelerate(own_folder):
+def fresh_accelerate(in_tmp_path):
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
 

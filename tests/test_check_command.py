@@ -67,7 +67,7 @@ class ModelNew(torch.nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def files(own_folder, monkeypatch):
+def files(in_tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
     Path("mine.py").write_text(KERNELS)
 

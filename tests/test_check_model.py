@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama
 from harness import HAS_TRANSFORMERS_5, footprint, same_bits, seeded
 from llamas import BATCH, IDS, SIZES, blamed, llama
 from peat_lightning import check_model, write_report
-from peat_lightning.budgets import room
+from peat_lightning.budgets import memory_limit
 from peat_lightning.checks.model import cases
 from peat_lightning.support.flags import read_flags
 from peat_lightning.support.messages import PeatError
@@ -84,8 +84,8 @@ def test_a_reference_may_write_over_its_own_weight():
 
 @pytest.mark.parametrize(("free", "words"), [(2**16, "fewer blocks"), (2**21, "fewer or shorter rows")])
 def test_a_model_that_cannot_fit_is_refused_before_the_change_runs(free, words, monkeypatch):
-    monkeypatch.setattr(room, "_NEGLIGIBLE", 0)
-    monkeypatch.setattr(room, "free_bytes", lambda device: free)
+    monkeypatch.setattr(memory_limit, "_NEGLIGIBLE", 0)
+    monkeypatch.setattr(memory_limit, "free_bytes", lambda device: free)
     ids = IDS.repeat(16, 1)
     with pytest.raises(PeatError, match=f"takes about .* free; .* would fit, so .*{words}"):
         check_model(llama(), lambda model: pytest.fail("it ran"), kwargs={"input_ids": ids, "labels": ids})

@@ -14,7 +14,7 @@ from small_training import Classifier, fit, loader
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"),
-    pytest.mark.usefixtures("own_folder"),
+    pytest.mark.usefixtures("in_tmp_path"),
 ]
 SCRIPT = Path(__file__).parents[1] / "benchmarks/zoo/trainer_script.py"
 LAUNCHES = {

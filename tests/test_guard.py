@@ -154,7 +154,7 @@ def test_the_op_that_makes_the_first_nan_is_named(any_trainer, guard, name):
 
 
 @pytest.mark.cpu_only
-def test_peat_check_reads_the_guilty_call(lightning, guard, own_folder):
+def test_peat_check_reads_the_guilty_call(lightning, guard, in_tmp_path):
     fit(lightning, guard, net=seeded(lambda: Trap(TRAPS["a kernel"][0])), data=with_one(lambda own: own["x"].fill_(77)))
     call, reference = (
         Path(guard.incidents["folder"][0], "call"),
@@ -218,7 +218,7 @@ def loop(callbacks, *, calls=True, compiled=False, scaler=None, spoilt=None, ste
 
 
 @pytest.mark.parametrize("options", [{}, {"keeps": True}, pytest.param({"compiled": True}, marks=pytest.mark.slow)])
-def test_a_plain_loop_is_repaired(options, tmp_path, own_folder):
+def test_a_plain_loop_is_repaired(options, tmp_path, in_tmp_path):
     guard = Guard(tmp_path / "guard", audit_every=3)
     callbacks = [
         guard,

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from command import peat
 from harness import BATCH, Net, examples, same_bits, seeded
 from peat_lightning import Guard, PeatError, attach
-from peat_lightning.runtime.guard.history import History, Trend
-from peat_lightning.runtime.guard.readings import Reading
+from peat_lightning.runtime.guard.history import GradientHistory, LossTrend
+from peat_lightning.runtime.guard.readings import StepReading
 from test_guard import BAD, STEPS, Trap, fit, flip, rows, with_one
 from test_guard_no_harm import Annealed, TakesItsOwnBatches, built, everything
 
@@ -333,7 +333,7 @@ def test_a_divergence_that_ends_in_nan_is_named_before_the_run_is_stopped(guard)
 
 
 def diverges(losses):
-    trend = Trend()
+    trend = LossTrend()
     return any(trend.learn(loss) or trend.has_diverged() for loss in losses)
 
 
@@ -348,10 +348,10 @@ def test_which_curves_have_diverged():
 
 
 def test_a_hard_sample_after_a_long_calm_is_no_lost_step():
-    history = History()
+    history = GradientHistory()
     for size in [0.5] * 10 + [1e-9] * 200:
-        history.learn(Reading(1, size, size, 0))
-    assert [history.is_lost(Reading(1, size, size, 0)) for size in (3.0, 1e5, torch.nan)] == [False, True, True]
+        history.learn(StepReading(1, size, size, 0))
+    assert [history.is_lost(StepReading(1, size, size, 0)) for size in (3.0, 1e5, torch.nan)] == [False, True, True]
 
 
 @pytest.mark.cpu_only
@@ -546,5 +546,5 @@ def test_a_nan_in_a_complex_input_is_an_input(guard):
 
 def test_a_loss_that_is_meant_to_rise_has_not_diverged():
     assert not diverges([1 - step / 40 for step in range(36)] + [0.1 + step / 100 for step in range(800)])
-    trend, ramp = Trend(), [(1.0, 64)] * 50 + [(4.0, 256)] * 150
+    trend, ramp = LossTrend(), [(1.0, 64)] * 50 + [(4.0, 256)] * 150
     assert not any(trend.learn(*step) or trend.has_diverged() for step in ramp)

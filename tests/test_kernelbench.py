@@ -67,12 +67,12 @@ def test_a_folder_gets_a_row_for_each_solution_and_none_stops_the_others(tmp_pat
     assert (ran.code, document["summary"]["fail"], document["summary"]["error"]) == (1, 5, 1)
 
 
-def test_parameters_are_matched_by_their_seed_whatever_their_order(tmp_path, own_folder):
+def test_parameters_are_matched_by_their_seed_whatever_their_order(tmp_path, in_tmp_path):
     layers = "a, self.b = nn.Linear(width, width), nn.Linear(width, width); self.a = a"
     assert peat("check", *written(tmp_path / "own", layers=layers), "--vary", "none").code == 0
 
 
-def test_a_doubtful_match_is_inconclusive(tmp_path, own_folder):
+def test_a_doubtful_match_is_inconclusive(tmp_path, in_tmp_path):
     layers = "torch.rand(1); self.b, self.a = nn.Linear(width, width), nn.Linear(width, width)"
     ran = peat("check", *written(tmp_path / "own", layers=layers), "--vary", "none")
     assert (ran.code, "by their order alone" in ran.out) == (3, True), ran.out
@@ -80,7 +80,7 @@ def test_a_doubtful_match_is_inconclusive(tmp_path, own_folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "code"), [("1_19_ReLU", 1)])
-def test_a_generated_kernel(data, name, code, own_folder):
+def test_a_generated_kernel(data, name, code, in_tmp_path):
     pytest.importorskip("triton")
     folder = data / "generated_kernels" / name
     ran = peat("check", folder / "solution.py", "--reference", folder / "problem.py", "--seconds", 5)

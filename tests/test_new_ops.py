@@ -23,7 +23,7 @@ from peat_lightning.ops.running import run
 from peat_lightning.support.messages import PeatError, PeatWarning
 from zoo.fused import ATTENTION, math_form
 
-pytestmark = pytest.mark.usefixtures("own_registry")
+pytestmark = pytest.mark.usefixtures("restored_registry")
 
 
 def attend(*args, **kwargs):

@@ -14,7 +14,7 @@ from peat_lightning import check_training
 from peat_lightning.checks.training.shrinking.configs import shrunk
 from small_training import looping
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("own_folder")]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("in_tmp_path")]
 EXAMPLES = Path(__file__).parents[1] / "examples"
 #: Its attention has no mask, and its ranks load the same batches.
 PEEKING = """
@@ -86,7 +86,7 @@ def test_each_recipe_passes_and_resumes_exactly(name, processes, tmp_path):
 
 
 @pytest.fixture
-def cluster(own_folder):
+def cluster(in_tmp_path):
     """A folder with the configuration of a model of 70 billion parameters, and no weights."""
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     transformers.LlamaConfig(num_hidden_layers=80, vocab_size=500, **sizes).save_pretrained("llama-70b")

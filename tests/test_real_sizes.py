@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from judging import tampered
 from peat_lightning import check_kernel
-from peat_lightning.budgets import room, tiles
+from peat_lightning.budgets import memory_limit, tiles
 from peat_lightning.budgets.derived import attention, products
 from peat_lightning.ops.running import run
 from peat_lightning.support.messages import PeatError
@@ -167,8 +167,8 @@ def test_a_call_that_cannot_fit_is_refused_before_anything_runs(truth, shapes):
 
 
 def test_a_reference_that_makes_too_much_is_refused_before_its_replay(monkeypatch):
-    monkeypatch.setattr(room, "_NEGLIGIBLE", 0)
-    monkeypatch.setattr(room, "free_bytes", lambda device: 2**20)
+    monkeypatch.setattr(memory_limit, "_NEGLIGIBLE", 0)
+    monkeypatch.setattr(memory_limit, "free_bytes", lambda device: 2**20)
     with pytest.raises(PeatError, match="1 MiB free"):
         check_kernel(torch.sum, reference=lambda x: (x[:, None] * x).exp().sum(), args=drawn((600,)))
 

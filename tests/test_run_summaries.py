@@ -33,7 +33,7 @@ from peat_lightning.report.run_curves import accuracy_gap, loss_problem
 from peat_lightning.runtime.record import recording_session
 from test_plain_words import card_in
 
-pytestmark = pytest.mark.usefixtures("own_folder")
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def three_layers():

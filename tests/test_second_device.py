@@ -125,7 +125,7 @@ class Packing(nn.Module):
         return last_states(self.norm(x), lengths)
 
 
-def test_a_tensor_that_is_on_the_cpu_on_purpose_stays_there(on, device, tmp_path, own_registry):
+def test_a_tensor_that_is_on_the_cpu_on_purpose_stays_there(on, device, tmp_path, restored_registry):
     args = *on((3, 5, 8)), torch.tensor([5, 3, 2])
     assert_kernel(last_states, reference=last_states, args=args)
     model = Packing().to(device)

@@ -20,7 +20,7 @@ from peat_lightning import Fault, Guard, PEATCallback, PlaybackRecorder, attach
 from peat_lightning.step import distributed
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.step.patching import Override, around
-from peat_lightning.step.snapshot import Copies, Reach
+from peat_lightning.step.snapshot import Copies, ReachableState
 
 
 @given(st.permutations(range(4)))
@@ -88,7 +88,7 @@ def test_a_snapshot_undoes_any_edits(edits):
 
     net = seeded(Net)
     net.count, net.held = 0, {"list": [1], "pair": ("x", torch.ones(2)), "record": SimpleNamespace(rate=1)}
-    reach, before = Reach(net, [], has_shards=False), described()
+    reach, before = ReachableState(net, [], has_shards=False), described()
     contents, copies = reach.read(), Copies(reach.state, 2**20)
     for edit in edits:
         EDITS[edit](net)

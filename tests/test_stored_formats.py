@@ -43,7 +43,7 @@ def test_version_2_has_tensors_with_and_without_their_zeros():
     assert keys == {("tensor",), ("mask", "values")}
 
 
-@pytest.mark.usefixtures("own_registry")
+@pytest.mark.usefixtures("restored_registry")
 def test_version_3_keeps_pytrees_modules_and_results():
     stored_formats.register()
     recording = Recording(FIXTURES / "recording-v3")

@@ -32,7 +32,7 @@ from peat_lightning.support.messages import PeatError, PeatWarning
 from setups import SETUPS
 from zoo import parts
 
-pytestmark = pytest.mark.usefixtures("own_folder")
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 IMAGES = torch.randn(4, 4, 12, 12, generator=torch.Generator().manual_seed(0))
 
 

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, MultiStepLR, S
 from torch.utils.checkpoint import checkpoint
 
 from peat_lightning import assert_training, check_training
-from peat_lightning.checks.training.watching import watcher
+from peat_lightning.checks.training.watching import tracer
 from small_training import Average, Classifier, X, Y, fit, loader, looping, small
 
 pytestmark = pytest.mark.cpu_only
@@ -280,8 +280,8 @@ def test_an_error_of_ours_is_not_the_users_failure(monkeypatch):
             raise KeyError("ours")
         return working(self, optimizer)
 
-    working = watcher.Watcher.before_update
-    monkeypatch.setattr(watcher.Watcher, "before_update", broken)
+    working = tracer.TrainingTracer.before_update
+    monkeypatch.setattr(tracer.TrainingTracer, "before_update", broken)
     verdict = check_training(looping(), reference=looping())
     assert (verdict.status, "error of ours" in str(verdict)) == ("inconclusive", True)
 

@@ -18,7 +18,7 @@ from torch import nn
 from peat_lightning import assert_training, check_training
 from peat_lightning.checks.training.launching import ranks
 from peat_lightning.checks.training.launching.hosts import has_ended
-from peat_lightning.checks.training.launching.seats import as_torchrun_would
+from peat_lightning.checks.training.launching.rank_slots import as_torchrun_would
 from peat_lightning.checks.training.launching.servers import Servers, read_on_import, slow_imports
 from small_training import X, Y, looping, small
 from zoo.hugging_face import trainer_of

@@ -113,5 +113,5 @@ class Totals:
             total[..., : part.shape[-2], :] += part
 
     def whole(self) -> dict[str, list[Tensor]]:
-        by_row = {name: [torch.cat(t, -2) for t in zip(*own, strict=True)] for name, own in self._by_row.items()}
+        by_row = {name: [torch.cat(t, -2) for t in zip(*blocks, strict=True)] for name, blocks in self._by_row.items()}
         return by_row | self._by_key

@@ -4,8 +4,8 @@ from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.budgets.derived.expected import DerivedExpected
 from peat_lightning.budgets.derived.tiled import TiledCall, derivation_for
 from peat_lightning.budgets.expected import Expected
+from peat_lightning.budgets.memory_limit import require_memory
 from peat_lightning.budgets.replayed.expected import ReplayedExpected
-from peat_lightning.budgets.room import require_room
 from peat_lightning.ops.call import Call
 
 #: Of each argument and output: the kernel's copies, its results and their gradients.
@@ -18,14 +18,14 @@ def expect(call: Call, allowance: Allowance) -> Expected:
     return DerivedExpected(call, allowance) if _is_derived(call) else ReplayedExpected(call, allowance)
 
 
-def require_room_for(call: Call) -> None:
+def require_memory_for(call: Call) -> None:
     """Before anything runs. The replayed budget asks again, once its tape shows what the reference makes."""
     device, given = call.device, _COPIES * sum(t.numel() * t.itemsize for t in call.tensors.values())
-    require_room(given, device)
+    require_memory(given, device)
     if _is_derived(call):
         tiled = TiledCall(call)
         output = _COPIES * tiled.output_shape.numel() * call.input.itemsize
-        require_room(given + output + _TILE_BYTES * max(map(tiled.grid.tile_elements, tiled.grid.shapes)), device)
+        require_memory(given + output + _TILE_BYTES * max(map(tiled.grid.tile_elements, tiled.grid.shapes)), device)
 
 
 def _is_derived(call: Call) -> bool:

@@ -83,4 +83,4 @@ class Grid:
 
     def cells_sharing(self, name: str) -> int:
         """How many cells have the same tile of this tensor."""
-        return math.prod(len(own) for cut, own in zip(self.cuts, self._ranges, strict=True) if name not in cut.dims)
+        return math.prod(len(parts) for cut, parts in zip(self.cuts, self._ranges, strict=True) if name not in cut.dims)

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from peat_lightning.campaigns.outcomes import CleanRuns
 from peat_lightning.campaigns.report import summary_of, write_campaign_report
 from peat_lightning.campaigns.running import Train, run_job
-from peat_lightning.campaigns.store import GOLDEN, Job, Record, claim
+from peat_lightning.campaigns.store import GOLDEN, CampaignJob, Record, claim
 from peat_lightning.faults.fault import Fault
 from peat_lightning.profiler.csv_files import write_csv
 from peat_lightning.support.messages import PeatError, listing, log, require_integer, warn
@@ -54,8 +54,8 @@ def campaign(
     named, folder, struck_seeds = _named(faults), Path(path).expanduser().absolute(), _seeds(seeds)
     spare = (seed for seed in count() if seed not in struck_seeds)
     more = islice(spare, max(require_integer("clean_runs", clean_runs, LEAST_CLEAN_RUNS) - len(struck_seeds), 0))
-    clean = [Job(folder / f"seed{seed}" / GOLDEN, seed) for seed in (*struck_seeds, *more)]
-    faulty = [Job(folder / f"seed{seed}" / name, seed, named[name]) for name in named for seed in struck_seeds]
+    clean = [CampaignJob(folder / f"seed{seed}" / GOLDEN, seed) for seed in (*struck_seeds, *more)]
+    faulty = [CampaignJob(folder / f"seed{seed}" / name, seed, named[name]) for name in named for seed in struck_seeds]
     claim(folder)
     guarded_clean, guarded = ([job.guarded() for job in jobs if guard] for jobs in (clean, faulty))
     worker = _Worker(train, [*clean, *faulty, *guarded_clean, *guarded])
@@ -79,7 +79,7 @@ def campaign(
 
 
 class _Worker:
-    def __init__(self, train: Train, jobs: Sequence[Job]) -> None:
+    def __init__(self, train: Train, jobs: Sequence[CampaignJob]) -> None:
         self._train, self._total = train, len(jobs)
         self._waiting = [job for job in jobs if job.load() is None]
         self._unchecked = [job.fault for job in self._waiting if job.fault]
@@ -87,7 +87,7 @@ class _Worker:
         if self._done_before:
             log.info(f"{self._done_before} of the campaign's {self._total} runs are finished already")
 
-    def finish(self, jobs: Sequence[Job]) -> list[Record]:
+    def finish(self, jobs: Sequence[CampaignJob]) -> list[Record]:
         """First takes the runs that no other process has, and then waits for the rest, or takes them over."""
         for patience in (0, -1):
             for job in (job for job in jobs if job in self._waiting):
@@ -102,7 +102,7 @@ class _Worker:
                         self._announce(job)
         return [record for job in jobs if (record := job.load())]
 
-    def _announce(self, job: Job) -> None:
+    def _announce(self, job: CampaignJob) -> None:
         """In lines, since the trainer may have a progress bar of its own."""
         self._waiting = [other for other in self._waiting if not other.is_finished]
         done = self._total - len(self._waiting)
@@ -136,7 +136,7 @@ def _seeds(seeds: int | Sequence[int]) -> list[int]:
     return list(dict.fromkeys(require_integer("seeds", seed, 0) for seed in seeds))
 
 
-def _row(job: Job, run: Record, golden: Record, band: CleanRuns) -> dict[str, Any]:
+def _row(job: CampaignJob, run: Record, golden: Record, band: CleanRuns) -> dict[str, Any]:
     assert job.fault is not None
     fault, strike = job.fault, run.strike
     row = {
@@ -160,7 +160,7 @@ def _strays_early(run: Record, golden: Record) -> bool:
     return repr(run.loss[:before]) != repr(golden.loss[:before])
 
 
-def _warn_of_gaps(band: CleanRuns, strays: Sequence[Job]) -> None:
+def _warn_of_gaps(band: CleanRuns, strays: Sequence[CampaignJob]) -> None:
     if strays:
         warn(
             f"{len(strays)} runs ({listing((job.folder.name for job in strays), most=2)}) left their clean run before "

@@ -85,7 +85,7 @@ class CleanRuns:
         start = max(stop - math.ceil(_FINAL_SHARE * stop), after)
         if start >= stop or not self.has_losses:
             return False
-        clean = np.array([self._level(own[start:stop]) for own in self.losses])
+        clean = np.array([self._level(loss[start:stop]) for loss in self.losses])
         high = _band(clean, self._chance, self._step_noise(start, stop) / math.sqrt(stop - start))[1]
         return not self._level(self._curve(run)[start:stop]) <= high
 

@@ -86,8 +86,12 @@ def _rate(count: int, total: int) -> str:
 def rates(fired: pd.DataFrame, by: str) -> pd.DataFrame:
     seen = [outcome for outcome in OUTCOMES if (fired["outcome"] == outcome).any()]
     return pd.DataFrame(
-        {by: str(name), "runs": len(own), **{outcome: _rate(int((own == outcome).sum()), len(own)) for outcome in seen}}
-        for name, own in fired.groupby(by, dropna=False)["outcome"]
+        {
+            by: str(name),
+            "runs": len(outcomes),
+            **{outcome: _rate(int((outcomes == outcome).sum()), len(outcomes)) for outcome in seen},
+        }
+        for name, outcomes in fired.groupby(by, dropna=False)["outcome"]
     )
 
 
@@ -97,7 +101,7 @@ def predictions(fired: pd.DataFrame, limits: Signs) -> pd.DataFrame:
     rows = []
     for sign, names in signs.items():
         bounds = [getattr(limits, name) for name in names]
-        harmed, unharmed = ((own[names] > bounds).any(axis=1) for own in (latent, harmless))
+        harmed, unharmed = ((group[names] > bounds).any(axis=1) for group in (latent, harmless))
         shown = {"latent runs that it warned of": harmed, "harmless runs that it warned of": unharmed}
         counts = {title: f"{int(hits.sum())} of {len(hits)}" for title, hits in shown.items()}
         rows.append({"sign": sign, "clean runs stay below": getattr(limits, sign, np.nan), **counts})
@@ -146,7 +150,7 @@ def _guard_parts(table: pd.DataFrame, clean: Sequence[Record]) -> Iterator[page.
     counts = {
         title: fired[column].value_counts().reindex(OUTCOMES[:-1], fill_value=0) for title, column in columns.items()
     }
-    shown = {title: [_rate(count, len(fired)) for count in own] for title, own in counts.items()}
+    shown = {title: [_rate(count, len(fired)) for count in row] for title, row in counts.items()}
     yield page.table(pd.DataFrame({"outcome": OUTCOMES[:-1], **shown}))
     yield page.heading("Without the guard")
 
@@ -178,14 +182,16 @@ def _loss_picture(table: pd.DataFrame, runs: Sequence[Record], clean: CleanRuns)
     figure, axes = grid(1, len(shown), 3.4, sharex=True)
     band = pd.concat([_smoothed(record) for record in clean.records], axis=1)
     for axis, outcome in zip(axes.flat, shown, strict=True):
-        own = [run for run, found in zip(runs, table["outcome"], strict=True) if found == outcome]
-        for run in own[:_MOST_CURVES]:
+        matching = [run for run, found in zip(runs, table["outcome"], strict=True) if found == outcome]
+        for run in matching[:_MOST_CURVES]:
             axis.plot(curve := _smoothed(run), color=_COLOURS[outcome], linewidth=0.8)
             if run.fired_at in curve.index:
                 axis.plot(run.fired_at, curve.ffill()[run.fired_at], "kx", markersize=4, label="the strike", zorder=4)
         edges = band.min(axis=1), band.max(axis=1)
         axis.fill_between(band.index, *edges, color="k", alpha=0.25, lw=0, zorder=3, label="clean runs")
-        axis.set(title=f"{outcome}: {len(own)}", xlabel="step", yscale="log" if band.min(axis=None) > 0 else "linear")
+        axis.set(
+            title=f"{outcome}: {len(matching)}", xlabel="step", yscale="log" if band.min(axis=None) > 0 else "linear"
+        )
     axes[0, 0].set_ylabel("training loss")
     legend(figure)
     caption = f"A running median. The band spans the clean seeds. Up to {_MOST_CURVES} runs of each outcome are drawn."

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from peat_lightning.campaigns.store import Job, Record
-from peat_lightning.campaigns.watcher import Watcher
+from peat_lightning.campaigns.callback import CampaignCallback
+from peat_lightning.campaigns.store import CampaignJob, Record
 from peat_lightning.faults.fault import Fault
 from peat_lightning.step.patching import restored
 from peat_lightning.support.messages import PeatError, PeatWarning, RunStopped, log, one_line
@@ -27,7 +27,7 @@ _NEVER_AGAIN = 2**62
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 
 
-def run_job(train: Train, job: Job, faults_to_come: Sequence[Fault]) -> Record:
+def run_job(train: Train, job: CampaignJob, faults_to_come: Sequence[Fault]) -> Record:
     record = Record(job.description)
     if job.fault and job.last_words.is_file() and (words := job.last_words.read_text("utf-8", "replace")):
         record.crash = words.splitlines()[0]  # it killed the process that last ran it
@@ -35,7 +35,7 @@ def run_job(train: Train, job: Job, faults_to_come: Sequence[Fault]) -> Record:
     job.clear()
     injector = job.fault and PEATCallback(job.fault, seed=job.seed, every=_NEVER_AGAIN, log_dir=job.folder / "strike")
     guard = Guard(job.folder / "guard") if job.is_guarded else None
-    callbacks = [Watcher(job.folder, record, faults_to_come), *filter(None, [injector, guard])]
+    callbacks = [CampaignCallback(job.folder, record, faults_to_come), *filter(None, [injector, guard])]
     try:
         with _alone(), _quiet(), _noting_fatal_signals(job):
             subject = f"{job.description or 'a clean run'}, seed {job.seed}"
@@ -98,7 +98,7 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _noting_fatal_signals(job: Job) -> Iterator[None]:
+def _noting_fatal_signals(job: CampaignJob) -> Iterator[None]:
     was_enabled = faulthandler.is_enabled()
     with job.last_words.open("w") as file:
         faulthandler.enable(file)

@@ -40,14 +40,14 @@ class Record:
     trips: int = 0
 
 
-class Job(NamedTuple):
+class CampaignJob(NamedTuple):
     folder: Path
     seed: int
     fault: Fault | None = None
     is_guarded: bool = False
 
-    def guarded(self) -> "Job":
-        return Job(
+    def guarded(self) -> "CampaignJob":
+        return CampaignJob(
             self.folder.parent.with_name(f"seed{self.seed}-guarded") / self.folder.name, self.seed, self.fault, True
         )
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.budgets.allowance import Allowance
-from peat_lightning.budgets.choice import expect, require_room_for
+from peat_lightning.budgets.choice import expect, require_memory_for
 from peat_lightning.budgets.expected import Expected
-from peat_lightning.budgets.room import TooLarge
+from peat_lightning.budgets.memory_limit import TooLarge
 from peat_lightning.budgets.taped.tape import Unreplayable
 from peat_lightning.checks.options import Options
 from peat_lightning.ops.call import Call, Operand, Results
@@ -56,7 +56,7 @@ class Subject:
         try:
             with replaying(self.stored or "the reference"):
                 if self.stored:  # example arguments were asked about before their first run
-                    require_room_for(call)
+                    require_memory_for(call)
                 return expect(call, allowance)
         except (Unreplayable, TooLarge) as error:
             raise type(error)(f"{error} (in {self.stored.layer!r})" if self.stored else str(error)) from None
@@ -131,7 +131,7 @@ def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], options
     elif options.dtype or options.param_dtype:
         call = _in_dtypes(call, options, None)
     with _explained(call):
-        require_room_for(call)
+        require_memory_for(call)
     ran = _dry_run(call, options.backward)
     _require_something_to_judge(call, ran, options)
     call = drawn_gradients(call, ran)
@@ -190,10 +190,10 @@ def _bound(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     if not isinstance(kwargs, Mapping):
         raise PeatError(f"kwargs is a {type(kwargs).__name__}; give a dict of arguments by name")
     known = op.signature if isinstance(op, FunctionOp) else None
-    own = (None,) if isinstance(op, ReferenceOp) and op.module is not None else ()
+    receiver = (None,) if isinstance(op, ReferenceOp) and op.module is not None else ()
     try:
         if known:
-            known.bind(*own, *args, **kwargs)
+            known.bind(*receiver, *args, **kwargs)
         elif isinstance(op, BuiltinOp) and (len(args) > len(op.arguments) or kwargs.keys() - op.arguments.keys()):
             raise TypeError(f"it takes {listing(op.arguments, most=12)}")
         call = op.bind(*args, **kwargs)
@@ -232,8 +232,8 @@ def _in_dtypes(call: Call, options: Options, cast: torch.dtype | None) -> Call:
     parameters = {*state, *(operand.argument for operand in call.operands if operand.phase == "weight_grad")}
 
     def in_dtype(name: str, tensor: Tensor) -> Tensor:
-        own = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
-        dtype = (options.param_dtype if name in parameters else None) or options.dtype or cast or own
+        given_dtype = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+        dtype = (options.param_dtype if name in parameters else None) or options.dtype or cast or given_dtype
         return tensor if dtype == tensor.dtype else like(call.op.rounded(name, tensor, lambda t: t.to(dtype)), tensor)
 
     floating = {name: t for name, t in call.tensors.items() if t.is_floating_point() and t.element_size() > 1}
@@ -244,11 +244,11 @@ def _under_reference(call: Call, reference: ReferenceOp) -> Call:
     """The recorded call's tensors keep their roles, under the names of the reference's arguments."""
     roles: dict[int, Operand] = {id(call[operand.argument]): operand for operand in call.differentiable}
     bound = _bound(reference, call.args, call.kwargs)
-    own = {name: roles[id(tensor)] for name, tensor in bound.tensors.items() if id(tensor) in roles}
-    weights = {name for name, role in own.items() if role.phase == "weight_grad"}
+    bound_roles = {name: roles[id(tensor)] for name, tensor in bound.tensors.items() if id(tensor) in roles}
+    weights = {name for name, role in bound_roles.items() if role.phase == "weight_grad"}
     # The reference may itself stand in for an op that is not registered, whose outputs were recorded as `O`.
     gradients = {reference.output + name.removeprefix(OUTPUT): t for name, t in call.grad_outputs.items()}
-    bound = bound.but(requires_grad=bound.requires_grad | {*own}, parameters=bound.parameters | weights)
+    bound = bound.but(requires_grad=bound.requires_grad | {*bound_roles}, parameters=bound.parameters | weights)
     bound = bound.but(grad_outputs=gradients, loss_scale=call.loss_scale, autocast=call.autocast)
     return bound.map(Tensor.detach).as_asked()
 

@@ -11,7 +11,7 @@ from peat_lightning.checks.kernel.adapters import ModuleKernel
 from peat_lightning.checks.kernel.check import check_kernel
 from peat_lightning.checks.kernel.matching import matched
 from peat_lightning.cli.user_code import load, load_module, made_by
-from peat_lightning.interpreter.pretence import reaches_triton
+from peat_lightning.interpreter.fake_cuda import reaches_triton
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.support.messages import PeatError, listing
 from peat_lightning.verdict.findings import GIVEN, Label, family_of
@@ -55,12 +55,14 @@ def check_solution(solution: str, problem: str, options: dict[str, Any]) -> tupl
 def _has_backward(module: Any) -> bool:
     """Most solutions are for inference. One that is not has an `autograd.Function` with a `backward` that returns."""
     functions = [
-        own for own in vars(module).values() if isinstance(own, type) and issubclass(own, torch.autograd.Function)
+        value
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function)
     ]
     codes = [
-        vars(own)["backward"].__func__.__code__
-        for own in functions
-        if isinstance(vars(own).get("backward"), staticmethod)
+        vars(function)["backward"].__func__.__code__
+        for function in functions
+        if isinstance(vars(function).get("backward"), staticmethod)
     ]
     return any("NotImplementedError" not in code.co_names and len(code.co_names) > 0 for code in codes)
 

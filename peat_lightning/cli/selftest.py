@@ -16,7 +16,7 @@ from peat_lightning.ops.registry import OPS
 from peat_lightning.ops.running import graft
 from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.progress import progress_bar
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 from peat_lightning.support.work import choose_device
 from peat_lightning.verdict.findings import NOTE
 
@@ -65,7 +65,7 @@ def run_selftest(device: str | None, *, as_json: bool) -> int:
 
 
 def _row(op: str, dtype: str, device: torch.device) -> Row:
-    generator, function = own_generator(1), OPS[op].function
+    generator, function = private_generator(1), OPS[op].function
     draw = partial(torch.randn, generator=generator, device="cpu", requires_grad=True)
     args = [draw(given) if isinstance(given, list) else given for given in _ARGUMENTS[op]]
     check = partial(check_kernel, op=op, args=args, dtype=dtype, device=device, vary=False)

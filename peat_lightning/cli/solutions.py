@@ -24,7 +24,9 @@ def solutions_in(paths: Sequence[str], reference: str | None) -> list[Solution]:
     folders = [Path(path) for path in paths if Path(path).is_dir()]
     if not folders or any((folder / "manifest.json").exists() for folder in folders):
         return []
-    found = [own for folder in folders for own in (_beside(folder, Path(reference)) if reference else _within(folder))]
+    found = [
+        pair for folder in folders for pair in (_beside(folder, Path(reference)) if reference else _within(folder))
+    ]
     for path in paths if found else ():
         if not any(solution.is_relative_to(path) for _, solution, _ in found):
             warn(f"{path!r} is not a folder with a solution, and was left out")
@@ -41,7 +43,7 @@ def _beside(folder: Path, problems: Path) -> Iterator[Solution]:
     """All are for one problem, or each is for the problem of its own name in a second folder."""
     if not problems.exists():
         raise PeatError(f"--reference {str(problems)!r} does not exist; give a problem's file, or a folder of them")
-    for solution in (own for own in sorted(folder.rglob("*.py")) if not own.samefile(problems)):
+    for solution in (file for file in sorted(folder.rglob("*.py")) if not file.samefile(problems)):
         name = solution.relative_to(folder)
         twin = name.with_name("problem.py") if name.name == "solution.py" else name
         if name.name not in ("problem.py", "__init__.py"):
@@ -73,8 +75,8 @@ def check_solutions(solutions: Sequence[Solution], request: Request, judged: Cal
 def _row(solution: Solution, request: Request, judged: Callable[[Request], Answer]) -> dict[str, Any]:
     (name, kernel, problem), start = solution, monotonic()
     try:
-        own = replace(request, kernel=os.fspath(kernel), reference=os.fspath(problem), repro=None, as_json=True)
-        verdict = json.loads(judged(own).text)
+        single = replace(request, kernel=os.fspath(kernel), reference=os.fspath(problem), repro=None, as_json=True)
+        verdict = json.loads(judged(single).text)
     except PeatError as error:
         verdict = {"status": "error", "reason": str(error)}
     if verdict["status"] != "pass":

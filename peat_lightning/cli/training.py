@@ -15,11 +15,11 @@ import torch
 from peat_lightning.checks.options import parse_choices
 from peat_lightning.checks.training import check as training
 from peat_lightning.checks.training.baseline import Baseline, read_baseline, require_writable
-from peat_lightning.checks.training.judging.words import verdict_of
+from peat_lightning.checks.training.judging.summary import verdict_of
 from peat_lightning.checks.training.launching.command import Command, run_script, words_of
-from peat_lightning.checks.training.launching.launch import Launch, launched
-from peat_lightning.checks.training.launching.ranks import Launcher, own_launcher
-from peat_lightning.checks.training.running.runs import Program
+from peat_lightning.checks.training.launching.launch import CommandLaunch, launched
+from peat_lightning.checks.training.launching.ranks import Launcher, default_launcher
+from peat_lightning.checks.training.running.runs import TrainingProgram
 from peat_lightning.checks.training.shrinking.settings import MOST_RANKS
 from peat_lightning.cli.check import EXIT_CODES, show
 from peat_lightning.cli.outputs import Outputs, console
@@ -30,7 +30,7 @@ from peat_lightning.support.progress import progress_bar
 from peat_lightning.verdict.verdict import Verdict
 
 #: It gets the command, and the reference if there is one.
-Work = Callable[[Program, Program | Baseline | None], Answer]
+Work = Callable[[TrainingProgram, TrainingProgram | Baseline | None], Answer]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Job:
     def run(self, work: Work) -> int:
         require_integer("processes", self.processes, 1)
         training.checked_timeout(self.timeout)
-        reference: Command | Program | Baseline | None
+        reference: Command | TrainingProgram | Baseline | None
         command, reference = Command.of(self.command), None if self.reference is None else _reference(self.reference)
         if self.shared and not self.shared.is_dir():
             raise PeatError(f"--shared {str(self.shared)!r} is not a folder; give one that every node sees")
@@ -65,27 +65,27 @@ class Job:
                 if isinstance(reference, Command):
                     other = self._start(reference, 1, shared, inside, is_second=True)[1]
                     assert other is not None  # only the leader starts it
-                    reference = Program(run_script, other)
-                answer = work(Program(run_script, launcher), reference)
+                    reference = TrainingProgram(run_script, other)
+                answer = work(TrainingProgram(run_script, launcher), reference)
                 launch.tell_followers(answer) if launch else None
         show(answer, as_json=self.outputs.as_json)
         return EXIT_CODES[answer.status]
 
     def _start(
         self, command: Command, processes: int, shared: Path | None, inside: ExitStack, *, is_second: bool = False
-    ) -> tuple[Launch | None, Launcher | None]:
+    ) -> tuple[CommandLaunch | None, Launcher | None]:
         """A node that follows another has no launcher."""
         launch = None
         if command.is_our_own_python:
-            launcher = inside.enter_context(own_launcher(processes, self.timeout, command.words[1:]))
+            launcher = inside.enter_context(default_launcher(processes, self.timeout, command.words[1:]))
         else:
             launch = inside.enter_context(launched(command, shared, is_second=is_second))
             with progress_bar("Launching"):
-                if not (seats := launch.seats(self.timeout)):
+                if not (slots := launch.slots(self.timeout)):
                     return launch, None
-            if len(seats) > 1 and processes not in (1, len(seats)):
-                raise PeatError(f"the command starts {len(seats)} ranks itself; leave --processes {processes} out")
-            launcher = Launcher(seats, max(len(seats), processes), self.timeout, shared)
+            if len(slots) > 1 and processes not in (1, len(slots)):
+                raise PeatError(f"the command starts {len(slots)} ranks itself; leave --processes {processes} out")
+            launcher = Launcher(slots, max(len(slots), processes), self.timeout, shared)
         launcher.shrinks = self.shrinks
         is_on_a_laptop = self.shrinks and not (torch.accelerator.is_available() or shared or self.reference)
         if is_on_a_laptop and launcher.processes > MOST_RANKS:
@@ -115,13 +115,14 @@ def _reference(text: str) -> Command | Baseline:
 def _cleaning_up_when_ended() -> Iterator[None]:
     """As a CI job's time limit ends it, or a closed terminal."""
     before = {
-        own: signal.signal(own, lambda number, _: sys.exit(128 + number)) for own in (signal.SIGTERM, signal.SIGHUP)
+        signum: signal.signal(signum, lambda number, _: sys.exit(128 + number))
+        for signum in (signal.SIGTERM, signal.SIGHUP)
     }
     try:
         yield
     finally:
-        for own, handler in before.items():
-            signal.signal(own, handler)
+        for signum, handler in before.items():
+            signal.signal(signum, handler)
 
 
 def run_check_training(job: Job, steps: int, allow: Sequence[str], baseline: Path | None) -> int:
@@ -130,7 +131,7 @@ def run_check_training(job: Job, steps: int, allow: Sequence[str], baseline: Pat
         raise PeatError("--save-baseline and --reference do not go together; save first, and then compare")
     require_writable(baseline) if baseline else None
 
-    def work(program: Program, reference: Program | Baseline | None) -> Answer:
+    def work(program: TrainingProgram, reference: TrainingProgram | Baseline | None) -> Answer:
         if baseline is None:
             return job.answer(verdict_of(job.title, training.compare(program, reference, settings)))
         verdict = training.save(f"{job.title} against itself", program, baseline, settings)
@@ -141,12 +142,12 @@ def run_check_training(job: Job, steps: int, allow: Sequence[str], baseline: Pat
 
 def run_check_resume(job: Job, again: str | None, allow: Sequence[str]) -> int:
     from peat_lightning.checks.resume.check import ruling_on_a_command
-    from peat_lightning.checks.resume.judging import losses, words
+    from peat_lightning.checks.resume.judging import losses, summary
 
     waivers, flags = tuple(parse_choices("allow", allow, losses.WAIVERS)), words_of(again) if again else None
     return job.run(
         lambda program, _: job.answer(
-            words.verdict_of(job.title, ruling_on_a_command(program.launcher, flags), waivers)
+            summary.verdict_of(job.title, ruling_on_a_command(program.launcher, flags), waivers)
         ),
     )
 
@@ -158,7 +159,7 @@ def run_preflight(job: Job, again: str | None, steps: int, allow: Sequence[str])
     settings = training.Settings(require_integer("steps", steps, 1), parse_choices("allow", allow, WAIVERS))
     flags = words_of(again) if again else None
 
-    def work(program: Program, reference: Program | Baseline | None) -> Answer:
+    def work(program: TrainingProgram, reference: TrainingProgram | Baseline | None) -> Answer:
         result = preflight(job.command, program, reference, flags, settings)
         if job.outputs.report:
             from peat_lightning.report.html import write_summary

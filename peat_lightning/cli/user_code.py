@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from peat_lightning.interpreter.fake_cuda import reaches_triton
 from peat_lightning.interpreter.launches import Launches
-from peat_lightning.interpreter.pretence import reaches_triton
 from peat_lightning.interpreter.running import can_interpret, launching
 from peat_lightning.support.messages import PeatError, listing, one_line
 from peat_lightning.verdict.crashes import watchdog
@@ -55,8 +55,8 @@ def load_function(source: str) -> Callable[..., Any]:
     try:
         return reduce(getattr, name.split("."), module)  # type: ignore[return-value]
     except AttributeError:
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise PeatError(f"{where!r} has no {name!r}; it defines {listing(own) or 'no function'}") from None
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise PeatError(f"{where!r} has no {name!r}; it defines {listing(defined) or 'no function'}") from None
 
 
 def load(source: str, how: Callable[[str], Any] = load_function) -> Any:
@@ -66,16 +66,16 @@ def load(source: str, how: Callable[[str], Any] = load_function) -> Any:
     except PeatError:
         if torch.cuda.is_available() or not can_interpret():
             raise
-    with launching(Launches(), pretend=True):
+    with launching(Launches(), fake_cuda=True):
         return _watched(f"the import of {source!r}", how, source)
 
 
 def made_by(maker: Any, source: str, *arguments: Any, kernel: object) -> Any:
     """Each starts from the same seed. For a Triton `kernel` with no GPU, what is made for `cuda` lies on the CPU."""
     torch.manual_seed(0)
-    pretend = reaches_triton(kernel) and can_interpret() and not torch.cuda.is_available()
+    fake_cuda = reaches_triton(kernel) and can_interpret() and not torch.cuda.is_available()
     try:
-        with launching(Launches(), pretend=True) if pretend else nullcontext():
+        with launching(Launches(), fake_cuda=True) if fake_cuda else nullcontext():
             return _watched(repr(source), maker, *arguments) if callable(maker) else maker
     except Exception as error:
         raise PeatError(f"{source!r} raised ({one_line(error)}); fix it") from error

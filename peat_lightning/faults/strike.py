@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 
 from peat_lightning.faults.corruption import CORRUPTIONS, put, take, unravel
-from peat_lightning.step.state import own_randomness
+from peat_lightning.step.state import isolated_rng
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.precisions import PRECISIONS
 
@@ -100,7 +100,7 @@ class Strike:
 
     def _apply_custom(self, function: CustomError, tensor: Tensor) -> Tensor:
         # A function that ignores its generator must not shift the run's dropout masks.
-        with own_randomness(tensor.device):
+        with isolated_rng(tensor.device):
             struck = function(tensor, torch.Generator(tensor.device).manual_seed(self.seed))
         if not isinstance(struck, Tensor) or struck.shape != tensor.shape:
             received = tuple(struck.shape) if isinstance(struck, Tensor) else type(struck).__name__

@@ -86,7 +86,7 @@ class Builder(interpreter.InterpreterBuilder):
 
     def create_fp_to_fp(self, src: Any, dst_type: Any, rounding_mode: Any) -> Any:
         is_known = all(
-            own.scalar.name in _EMULATED or own.scalar.primitive_bitwidth > 8 for own in (src.dtype, dst_type)
+            kind.scalar.name in _EMULATED or kind.scalar.primitive_bitwidth > 8 for kind in (src.dtype, dst_type)
         )
         if is_known and "RTZ" not in str(rounding_mode):
             return self.cast_impl(src, dst_type)
@@ -100,7 +100,7 @@ class Builder(interpreter.InterpreterBuilder):
         return rounded(op(widened(arg).data), arg.dtype)
 
     def ternary_op(self, lhs: Any, rhs: Any, other: Any, op: Callable[..., Any]) -> Any:
-        return rounded(op(*(widened(own).data for own in (lhs, rhs, other))), other.dtype)
+        return rounded(op(*(widened(operand).data for operand in (lhs, rhs, other))), other.dtype)
 
     def create_fma(self, x: Any, y: Any, z: Any) -> Any:
         return self.ternary_op(x, y, z, lambda a, b, c: a.astype(np.float64) * b + c)
@@ -109,7 +109,7 @@ class Builder(interpreter.InterpreterBuilder):
         return self.unary_op(arg, special.erf)
 
     def create_dot(self, a: Any, b: Any, d: Any, input_precision: Any, max_num_imprecise_acc: Any) -> Any:
-        if any(own.dtype.is_fp8() and own.dtype.name not in _FP8 for own in (a, b)):
+        if any(operand.dtype.is_fp8() and operand.dtype.name not in _FP8 for operand in (a, b)):
             return super().create_dot(a, b, d, input_precision, max_num_imprecise_acc)
         wide = np.promote_types((total := widened(d).data).dtype, np.float32 if d.dtype.is_floating() else np.int32)
         left, right = (widened(operand).data.astype(wide) for operand in (a, b))
@@ -172,11 +172,14 @@ class Reduction(interpreter.ReduceOps):
         axis, kinds, rank = self.axis, [tensor.dtype for tensor in tensors], tensors[0].handle.data.ndim
         arrays = [t.handle.data.reshape(-1) if axis is None else np.moveaxis(t.handle.data, axis, 0) for t in tensors]
         while len(arrays[0]) > 1:
-            arrays = _combined(self.combine_fn, kinds, [own[::2] for own in arrays], [own[1::2] for own in arrays])
+            arrays = _combined(
+                self.combine_fn, kinds, [array[::2] for array in arrays], [array[1::2] for array in arrays]
+            )
         if self.keep_dims:
-            arrays = [own.reshape([1] * rank) if axis is None else np.moveaxis(own, 0, axis) for own in arrays]
+            arrays = [array.reshape([1] * rank) if axis is None else np.moveaxis(array, 0, axis) for array in arrays]
         return [
-            self.to_tensor(own if self.keep_dims else own[0], kind) for own, kind in zip(arrays, kinds, strict=True)
+            self.to_tensor(array if self.keep_dims else array[0], kind)
+            for array, kind in zip(arrays, kinds, strict=True)
         ]
 
 
@@ -189,13 +192,18 @@ class Scan(interpreter.ScanOps):
         return super().apply_impl(input)
 
     def generic_scan(self, input: Any) -> list[Any]:
-        kinds, arrays = [own.dtype for own in input], [np.moveaxis(own.handle.data, self.axis, -1) for own in input]
+        kinds, arrays = (
+            [tensor.dtype for tensor in input],
+            [np.moveaxis(tensor.handle.data, self.axis, -1) for tensor in input],
+        )
         places = np.arange(arrays[0].shape[-1])
         try:
             for shift in (2**power for power in range((len(places) - 1).bit_length())):
-                longer = _combined(self.combine_fn, kinds, [np.roll(own, shift, -1) for own in arrays], arrays)
+                longer = _combined(self.combine_fn, kinds, [np.roll(array, shift, -1) for array in arrays], arrays)
                 arrays = [np.where(places >= shift, new, old) for new, old in zip(longer, arrays, strict=True)]
         except BranchesOnABlock:
             self.combine_fn = SimpleNamespace(fn=self.combine_fn)
             return super().generic_scan(input)
-        return [self.to_tensor(np.moveaxis(own, -1, self.axis), kind) for own, kind in zip(arrays, kinds, strict=True)]
+        return [
+            self.to_tensor(np.moveaxis(array, -1, self.axis), kind) for array, kind in zip(arrays, kinds, strict=True)
+        ]

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from peat_lightning.interpreter.targets import TARGETS, Cause, Problem, cause_of, causes_of, reason_of
+from peat_lightning.interpreter.targets import TARGETS, CompileFailure, Problem, cause_of, causes_of, reason_of
 from peat_lightning.support.messages import one_line
 
 _binders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -62,16 +62,18 @@ class Build:
         try:
             metadata = self._compile(target, whole=whole)
         except _Refused as refused:
-            return Problem(Cause.ERROR, str(refused))
+            return Problem(CompileFailure.ERROR, str(refused))
         except Exception as error:
             if cause := cause_of(error):
                 return Problem(cause, _placed(error))
-            return Problem(Cause.UNKNOWN, one_line(error)[:200])
+            return Problem(CompileFailure.UNKNOWN, one_line(error)[:200])
         if (needed := metadata.get("shared", 0)) > (most := TARGETS[target].shared_bytes):
             message = f"it needs {needed / 1024:.0f} KiB of shared memory, and that GPU has {most // 1024} KiB"
-            return Problem(Cause.RESOURCES, message)
+            return Problem(CompileFailure.RESOURCES, message)
         if (threads := metadata["num_warps"] * TARGETS[target].warp_size) > _MOST_THREADS:
-            return Problem(Cause.RESOURCES, f"its num_warps makes {threads} threads, and a GPU takes {_MOST_THREADS}")
+            return Problem(
+                CompileFailure.RESOURCES, f"its num_warps makes {threads} threads, and a GPU takes {_MOST_THREADS}"
+            )
         return None
 
     def _compile(self, name: str, *, whole: bool) -> dict[str, Any]:

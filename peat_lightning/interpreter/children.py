@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from peat_lightning.interpreter.targets import Cause, Problem
+from peat_lightning.interpreter.targets import CompileFailure, Problem
 from peat_lightning.support.messages import without_warnings
 
 _MOST_SECONDS = 300
@@ -75,7 +75,9 @@ class Child:
                 found[target] = self._last_words(target, os.waitstatus_to_exitcode(status) if has_ended else None)
                 break
             answer = json.loads(self._path(target, "json").read_text())
-            found[target] = answer and Problem(Cause[answer[0]], answer[1] + self._diagnostic(target, answer[1]))
+            found[target] = answer and Problem(
+                CompileFailure[answer[0]], answer[1] + self._diagnostic(target, answer[1])
+            )
         self._folder.cleanup() if has_ended else self.stop()
         return found
 
@@ -93,7 +95,7 @@ class Child:
 
     def _last_words(self, target: str, code: int | None) -> Problem:
         if code is None:
-            return Problem(Cause.UNKNOWN, f"the compiler took over {_MOST_SECONDS} seconds")
+            return Problem(CompileFailure.UNKNOWN, f"the compiler took over {_MOST_SECONDS} seconds")
         if self._diagnostic(target) or any(code == -getattr(signal, name) for name in _CRASHES):
-            return Problem(Cause.ERROR, f"the compiler crashed{self._diagnostic(target)}")
-        return Problem(Cause.UNKNOWN, f"the compiler's process ended with code {code}")
+            return Problem(CompileFailure.ERROR, f"the compiler crashed{self._diagnostic(target)}")
+        return Problem(CompileFailure.UNKNOWN, f"the compiler's process ended with code {code}")

@@ -14,7 +14,7 @@ from peat_lightning.interpreter.launches import Builds
 from peat_lightning.interpreter.targets import (
     SKIPPED,
     TARGETS,
-    Cause,
+    CompileFailure,
     NotCompiled,
     Problem,
     Problems,
@@ -145,16 +145,18 @@ class Compiler:
         for target in TARGETS:
             answers = [self._answers[build.key][target] for build in builds]
             problems = [problem for problem in answers if problem]
-            if wrong := [problem for problem in problems if problem.cause in (Cause.ERROR, Cause.SIZE)]:
+            if wrong := [
+                problem for problem in problems if problem.cause in (CompileFailure.ERROR, CompileFailure.SIZE)
+            ]:
                 found[target] = wrong[0]
             elif problems and all(answers):
-                found[target] = min(problems, key=lambda problem: problem.cause is not Cause.UNKNOWN)
+                found[target] = min(problems, key=lambda problem: problem.cause is not CompileFailure.UNKNOWN)
         return found
 
     def _compilation(self, launch: _Launch) -> Compilation:
         done = [build for build in launch.builds if self._is_done(build)]
         problems, missing = self._problems(done), len(launch.builds) - len(done)
         if missing or launch.has_others:  # one of those may fit
-            late = Problem(Cause.UNKNOWN, "no configuration was found in time that fits it")
+            late = Problem(CompileFailure.UNKNOWN, "no configuration was found in time that fits it")
             problems = {name: late if problem.cause in SKIPPED else problem for name, problem in problems.items()}
         return Compilation(launch.builds[0].name, launch.case, problems, missing)

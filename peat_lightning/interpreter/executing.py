@@ -27,7 +27,7 @@ from peat_lightning.interpreter.compiler import require_compilable
 from peat_lightning.interpreter.host import is_on_the_host
 from peat_lightning.interpreter.launches import Builds, Launches, Uninterpretable
 from peat_lightning.interpreter.memory import CheckedBuilder
-from peat_lightning.interpreter.targets import Cause, Rejected
+from peat_lightning.interpreter.targets import CompileFailure, Rejected
 from peat_lightning.interpreter.translation import Language, plain
 from peat_lightning.support.deadline import require_time
 from peat_lightning.support.messages import one_line, without_warnings
@@ -107,14 +107,18 @@ class _Machine:
         self._language = language = Language(self._semantic, launches.lines)
         ours = {"range": language.range, **dict.fromkeys(("static_assert", "static_print"), lambda *_, **__: None)}
         self._patches = [(owner, name, ours.get(name, new)) for owner, name, _, new in _tritons_patches()]
-        replaced = (own for own in _tritons_patches() if isinstance(own[2], FunctionType | type))
+        replaced = (patch for patch in _tritons_patches() if isinstance(patch[2], FunctionType | type))
         language.aliases |= {old: ours.get(name, new) for _, name, old, new in replaced}
         inner = {"interpreter_semantic": self._semantic, "interpreter_builder": self._builder}
         inner |= {"ReduceOps": Reduction, "ScanOps": Scan, "_get_np_dtype": numpy_dtype}
         self._patches += [(interpreter, name, value) for name, value in inner.items()]
         for kind in (JITFunction, interpreter.InterpretedFunction):
-            self._patches.append((kind, "__call__", lambda own, *args, **kwargs: language.of(own)(*args, **kwargs)))
-        self._patches.append((JITFunction, "__get__", lambda own, at, _: own if at is None else MethodType(own, at)))
+            self._patches.append(
+                (kind, "__call__", lambda function, *args, **kwargs: language.of(function)(*args, **kwargs))
+            )
+        self._patches.append(
+            (JITFunction, "__get__", lambda function, at, _: function if at is None else MethodType(function, at))
+        )
 
     def launch(self, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:
         executor = interpreter.GridExecutor(kernel.fn, kernel.arg_names, grid)
@@ -155,7 +159,7 @@ class _Machine:
             raise Rejected(f"its grid, {tuple(grid)}, holds a float; divide with // or triton.cdiv")
         sizes = [*map(int, grid), 1, 1][: max(3, len(grid))]
         if len(sizes) > 3 or any(size > most for size, most in zip(sizes, _MOST_PROGRAMS, strict=False)):
-            raise Rejected(f"CUDA launches no grid of {tuple(grid)}", Cause.SIZE)
+            raise Rejected(f"CUDA launches no grid of {tuple(grid)}", CompileFailure.SIZE)
         return sizes
 
     def _argument(self, value: Any, annotation: Any) -> Any:
@@ -190,6 +194,6 @@ class _Machine:
         except Exception as error:
             frames = extract_tb(error.__traceback__)
             files = {code.co_filename for code in self._launches.lines}
-            own = [frame for frame in frames if frame.filename in files]
-            place = f"{own[-1].filename}:{own[-1].lineno}" if own else kernel.__name__
+            kernel_frames = [frame for frame in frames if frame.filename in files]
+            place = f"{kernel_frames[-1].filename}:{kernel_frames[-1].lineno}" if kernel_frames else kernel.__name__
             raise Uninterpretable(f"Triton's interpreter cannot run {place} ({one_line(error)[:150]})") from error

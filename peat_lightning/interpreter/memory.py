@@ -30,7 +30,9 @@ class CheckedBuilder(Builder):
 
     def begin(self, arguments: Mapping[str, Sequence[Tensor]], grid: Sequence[int]) -> None:
         storages = [(tensor.untyped_storage(), name) for name, tensors in arguments.items() for tensor in tensors]
-        self._storages = [(own.data_ptr(), own.data_ptr() + own.nbytes(), name) for own, name in storages]
+        self._storages = [
+            (storage.data_ptr(), storage.data_ptr() + storage.nbytes(), name) for storage, name in storages
+        ]
         self.set_grid_dim(*grid)
 
     def set_grid_idx(self, x: int, y: int, z: int) -> None:
@@ -123,7 +125,9 @@ class CheckedBuilder(Builder):
 
     def _note(self, address: int, verb: str) -> None:
         place = self._place()
-        nearest = min(self._storages or [(0, 0, "")], key=lambda own: min(abs(address - own[0]), abs(address - own[1])))
+        nearest = min(
+            self._storages or [(0, 0, "")], key=lambda span: min(abs(address - span[0]), abs(address - span[1]))
+        )
         side = "before the start" if address < nearest[0] else "past the end"
         if not any(known.startswith(f"{place} {verb}") for known in self._launches.strays):
             message = f"{place} {verb} outside its tensors, probably {side} of {nearest[2]}, in program {self.grid_idx}"

@@ -7,8 +7,8 @@ from importlib import import_module
 
 import torch
 
+from peat_lightning.interpreter.fake_cuda import as_cuda
 from peat_lightning.interpreter.launches import Launch, Launches
-from peat_lightning.interpreter.pretence import as_cuda
 from peat_lightning.support.torch_names import as_written
 
 
@@ -18,7 +18,7 @@ def can_interpret() -> bool:
 
 
 @contextmanager
-def launching(launches: Launches, *, pretend: bool, has_a_host: bool = False) -> Iterator[None]:
+def launching(launches: Launches, *, fake_cuda: bool, has_a_host: bool = False) -> Iterator[None]:
     """With `pretend`, the user's code takes the CPU for a CUDA device."""
     with ExitStack() as inside:
         if can_interpret():
@@ -27,7 +27,7 @@ def launching(launches: Launches, *, pretend: bool, has_a_host: bool = False) ->
 
             inside.enter_context(executing(launches))
             inside.enter_context(tuning(launches))
-        if pretend:
+        if fake_cuda:
             inside.enter_context(as_cuda(has_a_host=has_a_host))
             inside.enter_context(as_written())
         yield
@@ -48,7 +48,7 @@ def interpreted(
     """
     import_module("triton")
     launches = Launches(Launch(config, tuning, reverse, ieee=not tf32))
-    with launching(launches, pretend=cuda and not torch.cuda.is_available()):
+    with launching(launches, fake_cuda=cuda and not torch.cuda.is_available()):
         yield
     if launches.strays:
         raise IndexError(next(iter(launches.strays)))

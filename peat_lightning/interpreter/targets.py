@@ -28,7 +28,7 @@ AMD_ONLY = "amd_only"
 _OF_A_SIZE = re.compile(r"power of 2|shapes should have|numel|must be greater than|at least 16 bytes", re.IGNORECASE)
 
 
-class Cause(Enum):
+class CompileFailure(Enum):
     #: The code is wrong; it is right, but for other sizes; or its own `static_assert` says no.
     ERROR, SIZE, ASSERTION = auto(), auto(), auto()
     #: It needs more than the GPU has; or the assembler gives up, which an autotuner takes for the same.
@@ -38,11 +38,11 @@ class Cause(Enum):
 
 
 #: An autotuner passes over a configuration for these reasons, and raises for any other.
-SKIPPED = (Cause.ASSERTION, Cause.RESOURCES, Cause.ASSEMBLER)
+SKIPPED = (CompileFailure.ASSERTION, CompileFailure.RESOURCES, CompileFailure.ASSEMBLER)
 
 
 class Problem(NamedTuple):
-    cause: Cause
+    cause: CompileFailure
     message: str
 
 
@@ -53,7 +53,7 @@ Problems = Mapping[str, Problem]
 class Rejected(RuntimeError):
     """A GPU would raise at this launch."""
 
-    def __init__(self, message: str, cause: Cause = Cause.ERROR, advice: str = "") -> None:
+    def __init__(self, message: str, cause: CompileFailure = CompileFailure.ERROR, advice: str = "") -> None:
         super().__init__(message)
         self.cause, self.advice = cause, advice
 
@@ -62,20 +62,20 @@ class NotCompiled(Rejected):
     pass
 
 
-def cause_of(error: BaseException) -> Cause | None:
+def cause_of(error: BaseException) -> CompileFailure | None:
     """None unless it is one of the errors of Triton's compiler."""
     if isinstance(error, Rejected):
         return error.cause
     chain = causes_of(error)
     kinds = {kind.__name__ for link in chain for kind in type(link).__mro__ if kind.__module__.startswith("triton")}
-    named = {"CompileTimeAssertionFailure": Cause.ASSERTION, "OutOfResources": Cause.RESOURCES}
+    named = {"CompileTimeAssertionFailure": CompileFailure.ASSERTION, "OutOfResources": CompileFailure.RESOURCES}
     if cause := next(
-        (cause for name, cause in (named | {"PTXASError": Cause.ASSEMBLER}).items() if name in kinds), None
+        (cause for name, cause in (named | {"PTXASError": CompileFailure.ASSEMBLER}).items() if name in kinds), None
     ):
         return cause
     if "CompilationError" not in kinds:
         return None
-    return Cause.SIZE if _OF_A_SIZE.search(reason_of(chain[-1])) else Cause.ERROR
+    return CompileFailure.SIZE if _OF_A_SIZE.search(reason_of(chain[-1])) else CompileFailure.ERROR
 
 
 def causes_of(error: BaseException) -> list[BaseException]:
@@ -94,7 +94,7 @@ def wanted_targets(allow: Collection[str]) -> tuple[str, ...]:
 
 
 def runs_nowhere(problems: Problems, wanted: Collection[str]) -> bool:
-    return all(name in problems and problems[name].cause is not Cause.UNKNOWN for name in wanted)
+    return all(name in problems and problems[name].cause is not CompileFailure.UNKNOWN for name in wanted)
 
 
 def described(kernel: str, problems: Problems) -> str:

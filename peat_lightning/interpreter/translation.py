@@ -88,11 +88,11 @@ def _maker(source: str, file: str, line: int, own_names: tuple[str, ...], captur
     for argument in (node for node in ast.walk(kernel.args) if isinstance(node, ast.arg)):
         argument.annotation = None
     translator = _Translator(own_names)
-    kernel.name, kernel.body = "_kernel", [own for statement in kernel.body for own in translator.visit(statement)]
+    kernel.name, kernel.body = "_kernel", [node for statement in kernel.body for node in translator.visit(statement)]
     module = ast.parse(f"def make({', '.join(('_language', '_ran', *captured))}): return _kernel")
     module.body[0].body.insert(0, kernel)  # type: ignore[attr-defined]
     code = compile(ast.fix_missing_locations(module), file, "exec")
-    return next(own for own in code.co_consts if isinstance(own, CodeType))
+    return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
 class Language:
@@ -163,7 +163,7 @@ class Language:
         """Its variable is a tensor, which divides toward zero and can overflow."""
         bounds = [0, arg1] if arg2 is None else [arg1, arg2]
         bounds = [*map(plain, bounds), 1 if step is None else plain(step)]
-        is_wide = any(isinstance(own, tl.tensor) and own.dtype.primitive_bitwidth > 32 for own in bounds)
+        is_wide = any(isinstance(bound, tl.tensor) and bound.dtype.primitive_bitwidth > 32 for bound in bounds)
         for index in builtins.range(*bounds):
             require_time()
             yield self._semantic.scalar_constant(index, tl.int64 if is_wide else tl.int32)

@@ -8,13 +8,13 @@ from unittest.mock import patch
 from triton.runtime.autotuner import Autotuner
 
 from peat_lightning.interpreter.executing import is_on_a_gpu
+from peat_lightning.interpreter.fake_cuda import timed_once
 from peat_lightning.interpreter.launches import Builds, Launches
-from peat_lightning.interpreter.pretence import timed_once
 from peat_lightning.interpreter.targets import SKIPPED, cause_of
 
 
 def tuning(launches: Launches) -> AbstractContextManager[object]:
-    own_run = Autotuner.run
+    separate_run = Autotuner.run
 
     def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
@@ -27,7 +27,7 @@ def tuning(launches: Launches) -> AbstractContextManager[object]:
         # Two trials show what a thousand would.
         trials = [other for other in pruned if other is not ordered[0]][:1] if launches.launch.tuning else []
         before = len(launches.builds or ())
-        result = _first_fit(ordered, lambda config: _run_with(own_run, tuner, [config, *trials], args, kwargs))
+        result = _first_fit(ordered, lambda config: _run_with(separate_run, tuner, [config, *trials], args, kwargs))
         if launches.builds and len(launches.builds) > before:
             for config in pruned if launches.every_config else ():
                 tuner.fn.run(*args, **kwargs | config.all_kwargs() | {"warmup": True})

@@ -66,7 +66,9 @@ class Blueprint:
                 for name, value in without_overrides(part).items()
                 if name not in _MACHINERY or (as_it_is and name in _FORWARD_PATCHES)
             }
-            children = {n: None if own is None else draw(own, f"{prefix}{n}.") for n, own in part._modules.items()}
+            children = {
+                n: None if child is None else draw(child, f"{prefix}{n}.") for n, child in part._modules.items()
+            }
             return cls(type(part), attributes, parameters, buffers, children)
 
         return draw(module, prefix), tensors

@@ -14,9 +14,9 @@ from torch import Tensor
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import Pass, run
-from peat_lightning.step.state import own_randomness
+from peat_lightning.step.state import isolated_rng
 from peat_lightning.support.deadline import require_time
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 from peat_lightning.support.tensors import is_plain, like, same_bits, with_strides
 from peat_lightning.support.torch_names import (
     DispatchMode,
@@ -53,7 +53,7 @@ class InRange(DispatchMode):
         kwargs = kwargs or {}
         if _may_assert(op, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]):
             try:
-                with own_randomness(torch.device("cpu")):
+                with isolated_rng(torch.device("cpu")):
                     op(*tree_map(_on_cpu, args), **tree_map(_on_cpu, kwargs))
             except RuntimeError as error:
                 if not isinstance(error, NotImplementedError) and "not implemented" not in str(error):
@@ -140,7 +140,7 @@ def dry_run(call: Call, *, backward: bool = True) -> DryRun:
 
 def drawn_gradients(call: Call, ran: DryRun, seed: int = 0) -> Call:
     """The call with a dO for each output that has a gradient. It differs by element, and is never just 1."""
-    generator, drawn = own_generator(seed), {}
+    generator, drawn = private_generator(seed), {}
     for name in ran.differentiable:
         output = ran.outputs[name]
         kind = torch.complex64 if output.is_complex() else torch.float32

@@ -41,10 +41,12 @@ class FunctionOp(Op):
 
         def take(name: str, leaf: Any) -> Any:
             if isinstance(leaf, nn.Module):
-                blueprint, own = Blueprint.of(leaf, "" if name == SELF else f"{name}.", as_it_is=self.keeps_patches)
-                if clash := own.keys() & given.keys():
+                blueprint, module_tensors = Blueprint.of(
+                    leaf, "" if name == SELF else f"{name}.", as_it_is=self.keeps_patches
+                )
+                if clash := module_tensors.keys() & given.keys():
                     raise PeatError(f"{min(clash)!r} names both an argument of {self.name} and a tensor of its module")
-                tensors.update(own)
+                tensors.update(module_tensors)
                 return blueprint
             if isinstance(leaf, Tensor):
                 tensors[name] = leaf

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.ops.call import Call, Operand, Results
-from peat_lightning.step.state import own_randomness
+from peat_lightning.step.state import isolated_rng
 
 
 def current_autocast(device: torch.device) -> torch.dtype | None:
@@ -56,7 +56,7 @@ class Pass:
         copy = alias if kernel else Tensor.clone
         self._leaves = {operand.gradient: call[operand.argument].requires_grad_() for operand in operands}
         self._device = device = call.device
-        drawing = nullcontext() if call.random_state is None else own_randomness(device, call.random_state)
+        drawing = nullcontext() if call.random_state is None else isolated_rng(device, call.random_state)
         with torch.set_grad_enabled(bool(operands)), under_autocast(device, call.autocast), drawing:
             #: What the function was given.
             self.call = call.replace({name: copy(call[name]) for name in writable}) if writable else call

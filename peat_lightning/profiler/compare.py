@@ -134,7 +134,9 @@ def warn_of_other_start(golden: StepEntry, faulty: StepEntry) -> None:
 
 def weights_differ(golden: RecordingLike, faulty: RecordingLike, step: int) -> bool | None:
     """Whether the runs had parted before this step. None if it holds no weight that could show that."""
-    ours, theirs = ({own.rank: own for own in open_archive(run).steps if own.step == step} for run in (golden, faulty))
+    ours, theirs = (
+        {entry.rank: entry for entry in open_archive(run).steps if entry.step == step} for run in (golden, faulty)
+    )
     pairs = (
         pair
         for rank in ours.keys() & theirs.keys()

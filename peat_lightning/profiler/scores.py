@@ -62,7 +62,10 @@ def joined(parts: Sequence[tuple[int, Scores]]) -> Scores:
     """From each tile's size and scores. The top tenth is that of each tile, which is a little low if they differ."""
     if len(parts) == 1:
         return parts[0][1]
-    weights, (largest, means, tops, variances) = [size for size, _ in parts], np.array([own for _, own in parts]).T
+    weights, (largest, means, tops, variances) = (
+        [size for size, _ in parts],
+        np.array([scores for _, scores in parts]).T,
+    )
     mean, top10 = (float(np.average(column, weights=weights)) for column in (means, tops))
     with np.errstate(over="ignore", invalid="ignore"):
         variance = float(np.average(variances + (means - mean) ** 2, weights=weights))

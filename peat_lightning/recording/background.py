@@ -34,9 +34,9 @@ class BackgroundSink:
 
     def put(self, tensor: Tensor) -> TensorEntry:
         if not goes_in_background(tensor, self._sink):
-            self._wait_for_room(QUEUE_BYTES + 1)  # the sink serves one thread at a time
+            self._wait_for_space(QUEUE_BYTES + 1)  # the sink serves one thread at a time
             return self._sink.put(tensor)
-        self._wait_for_room(tensor.nbytes)
+        self._wait_for_space(tensor.nbytes)
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
         host.copy_(tensor.detach(), non_blocking=True)
         copied = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
@@ -65,6 +65,6 @@ class BackgroundSink:
             copied.synchronize()
         return self._sink.put(host)
 
-    def _wait_for_room(self, nbytes: int) -> None:
+    def _wait_for_space(self, nbytes: int) -> None:
         while self._queue and nbytes + sum(size for _, size in self._queue) > QUEUE_BYTES:
             self._queue.popleft()[0].result()

@@ -75,20 +75,20 @@ def total(costs: Costs, layers: Collection[str]) -> int:
     return sum({file: size for layer in layers for file, size in costs.get(layer, {}).items()}.values())
 
 
-def thin(order: Sequence[str], costs: Costs, room: float) -> list[str]:
+def thin(order: Sequence[str], costs: Costs, free_bytes: float) -> list[str]:
     """Each layer in turn is kept if it still fits."""
-    if total(costs, order) <= room:
+    if total(costs, order) <= free_bytes:
         return list(order)
-    return _fill(order, costs, PLANNED_SHARE * room) or _fill(order, costs, room)
+    return _fill(order, costs, PLANNED_SHARE * free_bytes) or _fill(order, costs, free_bytes)
 
 
-def _fill(order: Sequence[str], costs: Costs, room: float) -> list[str]:
+def _fill(order: Sequence[str], costs: Costs, free_bytes: float) -> list[str]:
     kept: list[str] = []
     counted: set[Hashable] = set()
     for layer in order:
         files = costs.get(layer, {})
-        if (added := sum(size for file, size in files.items() if file not in counted)) <= room:
+        if (added := sum(size for file, size in files.items() if file not in counted)) <= free_bytes:
             kept.append(layer)
             counted.update(files)
-            room -= added
+            free_bytes -= added
     return kept

@@ -139,7 +139,7 @@ class Writer:
         return Path(file).stem in self._packed or (file in self._sizes and file not in self._unfinished)
 
     @property
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         """The bytes that the finished steps leave."""
         return self.max_bytes - self.nbytes + sum(self._sizes.get(file, 0) for file in self._unfinished)
 
@@ -174,7 +174,7 @@ class Writer:
         self._remove(set(self._unfinished))
 
     def _save(self, entry: TensorEntry, values: Tensor) -> None:
-        self._require_room(stored_bytes(entry))
+        self._require_space(stored_bytes(entry))
         self._unfinished.add(entry.file)
         self._account(entry.file, save_values(values, self.folder / entry.file))
 
@@ -182,7 +182,7 @@ class Writer:
         tensors = {entry.checksum: self._waited(entry) for entry in entries}
         file = f"tensors/rank{self.rank}/{xxhash.xxh3_128_hexdigest(''.join(tensors).encode())}.safetensors"
         if file not in self._sizes:  # an earlier step may have had the very same tensors
-            self._require_room(sum(map(stored_bytes, entries)))
+            self._require_space(sum(map(stored_bytes, entries)))
             self._unfinished.add(file)
             self._account(file, save_pack(tensors, self.folder / file))
         return dict.fromkeys(tensors, file)
@@ -201,13 +201,13 @@ class Writer:
         self._unfinished -= files
 
     def _write_json(self, file: str, content: bytes) -> None:
-        self._require_room(len(content))
+        self._require_space(len(content))
         partial = (self.folder / file).with_suffix(".partial")
         partial.write_bytes(content)
         partial.replace(self.folder / file)
         self._account(file, len(content))
 
-    def _require_room(self, nbytes: int) -> None:
+    def _require_space(self, nbytes: int) -> None:
         if self.nbytes + nbytes > self.max_bytes:
             raise PeatError("max_bytes is reached; raise it, or choose fewer layers or steps")
 

@@ -56,12 +56,12 @@ def _by_epoch(profile: pd.DataFrame) -> Picture | None:
     time = "epoch" if rows["epoch"].nunique() == rows["step"].nunique() else "step"
     figure, axes = grid(1, len(layers), 3.4)
     for axis, layer in zip(axes.flat, layers, strict=True):
-        own = rows[rows["layer"] == layer]
-        for error, style in styles(own["error"].unique()).items():
-            curve = own[own["error"] == error].groupby(time)[["top10", "max"]].mean()
+        of_the_layer = rows[rows["layer"] == layer]
+        for error, style in styles(of_the_layer["error"].unique()).items():
+            curve = of_the_layer[of_the_layer["error"] == error].groupby(time)[["top10", "max"]].mean()
             axis.plot(curve["top10"], label=label(error), markersize=4, **style)
             axis.plot(curve["max"], color=style["color"], linestyle=":", linewidth=1)
-        log_scale(axis, own["top10"])
+        log_scale(axis, of_the_layer["top10"])
         axis.set(xlabel=f"{time}\n{label(layer)}")
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes[0, 0].set_ylabel("absolute error")
@@ -79,15 +79,15 @@ def _runtime(profile: pd.DataFrame) -> Picture | None:
     active = profile.groupby("step")["fault_active"].any()
     figure, axes = grid(1, len(outputs), 3.4, sharex=True)
     for axis, output in zip(axes.flat, outputs, strict=True):
-        own = rows[rows["output"] == output]
-        series = own["fault"].fillna(DRIFT)
+        of_the_output = rows[rows["output"] == output]
+        series = of_the_output["fault"].fillna(DRIFT)
         for name, style in styles(series.unique()).items():
-            layers = own[series == name].groupby("step")["top10"]
+            layers = of_the_output[series == name].groupby("step")["top10"]
             title = label(name if name == DRIFT else f"injected: {name}")
             axis.plot(layers.median(), label=title, markersize=4, **style)
             axis.fill_between(layers.min().index, layers.min(), layers.max(), color=style["color"], alpha=0.2, lw=0)
         _shade(axis, active)
-        log_scale(axis, own["top10"])
+        log_scale(axis, of_the_output["top10"])
         axis.set(xlabel="step", ylabel=f"top-10% error of {label(output)}")
     legend(figure)
     caption = "The median layer, in a band from the best to the worst. Grey marks the observations in a fault's window."
@@ -112,12 +112,14 @@ def _draw_ranges(axis: Any, statistics: pd.DataFrame, most_labels: int) -> None:
     layers = list(statistics["layer"].unique())
     errors = styles(statistics["error"].unique())
     for offset, (error, style) in enumerate(errors.items()):
-        own = statistics[(statistics["error"] == error) & np.isfinite(statistics["mean"])]
-        x = own["layer"].map(layers.index).astype(float) + 0.6 * (offset + 0.5) / len(errors) - 0.3
-        std = own["std"].fillna(0)
-        bars = np.array([np.minimum(std, 0.9 * own["mean"]), std])
+        of_the_error = statistics[(statistics["error"] == error) & np.isfinite(statistics["mean"])]
+        x = of_the_error["layer"].map(layers.index).astype(float) + 0.6 * (offset + 0.5) / len(errors) - 0.3
+        std = of_the_error["std"].fillna(0)
+        bars = np.array([np.minimum(std, 0.9 * of_the_error["mean"]), std])
         size = marker_size(len(layers))
-        axis.errorbar(x, own["mean"], bars, label=label(error), linestyle="", markersize=size, elinewidth=0.6, **style)
+        axis.errorbar(
+            x, of_the_error["mean"], bars, label=label(error), linestyle="", markersize=size, elinewidth=0.6, **style
+        )
     log_scale(axis, statistics["mean"])
     layer_axis(axis, layers, most_labels)
 
@@ -144,8 +146,8 @@ def side_by_side(profiles: Mapping[str, pd.DataFrame]) -> Picture | None:
     figure, axes = grid(len(kinds), len(statistics), 3.3, sharey="row")
     for column, (name, table) in zip(axes.T, statistics.items(), strict=True):
         for axis, kind in zip(column, kinds, strict=True):
-            if (own := table[table["kind"] == kind]).size:
-                _draw_ranges(axis, own, most_labels=44 // len(statistics))
+            if (of_the_kind := table[table["kind"] == kind]).size:
+                _draw_ranges(axis, of_the_kind, most_labels=44 // len(statistics))
             else:
                 axis.set(xticks=[], xlabel="no such layers")
             axis.set_title(label(name), loc="left", fontsize=10)

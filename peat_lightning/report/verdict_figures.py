@@ -70,9 +70,9 @@ def _limit_used(verdict: Verdict) -> Picture:
     figure, axes = grid(min(len(steps), _MAX_STEPS), 1, 2.6)
     for axis, (step, rows) in zip(axes.flat, steps, strict=False):
         for colour, stage in enumerate(verdict.coverage.stages or ()):
-            own = rows[rows["output"] == stage]
+            of_the_stage = rows[rows["output"] == stage]
             style = {"color": f"C{colour}", "markersize": marker_size(len(tensors)), "label": stage}
-            axis.plot(own["layer"].map(tensors), own["used"], "o+xs"[colour], **style)
+            axis.plot(of_the_stage["layer"].map(tensors), of_the_stage["used"], "o+xs"[colour], **style)
         axis.axhline(1, color="black", linewidth=1, label="the limit")
         axis.set(title=f"step {step}", yscale="log", ylabel="difference / limit", xticks=[])
     layer_axis(axes[-1, 0], list(tensors))
@@ -89,11 +89,11 @@ def _samples_seen(runs: dict[str, list[tuple[int, int]]]) -> Picture:
     for axis, (name, marks) in zip(axes.flat, resumed, strict=True):
         series = (
             (whole, whole_name, "s", "0.8"),
-            ([own for own in marks if own in expected], "resumed, the same sample", ".", "C0"),
-            ([own for own in marks if own not in expected], "resumed, another sample", "x", "C3"),
+            ([mark for mark in marks if mark in expected], "resumed, the same sample", ".", "C0"),
+            ([mark for mark in marks if mark not in expected], "resumed, another sample", "x", "C3"),
         )
-        for own, words, marker, colour in series:
-            shown = [(step, sample) for step, sample in own if not sample % thinning]
+        for points, words, marker, colour in series:
+            shown = [(step, sample) for step, sample in points if not sample % thinning]
             axis.plot(*np.array(shown).reshape(-1, 2).T, marker, color=colour, markersize=4, label=words)
         axis.set(title=name, xlabel="step", ylabel="sample")
         for ticks in (axis.xaxis, axis.yaxis):

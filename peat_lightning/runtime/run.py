@@ -103,7 +103,7 @@ class Run(ABC):
     def keep_repeat(self, returned: Sequence[Any]) -> None:  # noqa: B027
         """Has the trainer log the last repeat in the place of the step's first run."""
 
-    def own_log_dir(self) -> Path:
+    def default_log_dir(self) -> Path:
         """A new folder for a TensorBoard run, for when the trainer has none."""
         folders = (Path(self.root_dir, "peat_logs", f"version_{index}").absolute() for index in count())
         return next(folder for folder in folders if not folder.exists())

@@ -17,7 +17,7 @@ from peat_lightning.runtime.run import Position, Run
 from peat_lightning.support.messages import one_line, warn
 
 
-class Origin(NamedTuple):
+class StepOffset(NamedTuple):
     """Added to the trainer's counts, so that a second `fit` that starts again from 0 follows the first."""
 
     step: int = 0
@@ -34,7 +34,7 @@ class Session(ABC):
     #: Whether it wants the loss of the step that has just ended, even if the trainer does not log it.
     wants_loss = False
 
-    def __init__(self, run: Run, origin: Origin) -> None:
+    def __init__(self, run: Run, origin: StepOffset) -> None:
         self.run, self.origin = run, origin
         self.position: Position | None = None
         self._attachment = Attachment(run)

@@ -106,7 +106,7 @@ class Switch:
                     self._patches.enter_context(replaced_item(vars(module), name, 0.0))
         if self._is_first_pass:  # a validation may have come first, in eval mode
             self._seen.rates = [
-                (name, rate * own.training) for own, rates in self._known.items() for name, rate in rates.items()
+                (name, rate * module.training) for module, rates in self._known.items() for name, rate in rates.items()
             ]
 
     def before_module(self, module: nn.Module, args: Any) -> None:

@@ -67,7 +67,7 @@ def layout_of(tensor: Any) -> Layout | None:
 def _settled(placements: Sequence[Any]) -> list[Any]:
     from torch.distributed.tensor import Replicate
 
-    return [Replicate() if own.is_partial() else own for own in placements]
+    return [Replicate() if placement.is_partial() else placement for placement in placements]
 
 
 def shard_with_places(tensor: Any) -> tuple[Tensor, list[Tensor]]:
@@ -77,8 +77,8 @@ def shard_with_places(tensor: Any) -> tuple[Tensor, list[Tensor]]:
         return tensor, places
     from torch.distributed.tensor import Replicate, distribute_tensor
 
-    for axis in {own.dim for own in layout[1] if hasattr(own, "dim")}:
-        along = [own if getattr(own, "dim", None) == axis else Replicate() for own in layout[1]]
+    for axis in {placement.dim for placement in layout[1] if hasattr(placement, "dim")}:
+        along = [placement if getattr(placement, "dim", None) == axis else Replicate() for placement in layout[1]]
         indices = places[axis].reshape([-1 if other == axis else 1 for other in range(tensor.dim())])
         places[axis] = distribute_tensor(indices, layout[0], along, src_data_rank=None).to_local().flatten().cpu()
     return tensor.redistribute(*layout).to_local() if [*tensor.placements] != layout[1] else tensor.to_local(), places
@@ -89,7 +89,7 @@ def summed_over_shards(values: Tensor, layout: Layout | None) -> Tensor:
         return values
     from torch.distributed.tensor import DTensor, Partial
 
-    placements = [own if own.is_replicate() else Partial() for own in layout[1]]
+    placements = [placement if placement.is_replicate() else Partial() for placement in layout[1]]
     return DTensor.from_local(values, layout[0], placements).full_tensor()
 
 

@@ -57,8 +57,10 @@ class Patches:
     def _holders(self) -> list[Any]:
         names = (n for n in list(sys.modules) if n in _TORCH or n.partition(".")[0] not in _LEFT_ALONE)
         modules = [module for name in names if isinstance(module := sys.modules.get(name), ModuleType)]
-        own = {kind for base in (nn.Module, torch.autograd.Function) for kind in _heirs_of(base) if _has_a_home(kind)}
-        return [*dict.fromkeys(modules), *(own | self._classes)]
+        subclasses = {
+            kind for base in (nn.Module, torch.autograd.Function) for kind in _subclasses_of(base) if _has_a_home(kind)
+        }
+        return [*dict.fromkeys(modules), *(subclasses | self._classes)]
 
     def _is_patch(self, holder: Any, earlier: Any, value: Any) -> bool:
         """Code, or a switch beside the model's own code. A library's other state is its own business."""
@@ -69,10 +71,10 @@ class Patches:
         return _is_code(value) and (is_class or _is_code(earlier))
 
 
-def _heirs_of(kind: type) -> Iterator[type]:
-    for heir in list[type](type.__subclasses__(kind)):
-        yield heir
-        yield from _heirs_of(heir)
+def _subclasses_of(kind: type) -> Iterator[type]:
+    for subclass in list[type](type.__subclasses__(kind)):
+        yield subclass
+        yield from _subclasses_of(subclass)
 
 
 def _has_a_home(kind: type) -> bool:

@@ -22,8 +22,8 @@ def is_generator(value: object) -> bool:
 
 
 def global_generators(device: torch.device | None = None) -> dict[str, Any]:
-    own = getattr(getattr(torch, device.type, None), "default_generators", ()) if device else ()
-    of_device = {f"{device.type}'s": own[device.index or 0]} if device and own else {}
+    defaults = getattr(getattr(torch, device.type, None), "default_generators", ()) if device else ()
+    of_device = {f"{device.type}'s": defaults[device.index or 0]} if device and defaults else {}
     return {"torch's": torch.default_generator, **of_device, "NumPy's": np.random, "Python's": random}
 
 

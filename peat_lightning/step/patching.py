@@ -143,5 +143,7 @@ def around(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
 
 def without_overrides(owner: object) -> dict[str, Any]:
     """The instance's attributes as they are when no callback is attached."""
-    own = ((n, value) for n, value in vars(owner).items() if not isinstance(value, Override) or value.was_on_instance)
-    return {name: value.__wrapped__ if isinstance(value, Override) else value for name, value in own}
+    attributes = (
+        (n, value) for n, value in vars(owner).items() if not isinstance(value, Override) or value.was_on_instance
+    )
+    return {name: value.__wrapped__ if isinstance(value, Override) else value for name, value in attributes}

@@ -86,7 +86,10 @@ def deliveries_of(tensors: Mapping[str, Tensor], name: str | None, deliveries: S
         return found
     plain = [tensor for tensor in tensors.values() if is_plain(tensor)]
     scored = [(delivery.likeness(plain), delivery) for delivery in deliveries]
-    most = {own.source: max(score for score, other in scored if other.source == own.source) for own in deliveries}
+    most = {
+        delivery.source: max(score for score, other in scored if other.source == delivery.source)
+        for delivery in deliveries
+    }
     best = (delivery for score, delivery in scored if score == most[delivery.source] > 0)
     return list({(delivery.source, *delivery.indices): delivery for delivery in best}.values())
 

@@ -133,7 +133,7 @@ def _way_into(kind: Any) -> str | None:
     return way or ("record" if dataclasses.is_dataclass(kind) else None if is_installed(kind.__module__) else "object")
 
 
-class Reach:
+class ReachableState:
     """All that can be reached from a model, from some other objects, and from the functions that are added."""
 
     def __init__(self, model: nn.Module, holders: Iterable[object], *, has_shards: bool) -> None:

@@ -38,17 +38,17 @@ def has_drawn_since(state: RandomState, device: torch.device) -> bool:
 
 def seeded_state(device: torch.device) -> RandomState:
     devices = [torch.device("cpu"), *(device for _ in _accelerators(device))]
-    return tuple(torch.Generator(own).manual_seed(0).get_state() for own in devices)
+    return tuple(torch.Generator(device).manual_seed(0).get_state() for device in devices)
 
 
 def set_random_state(state: RandomState, device: torch.device) -> None:
     torch.set_rng_state(state[0])
-    for module, own in zip(_accelerators(device), state[1:], strict=False):
-        module.set_rng_state(own, device)
+    for module, device_state in zip(_accelerators(device), state[1:], strict=False):
+        module.set_rng_state(device_state, device)
 
 
 @contextmanager
-def own_randomness(device: torch.device, state: RandomState | None = None) -> Iterator[None]:
+def isolated_rng(device: torch.device, state: RandomState | None = None) -> Iterator[None]:
     """Whatever is drawn in here, the run's random numbers go on as if nothing had been. It draws from `state`."""
     before = random_state(device)
     try:

@@ -56,7 +56,7 @@ def _mlflow_in(scratch: Path, module: Any) -> Any:
 @contextmanager
 def _without_uploads(module: Any) -> Iterator[None]:
     def create(_: Any, *args: Any, **kwargs: Any) -> Any:
-        name = kwargs.get("repo_id") or next(own for own in args if isinstance(own, str))
+        name = kwargs.get("repo_id") or next(argument for argument in args if isinstance(argument, str))
         return module.RepoUrl(name)
 
     wrappers = {name: lambda *_, **__: None for name in _UPLOADS if hasattr(module, name)} | {"create_repo": create}

@@ -5,7 +5,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -95,5 +95,5 @@ def is_real(tensor: Tensor) -> bool:
 
 def uniform_noise(shape: tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor:
     """In (-0.5, 0.5), and the same on every device."""
-    values = torch.rand(shape, generator=own_generator(seed), dtype=torch.float32, device="cpu")
+    values = torch.rand(shape, generator=private_generator(seed), dtype=torch.float32, device="cpu")
     return values.sub_(0.5).to(device)

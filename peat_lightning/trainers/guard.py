@@ -11,7 +11,7 @@ from peat_lightning.recording.budget import parse_bytes
 from peat_lightning.runtime.guard.incidents import Incidents, read_incidents
 from peat_lightning.runtime.guard.session import Counts, GuardSession
 from peat_lightning.runtime.run import Run
-from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.step.samples import Samples
 from peat_lightning.support.messages import PeatError, require_integer
 from peat_lightning.trainers.callback import TrainerCallback
@@ -47,7 +47,7 @@ class Guard(TrainerCallback):
         """All in the folder, of any rank and of earlier runs: `step`, `cause`, `layer`, `action`, `rank`, `message`."""
         return read_incidents(self.path)
 
-    def _open(self, run: Run, origin: Origin) -> Session:
+    def _open(self, run: Run, origin: StepOffset) -> Session:
         if sum(isinstance(other, Guard) for other in run.callbacks) > 1:
             raise PeatError("there are two Guards; one watches the whole model")
         if not run.optimizers():

@@ -213,7 +213,7 @@ class HuggingFaceRun(Run):
     def tensorboard(self) -> Any:
         return next((writer for callback in self.callbacks if (writer := getattr(callback, "tb_writer", None))), None)
 
-    def own_log_dir(self) -> Path:
+    def default_log_dir(self) -> Path:
         return Path(self._trainer.args.output_dir, "runs", f"peat_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}")
 
     def earlier_profile(self, file: str) -> Path | None:

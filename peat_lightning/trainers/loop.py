@@ -17,7 +17,7 @@ from peat_lightning.runtime.session import Session, call_through, takes_calls
 from peat_lightning.step.patching import After, replaced
 from peat_lightning.support.messages import PeatError, require_integer, warn
 from peat_lightning.support.torch_names import stepping_optimizers
-from peat_lightning.trainers.loop_passes import Passes
+from peat_lightning.trainers.loop_passes import PassTracker
 from peat_lightning.trainers.loop_run import LoopRun, as_number, inner_optimizer
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
@@ -105,7 +105,9 @@ class _Loop:
         self._run, self._sessions = run, sessions
         self._step, self._micro_batch = run.first_step, -1
         self._armed: ExitStack | None = None
-        self._passes = run.passes = Passes(self._begin, self._retry, lambda: run.is_muted, strict=run.has_optimizer)
+        self._passes = run.passes = PassTracker(
+            self._begin, self._retry, lambda: run.is_muted, strict=run.has_optimizer
+        )
         self._logged_early: set[str] = set()
         #: From a guarded call to its step's end, logs wait, since the guard may yet repair the step.
         self._has_warned = self._is_held = self._is_calling = False

@@ -12,7 +12,7 @@ from peat_lightning.step.patching import Override
 from peat_lightning.support.torch_names import MODULE_CALL, base_of, in_autograd_function, in_backward_pass, tree_leaves
 
 
-class _Gate(Override["Passes"]):
+class _Gate(Override["PassTracker"]):
     """It lies outside `forward`, so that what is attached as a pass begins still sees this call."""
 
     attribute = MODULE_CALL
@@ -32,7 +32,7 @@ class _Gate(Override["Passes"]):
 _uncompiled_call = torch.compiler.disable(_Gate.call)
 
 
-class Passes:
+class PassTracker:
     """A micro-batch begins with the first training pass of a step, and with the first after each backward pass."""
 
     def __init__(

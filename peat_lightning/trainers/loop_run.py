@@ -14,7 +14,7 @@ from peat_lightning.runtime.intercept.compilation import is_compiled
 from peat_lightning.runtime.run import Position, Run, engine_of
 from peat_lightning.support.messages import PeatError, log
 from peat_lightning.support.names import class_names
-from peat_lightning.trainers.loop_passes import Passes
+from peat_lightning.trainers.loop_passes import PassTracker
 
 #: The first step, the total of steps, and those in an epoch.
 Counts = tuple[int, int | None, int | None]
@@ -22,7 +22,7 @@ Counts = tuple[int, int | None, int | None]
 
 class LoopRun(Run):
     shows_batches, is_plain_loop = False, True
-    passes: Passes
+    passes: PassTracker
 
     def __init__(
         self, model: nn.Module, callbacks: Sequence, optimizer: Any, scaler: Any, log_dir: Path | None, counts: Counts
@@ -45,7 +45,7 @@ class LoopRun(Run):
             raise PeatError(f"first_step={first_step} lies past total_steps={total_steps}, which counts the whole run")
         self.total_steps, self._per_epoch, self.counts_epochs = total_steps, steps_per_epoch, bool(steps_per_epoch)
         self.total_epochs = math.ceil(total_steps / steps_per_epoch) if total_steps and steps_per_epoch else None
-        scaler = scaler or _own_scaler(optimizer)
+        scaler = scaler or _scaler_of(optimizer)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._log_dir, self._wrapped, self._given_optimizer = log_dir, model, optimizer
         self._writer: SummaryWriter | None = None
@@ -70,7 +70,7 @@ class LoopRun(Run):
 
     def tensorboard(self) -> Any:
         if self._writer is None and self.rank == 0:
-            folder = self._log_dir or self.own_log_dir()
+            folder = self._log_dir or self.default_log_dir()
             try:
                 self._writer = SummaryWriter(str(folder))
             except OSError as error:
@@ -97,7 +97,7 @@ class LoopRun(Run):
             self._writer.close()
 
 
-def _own_scaler(optimizer: Any) -> Any:
+def _scaler_of(optimizer: Any) -> Any:
     fabrics = getattr(getattr(optimizer, "_strategy", None), "precision", None)
     return getattr(optimizer, "scaler", None) or getattr(fabrics, "scaler", None)
 

@@ -13,10 +13,10 @@ from peat_lightning.ops.registry import choose_ops
 from peat_lightning.profiler.profile import by_kind, to_frame, with_curves
 from peat_lightning.profiler.profile_files import beside, load_profile
 from peat_lightning.runtime.inject.strike_log import load_strikes, strikes_frame
-from peat_lightning.runtime.live.live_logs import History
+from peat_lightning.runtime.live.live_logs import CallbackHistory
 from peat_lightning.runtime.live.live_session import LiveSession, LiveSettings
 from peat_lightning.runtime.run import Run
-from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.support.messages import PeatError, require_integer
 from peat_lightning.trainers.callback import TrainerCallback
 from peat_lightning.trainers.recorder import PlaybackRecorder
@@ -57,7 +57,7 @@ class PEATCallback(TrainerCallback):
             raise PeatError(f"golden={golden!r} is not a recording; give a Recording or the path of its folder")
         recording, logs = (None if path is None else Path(path).expanduser().absolute() for path in (golden, log_dir))
         self._settings = LiveSettings(_as_faults(faults), recording, require_integer("seed", seed, 0), logs)
-        self._history = History()
+        self._history = CallbackHistory()
         self._mailbox: TemporaryDirectory[str] | None = None
         self._parent_mailbox: str | None = None
 
@@ -90,7 +90,7 @@ class PEATCallback(TrainerCallback):
         self._mailbox = self._mailbox or TemporaryDirectory(prefix="peat-")
         return {**super().__getstate__(), "_mailbox": None, "_parent_mailbox": self._mailbox.name}
 
-    def _open(self, run: Run, origin: Origin) -> Session:
+    def _open(self, run: Run, origin: StepOffset) -> Session:
         for other in run.callbacks if (golden := self._settings.golden) else ():
             if isinstance(other, PlaybackRecorder) and golden and other.path.resolve() == golden.resolve():
                 raise PeatError(f"golden={str(other.path)!r} is where this run records; record to another folder")

@@ -7,7 +7,7 @@ from pathlib import Path
 from peat_lightning.recording.budget import parse_bytes
 from peat_lightning.runtime.record.recording_session import RecordingSession
 from peat_lightning.runtime.run import Run
-from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.support.messages import PeatError
 from peat_lightning.trainers.callback import TrainerCallback
 
@@ -47,7 +47,7 @@ class PlaybackRecorder(TrainerCallback):
         self.path = Path(path).expanduser().absolute()
         self._max_bytes, self._overwrite, self._results = parse_bytes(max_bytes), overwrite, bool(results)
 
-    def _open(self, run: Run, origin: Origin) -> Session:
+    def _open(self, run: Run, origin: StepOffset) -> Session:
         for other in run.callbacks:
             if isinstance(other, PlaybackRecorder) and other is not self and other.path == self.path:
                 raise PeatError(f"two recorders would write to {str(self.path)!r}; give each a folder of its own")

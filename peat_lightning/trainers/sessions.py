@@ -10,7 +10,7 @@ from peat_lightning.ops.registry import choose_ops
 from peat_lightning.runtime.record.observing import Scope
 from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.schedule import Every, check_every
-from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.support.messages import log
 from peat_lightning.support.selection import Names, as_names
 
@@ -24,13 +24,13 @@ class SessionOwner:
         self._patches = ExitStack()
         #: What `Run.retries` needs to know of a run that raised.
         self._interrupted: object = None
-        self._origin = self._reached = Origin()
+        self._origin = self._reached = StepOffset()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_session": None, "_interrupted": None, "_patches": ExitStack()}
 
     @abstractmethod
-    def _open(self, run: Run, origin: Origin) -> Session:
+    def _open(self, run: Run, origin: StepOffset) -> Session:
         """Check the arguments against the run. Nothing may be changed or lost before its first step."""
 
     def _close(self) -> None:
@@ -43,7 +43,7 @@ def start(owner: SessionOwner, run: Run) -> Session:
     run.is_retry = owner._interrupted is not None and run.retries(owner._interrupted)
     if run.is_retry:
         owner._reached = owner._origin
-    elif not run.resumed and owner._reached != Origin():
+    elif not run.resumed and owner._reached != StepOffset():
         owner._origin = owner._reached
         log.info(f"this {type(owner).__name__} was used before, so its steps are numbered from {owner._origin.step}")
     owner._session = owner._open(run, owner._origin)
@@ -58,7 +58,7 @@ def stop(owner: SessionOwner, *, finished: bool) -> None:
         return
     owner._interrupted = None if finished else session.run.attempt()
     if last := session.position:
-        owner._reached = Origin(owner._origin.step + last.step + 1, owner._origin.epoch + last.epoch + 1)
+        owner._reached = StepOffset(owner._origin.step + last.step + 1, owner._origin.epoch + last.epoch + 1)
     if finished:
         session.finish()
     else:

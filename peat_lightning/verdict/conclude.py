@@ -8,7 +8,7 @@ import torch
 
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.faults.strike import PHASES
-from peat_lightning.interpreter.targets import TARGETS, Cause
+from peat_lightning.interpreter.targets import TARGETS, CompileFailure
 from peat_lightning.support.messages import counted
 from peat_lightning.verdict.coverage import KernelCoverage
 from peat_lightning.verdict.findings import (
@@ -127,7 +127,7 @@ def _coverage(rulings: Sequence[Ruling], allowance: Allowance, device: torch.dev
     refused, unjudged = sum(r.is_stopped for r in given), sum(r.obstacle is not None for r in given)
     judged, layers = len(given) - refused - unjudged, len({r.label.layer for r in given} - {None})
     strict = {ruling.facts.is_strict for ruling in given if ruling.measurements}
-    compiled = [own for ruling in given for own in ruling.compilations if own.case.is_given]
+    compiled = [compilation for ruling in given for compilation in ruling.compilations if compilation.case.is_given]
     recorded = f"{judged} of {len(given)} recorded calls judged in {layers} layers, {refused} refused"
     lone = f"the given call was {'judged' if judged else 'judged in part' if tested else 'not judged'}"
     return KernelCoverage(
@@ -162,9 +162,12 @@ def _coverage(rulings: Sequence[Ruling], allowance: Allowance, device: torch.dev
 
 def _not_compiled(given: Sequence[Ruling]) -> Iterator[str]:
     compilations = [compilation for ruling in given for compilation in ruling.compilations]
-    problems = (item for own in compilations if own.case.is_given for item in own.problems.items())
+    problems = (
+        item for compilation in compilations if compilation.case.is_given for item in compilation.problems.items()
+    )
     reasons = {
-        name: own.message if own.cause is Cause.UNKNOWN else "it does not compile there" for name, own in problems
+        name: problem.message if problem.cause is CompileFailure.UNKNOWN else "it does not compile there"
+        for name, problem in problems
     }
     yield from (f"{' and '.join(names)} ({reasons[names[0]]})" for names in grouped(reasons, reasons.get))
     if missing := sum(compilation.missing for compilation in compilations):

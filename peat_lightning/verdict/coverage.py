@@ -123,7 +123,7 @@ class KernelCoverage(ElementCoverage):
         yield from [f"compiled for {', '.join(self.compiled_for)}"] * bool(self.compiled_for)
 
 
-_EMPTY = {own.name: getattr(KernelCoverage(), own.name) for own in fields(KernelCoverage)}
+_EMPTY = {field.name: getattr(KernelCoverage(), field.name) for field in fields(KernelCoverage)}
 _EMPTY |= {"modules": None, "stages": None}
 
 

@@ -17,7 +17,7 @@ import torch
 
 from peat_lightning.interpreter.launches import Uninterpretable
 from peat_lightning.interpreter.running import can_interpret
-from peat_lightning.interpreter.targets import Cause, Rejected, cause_of
+from peat_lightning.interpreter.targets import CompileFailure, Rejected, cause_of
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.support.messages import one_line
 from peat_lightning.support.torch_names import is_library_file
@@ -80,16 +80,20 @@ def breach_for(error: BaseException, phase: str, on: torch.device, label: Label,
     # The caller does not choose dO, so a backward pass cannot refuse what its forward pass took.
     if isinstance(error, torch.OutOfMemoryError) or (phase == "fwd" and _is_deliberate(cause, again)):
         return Breach("refusal", phase, None, f"it raised{where} on {subject}: {text}")
-    own = [frame for frame in _frames(cause) if not is_library_file(frame.filename)]
-    line = f" (at {own[-1].filename}:{own[-1].lineno})" if own and not own[-1].filename.startswith(_HOME) else ""
+    users_frames = [frame for frame in _frames(cause) if not is_library_file(frame.filename)]
+    line = (
+        f" (at {users_frames[-1].filename}:{users_frames[-1].lineno})"
+        if users_frames and not users_frames[-1].filename.startswith(_HOME)
+        else ""
+    )
     return Breach("crash", phase, None, f"it raised{where} on {subject}: {text}{line}", waiver="refusal")
 
 
-def _of_a_launch(error: BaseException, cause: Cause, phase: str, label: Label, subject: str) -> Breach:
+def _of_a_launch(error: BaseException, cause: CompileFailure, phase: str, label: Label, subject: str) -> Breach:
     """A GPU may be too small for a size, whatever dO is, and says so at the first step. The example itself must run."""
     is_the_example = label.step is None and family_of(label.variation_id) in (GIVEN, "launch")
     text = str(error) if isinstance(error, Rejected) else one_line(error)[-400:]
-    if cause is Cause.ASSERTION or (cause is not Cause.ERROR and not is_the_example):
+    if cause is CompileFailure.ASSERTION or (cause is not CompileFailure.ERROR and not is_the_example):
         return Breach("refusal", phase, None, f"on {subject}, {text}")
     kind = "crash" if type(error) is Rejected else COMPILE_ERROR
     text += error.advice if isinstance(error, Rejected) else ""

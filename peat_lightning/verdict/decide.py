@@ -8,7 +8,7 @@ from itertools import islice
 
 import torch
 
-from peat_lightning.step.state import own_randomness
+from peat_lightning.step.state import isolated_rng
 from peat_lightning.support.work import Work
 from peat_lightning.verdict.case import Case
 from peat_lightning.verdict.conclude import conclude, untested_results
@@ -36,14 +36,14 @@ def decide(
 ) -> Verdict:
     """With `backward`, a pass must have judged a gradient. A layer's cases stay together, in one process."""
     layers = grouped(cases, lambda case: case.label.layer)
-    own = work.each([case for layer in work.share(layers) for case in layer])
+    turns = work.each([case for layer in work.share(layers) for case in layer])
 
     def ruled(layer: Sequence[Case]) -> list[Ruling]:
-        return explained((examined for case in islice(own, len(layer)) for examined in follow(case)), spare)
+        return explained((examined for case in islice(turns, len(layer)) for examined in follow(case)), spare)
 
     with checking_on(on):
         shares = work._replace(progress=None).map(ruled, layers)
-    next(own, None)  # the last case is done too
+    next(turns, None)  # the last case is done too
     rulings = sorted((ruling for share in shares for ruling in share), key=lambda ruling: ruling.label.call)
     return conclude(name, rulings, cases[0].allowance, on, untested_results(rulings, backward=backward))
 
@@ -81,7 +81,7 @@ def checking_on(device: torch.device) -> Iterator[None]:
     with ExitStack() as inside:
         inside.enter_context(torch.inference_mode(False))
         inside.enter_context(torch.enable_grad())
-        inside.enter_context(own_randomness(device))
+        inside.enter_context(isolated_rng(device))
         if device.type == "cuda":
             inside.enter_context(torch.cuda.device(device))
         yield

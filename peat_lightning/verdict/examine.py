@@ -122,8 +122,10 @@ def examine(case: Case, expected: Expected | None = None, known: Results | None 
             return in_ieee._replace(case=replace(case, load=lambda: without_tf32(case.load())))
         seen = seen.given(passes_in_ieee=True)
     if seen.ruling.faults and case.control:
-        own = case.control(call, expected).results
-        seen = seen.given(control={n: measure(own[n], n, expected) for n in seen.ruling.faults if n in own})
+        control_results = case.control(call, expected).results
+        seen = seen.given(
+            control={n: measure(control_results[n], n, expected) for n in seen.ruling.faults if n in control_results}
+        )
     if case.reruns is Reruns.ANY:
         seen = seen.given(fresh=_on_fresh_data(Rerun(case, call), seen.ruling, outcome.results, expected))
     return seen
@@ -147,11 +149,11 @@ def _on_fresh_data(rerun: Rerun, ruling: Ruling, results: Results, expected: Exp
     if not (names := [name for name in ruling.faults if is_narrow(ruling.measurements[name])]):
         return {}
     again = rerun.case.run(rerun.call, expected).results
-    steady = (name for name in names if name in again and not are_apart(results[name], again[name], name, expected))
-    fresh: dict[str, list[Measurement]] = {name: [] for name in steady}
+    repeatable = (name for name in names if name in again and not are_apart(results[name], again[name], name, expected))
+    fresh: dict[str, list[Measurement]] = {name: [] for name in repeatable}
     for seed in range(1, FRESH_CALLS + 1):
         call = jittered(rerun.call, max(16 * expected.unit, 2.0**-12), seed)
-        for name in [name for name, own in fresh.items() if _is_open(own)]:
+        for name in [name for name, measurement in fresh.items() if _is_open(measurement)]:
             if ran := rerun.on(call, name, replace(rerun.case.allowance, seed=seed), key=seed):
                 fresh[name].append(measure(ran[0], name, ran[1]))
             else:  # it cannot be asked, so the fault stands

@@ -114,7 +114,7 @@ def _by_module(findings: Sequence[Finding], classes: Mapping[str, str]) -> Itera
         (pattern, kind, note), layers = place(group[0]), list(dict.fromkeys(finding.layer for finding in group))
         where = f"{(layers[0] if len(layers) == 1 else pattern) or 'the root'} ({kind})"
         where += f" in {len(layers)} modules, first {layers[0]}" if len(layers) > 1 else ""
-        first, *others = (own[0] for own in grouped(group, lambda finding: (finding.kind, finding.output)))
+        first, *others = (alike[0] for alike in grouped(group, lambda finding: (finding.kind, finding.output)))
         where = "note: " * bool(note) + ("the whole" if pattern is None else where)
         yield f"{where}{', ' + first.output if first.output else ''}: {first.message}"
         yield from (f"    {other.output or 'also'}: {other.message}" for other in others[: _MOST_RESULTS - 1])
@@ -124,4 +124,5 @@ def _by_module(findings: Sequence[Finding], classes: Mapping[str, str]) -> Itera
 
 def _untried(reasons: Mapping[str, str]) -> Iterator[str]:
     for reason in dict.fromkeys(reasons.values()):
-        yield f"not tried, since {reason}: {_some([name for name, own in reasons.items() if own == reason], ', ')}"
+        names = [name for name in reasons if reasons[name] == reason]
+        yield f"not tried, since {reason}: {_some(names, ', ')}"

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from peat_lightning.budgets.expected import Expected
 from peat_lightning.interpreter.compiler import Compiler
+from peat_lightning.interpreter.fake_cuda import reaches_triton
 from peat_lightning.interpreter.launches import Launches
-from peat_lightning.interpreter.pretence import reaches_triton
 from peat_lightning.interpreter.running import can_interpret, launching
 from peat_lightning.interpreter.targets import AMD, wanted_targets
 from peat_lightning.ops.call import Call, Results
@@ -34,7 +34,7 @@ Kernel = Callable[..., Any]
 _PHASES = {"fwd": "it", "input_grad": "the backward pass"}
 
 
-class Attempt:
+class KernelRun:
     """The kernel on guarded copies of one call's tensors. A sequence of calls is made of these."""
 
     def __init__(self, kernel: Kernel, call: Call, expected: Expected, *, aliased: bool, known: Results) -> None:
@@ -142,7 +142,7 @@ class Attempt:
     def _check_views(self) -> None:
         """A later step in place on such an output would change an input, or another output."""
         judged = {name: self.returned[name] for name in self.expected.outputs if name in self.returned}
-        given = {name: own.tensor for name, own in self.memory.items() if name not in self._changed}
+        given = {name: memory.tensor for name, memory in self.memory.items() if name not in self._changed}
         if views := views_among(judged, given):
             allowed = dry_run(self.call, backward=False).views
             for name, base in sorted(views - allowed):
@@ -162,10 +162,10 @@ class Attempt:
 
 
 #: Makes the calls of one run. It gets the attempt that is judged, and a way to begin another on a call of its own.
-Procedure = Callable[[Attempt, Callable[[Call], Attempt]], None]
+Procedure = Callable[[KernelRun, Callable[[Call], KernelRun]], None]
 
 
-def once(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
+def once(attempt: KernelRun, another: Callable[[Call], KernelRun]) -> None:
     attempt.forward()
     attempt.backward()
 
@@ -191,7 +191,7 @@ class Runner:
         #: Results that need no second copy.
         self.known: Results = {}
         #: Whether it is shown the CPU as a CUDA device. Its first run decides.
-        self.pretends: bool | None = False if is_reference or torch.cuda.is_available() else None
+        self.fakes_cuda: bool | None = False if is_reference or torch.cuda.is_available() else None
         self._last: tuple[Results, Results] = {}, {}
 
     @contextmanager
@@ -209,11 +209,11 @@ class Runner:
     ) -> Outcome:
         """With `poison`, `torch.empty` gives NaN, and so in a second run does a masked load with no `other=`."""
 
-        def attempt(pretend: bool, poisoned: Collection[str] = ()) -> Attempt:
+        def attempt(fake_cuda: bool, poisoned: Collection[str] = ()) -> KernelRun:
             launch = call.launch._replace(ieee=True) if self._targets == AMD else call.launch
             launches = Launches(launch, self._targets, poisoned, builds=[], every_config=label.is_given)
             start = time.monotonic()
-            with launching(launches, pretend=pretend, has_a_host=True), self.lines.watching():
+            with launching(launches, fake_cuda=fake_cuda, has_a_host=True), self.lines.watching():
                 judged = self._attempt(call, expected, label, procedure, aliased=False)
                 self.lines.add(launches.lines)
             for message, is_backward in launches.strays.items():
@@ -223,11 +223,11 @@ class Runner:
             return judged
 
         with poisoned_allocations() if poison else nullcontext(), without_recompile_limit():
-            is_decided = self.pretends is not None or call.device.type != "cpu"
-            judged = attempt(bool(self.pretends)) if is_decided else self._first(attempt)
+            is_decided = self.fakes_cuda is not None or call.device.type != "cpu"
+            judged = attempt(bool(self.fakes_cuda)) if is_decided else self._first(attempt)
             if poison and judged.outcome.launches.undefined and judged.outcome.results:
                 judged.outcome.breaches += undefined_loads(
-                    judged.outcome, call, lambda lines: attempt(bool(self.pretends), lines).outcome
+                    judged.outcome, call, lambda lines: attempt(bool(self.fakes_cuda), lines).outcome
                 )
         outcome, outcome.flags = judged.outcome, narrowing_flags(call.device, expected.dtype)
         if self._is_compiling:
@@ -241,16 +241,16 @@ class Runner:
         self._last = {name: tensor for name, tensor in returned.items() if name not in changed}, outcome.results
         return outcome
 
-    def _first(self, attempt: Callable[[bool], Attempt]) -> Attempt:
+    def _first(self, attempt: Callable[[bool], KernelRun]) -> KernelRun:
         """The pretence must come first, or a kernel with a fallback for the CPU would pass on that.
 
         It is kept only if it leads to Triton. Triton itself may only be imported by the first run.
         """
 
-        def merit(pretend: bool) -> tuple[bool, bool, bool]:
-            outcome = runs[pretend].outcome
+        def merit(fake_cuda: bool) -> tuple[bool, bool, bool]:
+            outcome = runs[fake_cuda].outcome
             is_stopped = any(breach.kind in STOPPING for breach in outcome.breaches)
-            return outcome.launches.count > 0, not is_stopped, pretend is (is_stopped and first)
+            return outcome.launches.count > 0, not is_stopped, fake_cuda is (is_stopped and first)
 
         first = reaches_triton(self.kernel) and can_interpret()
         runs = {first: attempt(first)}
@@ -258,15 +258,17 @@ class Runner:
         is_settled = runs[first].outcome.launches.has_met_the_host or (is_finished and (has_launched or not first))
         if can_interpret() and not is_settled:
             runs[not first] = attempt(not first)
-        useful = [pretend for pretend in runs if pretend is first or merit(pretend)[0] or not pretend]
-        self.pretends = max(useful, key=merit)
-        return runs[self.pretends]
+        useful = [fake_cuda for fake_cuda in runs if fake_cuda is first or merit(fake_cuda)[0] or not fake_cuda]
+        self.fakes_cuda = max(useful, key=merit)
+        return runs[self.fakes_cuda]
 
-    def _attempt(self, call: Call, expected: Expected, label: Label, procedure: Procedure, *, aliased: bool) -> Attempt:
-        attempts: list[Attempt] = []
+    def _attempt(
+        self, call: Call, expected: Expected, label: Label, procedure: Procedure, *, aliased: bool
+    ) -> KernelRun:
+        attempts: list[KernelRun] = []
 
-        def begin(own: Call) -> Attempt:
-            attempts.append(Attempt(self.kernel, own, expected, aliased=aliased, known=self.known))
+        def begin(given: Call) -> KernelRun:
+            attempts.append(KernelRun(self.kernel, given, expected, aliased=aliased, known=self.known))
             return attempts[-1]
 
         judged = begin(call)

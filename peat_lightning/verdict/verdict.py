@@ -65,7 +65,7 @@ class Verdict:
         """What `allow` would make it a pass."""
         needed = [finding.waivers for finding in self.findings if finding.severity != NOTE]
         is_enough = all(needed) and self.coverage.judged
-        return tuple(dict.fromkeys(waiver for own in needed for waiver in own)) if is_enough else ()
+        return tuple(dict.fromkeys(waiver for waivers in needed for waiver in waivers)) if is_enough else ()
 
     @cached_property
     def profile(self) -> "pd.DataFrame":

@@ -153,7 +153,7 @@ class DerivedExpected(Expected):
     def _rounding(self) -> Rounding:
         call, allowance = self.call, self.allowance
         formats = [torch.finfo(dtype) for dtype in call.dtypes if dtype.itemsize > 1]  # FP8 is exact as given
-        step = max(own.smallest_normal * own.eps for own in formats or [torch.finfo(self.dtype)])
+        step = max(info.smallest_normal * info.eps for info in formats or [torch.finfo(self.dtype)])
         transformed = "winograd" in allowance.allow
         if self.allowed_unit:
             step = max(step, PRECISIONS[allowance.precision or ""].step)

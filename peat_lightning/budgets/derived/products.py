@@ -38,7 +38,7 @@ def product_terms(call: Call, whole: Call, rounding: Rounding) -> dict[str, Term
             limit.add_((value - bias.reshape(-1, *[1] * (-1 - channel_dim))).abs_(), alpha=rounding.unit)
         return Budget(limit, summation, root)
 
-    return {name: Terms(t, [own[name] for own in sums], partial(budget, name)) for name, t in answers.items()}
+    return {name: Terms(t, [by_name[name] for by_name in sums], partial(budget, name)) for name, t in answers.items()}
 
 
 def _with_steps(call: Call, whole: Call, rounding: Rounding) -> Call:
@@ -65,8 +65,8 @@ def _sums_in_fp32(call: Call, answers: Results, powers: Sequence[int]) -> list[R
     if not all(held_by_fp32(sums[0][name], answers[name]) for name in answers):
         return None
     return [
-        {name: t.double() if name == OUTPUT else t.double().mul_(1 / scale**power) for name, t in own.items()}
-        for own, power in zip(sums, powers, strict=True)
+        {name: t.double() if name == OUTPUT else t.double().mul_(1 / scale**power) for name, t in by_name.items()}
+        for by_name, power in zip(sums, powers, strict=True)
     ]
 
 

@@ -63,14 +63,14 @@ class TiledCall:
                 further = [answer(_part(other, grid, cell)) for other in others]
             for name, terms in found.items():
                 where = grid.where(shaped_as := arguments.get(name, name), cell)
-                cells, sums = 1, [terms.answer, *terms.sums, *(own.get(name, terms.answer) for own in further)]
+                cells, sums = 1, [terms.answer, *terms.sums, *(by_name.get(name, terms.answer) for by_name in further)]
                 if before := held.pop((name, str(where)), None):
                     cells, sums = before.cells + 1, [total.add_(t) for total, t in zip(before.sums, sums, strict=True)]
                 if cells < grid.cells_sharing(shaped_as):
                     held[name, str(where)] = _Partial(cells, sums if before else [part.clone() for part in sums])
                 else:
-                    own = 1 + len(terms.sums)
-                    yield Tile(name, where, sums[0], terms.finish(*sums[:own])), sums[own:]
+                    count = 1 + len(terms.sums)
+                    yield Tile(name, where, sums[0], terms.finish(*sums[:count])), sums[count:]
 
     def _output_shape(self, cuts: Sequence[Cut]) -> torch.Size:
         if self.call.grad_output is not None:
@@ -86,9 +86,9 @@ class TiledCall:
 def _independent_cuts(call: Call) -> Iterator[Cut]:
     for axis in (axis for axis in call.op.independent_axes(call) if OUTPUT in axis.dims):
         for dims in zip(*axis.dims.values(), strict=True):
-            own = dict(zip(axis.dims, dims, strict=True))
-            first = next(name for name in own if name in call.tensors)
-            yield Cut(call[first].shape[own[first]], own, axis.counted_by)
+            cut_dims = dict(zip(axis.dims, dims, strict=True))
+            first = next(name for name in cut_dims if name in call.tensors)
+            yield Cut(call[first].shape[cut_dims[first]], cut_dims, axis.counted_by)
 
 
 def _part(call: Call, grid: Grid, cell: Sequence[range]) -> Call:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from peat_lightning.budgets.replayed.noise import Noise
+from peat_lightning.budgets.replayed.noise import NoisePool
 from peat_lightning.budgets.taped.calls import TapedCall
 from peat_lightning.budgets.taped.memory import leaves, mapped
 from peat_lightning.budgets.taped.replay import evaluate_draws
@@ -21,7 +21,7 @@ class BakedNumbers:
     Any later number that does not look typed in is taken to be as doubtful as the worst of them.
     """
 
-    def __init__(self, noise: Noise) -> None:
+    def __init__(self, noise: NoisePool) -> None:
         self._noise = noise
         self._doubt: Tensor | None = None
         self._items: set[float] = set()

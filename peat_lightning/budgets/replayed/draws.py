@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from peat_lightning.budgets.budget import Budget
+from peat_lightning.budgets.memory_limit import require_memory
 from peat_lightning.budgets.replayed.formats import Formats
-from peat_lightning.budgets.replayed.noise import Noise
+from peat_lightning.budgets.replayed.noise import NoisePool
 from peat_lightning.budgets.replayed.roundings import Rounded
 from peat_lightning.budgets.replayed.survey import Survey
 from peat_lightning.budgets.replayed.tally import Tally
-from peat_lightning.budgets.room import require_room
-from peat_lightning.budgets.taped.calls import Kind, kind_of
+from peat_lightning.budgets.taped.calls import OpKind, kind_of
 from peat_lightning.budgets.taped.program import Program
 from peat_lightning.budgets.taped.replay import Exact, undisturbed
 from peat_lightning.budgets.taped.tape import UNWRITTEN, Tape, Unreplayable
@@ -48,8 +48,8 @@ class Replayed:
         self._dtype = torch.float32 if self._is_large and not is_wide else torch.float64
         results = sum(place.size for place in self.program.results.values())
         self._peak = self.program.peak_size()
-        self._make_room()
-        require_room(_LIVE_BYTES * self._peak + _RESULT_BYTES * results, self._device)
+        self._reserve_memory()
+        require_memory(_LIVE_BYTES * self._peak + _RESULT_BYTES * results, self._device)
         self._survey = Survey(self._formats, self.program.calls, is_large=self._dtype == torch.float32)
         self.answers = _answers(self.program, self._survey, self.nominal)
         self._tallies: dict[str, Tally] = {}
@@ -58,7 +58,7 @@ class Replayed:
 
     @property
     def has_products(self) -> bool:
-        return any(kind_of(call.op) is Kind.PRODUCT for call in self.program.calls)
+        return any(kind_of(call.op) is OpKind.PRODUCT for call in self.program.calls)
 
     def budgets(self) -> dict[str, Budget]:
         """Those of the fewest draws. Until a result has had all its first draws, its limits are lower bounds."""
@@ -84,7 +84,7 @@ class Replayed:
         """It never shrinks, so what passes does not depend on how many draws an earlier result called for."""
         return self._widest[name].clone() if name in self._widest else self._tallies[name].limit()
 
-    def _make_room(self) -> None:
+    def _reserve_memory(self) -> None:
         if self._peak > _HELD_ELEMENTS and self._device.type == "cpu":
             trim_heap()
 
@@ -122,13 +122,13 @@ class Replayed:
     def _tally(self, tallies: dict[str, Tally], draws: range, dtype: torch.dtype, strength: float = 1.0) -> None:
         if not tallies:
             return
-        self._make_room()
+        self._reserve_memory()
         program, sizes, allocator = self.program.only(tallies), self.program.sizes() or [1], Allocator()
         cached = max(_CACHED_ELEMENTS, tile_size(self._device) * (self._device.type != "cpu"))
         step = max(min(cached * len(sizes) // (sum(sizes) + 1), _HELD_ELEMENTS // (program.peak_size() + 1)), 1)
         with undisturbed(self._device, dtype):
             for batch in (draws[start : start + step] for start in range(0, len(draws), step)):
-                noise = Noise(self._seed, batch, min(max(sizes), tile_size(self._device)), strength)
+                noise = NoisePool(self._seed, batch, min(max(sizes), tile_size(self._device)), strength)
                 results = program.run(Rounded(self._survey, noise, program.outermost), allocator)
                 while results:
                     name, rows = results.popitem()

@@ -47,13 +47,15 @@ class ReplayedExpected(Expected):
 
     @cached_property
     def budgets(self) -> dict[str, Budget]:  # type: ignore[override]
-        return {name: self._widened(name, own) for name, own in self._replayed.budgets().items()}
+        return {name: self._widened(name, budget) for name, budget in self._replayed.budgets().items()}
 
     def is_provisional(self, name: str) -> bool:
         return name in self.budgets and self._replayed.is_provisional(name)
 
     def firm_up(self, names: Collection[str]) -> None:
-        self.budgets.update({name: self._widened(name, own) for name, own in self._replayed.firm_up(names).items()})
+        self.budgets.update(
+            {name: self._widened(name, budget) for name, budget in self._replayed.firm_up(names).items()}
+        )
 
     def draw_further(self, names: Collection[str]) -> bool:
         self.make_firm(names)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 
 _LEAST_SLACK, _MOST_SLACK = 2**12, 2**19
 
 
-class Noise:
+class NoisePool:
     """For one batch of draws. What a draw gets at a site follows from the seed, whatever batch it is in."""
 
     def __init__(self, seed: int, draws: range, largest: int, strength: float = 1.0) -> None:
@@ -63,6 +63,6 @@ class Noise:
             length = self._largest + min(max(2 * self._largest, _LEAST_SLACK), _MOST_SLACK)
             pool = torch.empty(self.draws, length, dtype=torch.float32, device="cpu")  # the same on every device
             for row, number in zip(pool, self._numbers, strict=True):
-                row.normal_(std=self.strength, generator=own_generator(hash((self._seed, number, 1)) % 2**31))
+                row.normal_(std=self.strength, generator=private_generator(hash((self._seed, number, 1)) % 2**31))
             self._pools[device, unit] = pool.to(device).to(torch.get_default_dtype())
         return self._pools[device, unit]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from peat_lightning.budgets.budget import FP32_UNIT
 from peat_lightning.budgets.replayed.baked_numbers import BakedNumbers
-from peat_lightning.budgets.replayed.noise import Noise
+from peat_lightning.budgets.replayed.noise import NoisePool
 from peat_lightning.budgets.replayed.survey import Survey
-from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, kind_of
+from peat_lightning.budgets.taped.calls import Loss, OpKind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Place, is_fp8, rounds, unit_of
 from peat_lightning.budgets.taped.replay import Exact, evaluate_draws
 from peat_lightning.ops.dry_run import InRange
@@ -24,7 +24,7 @@ _NOISE_LEFT_IN_FP32 = 0.93
 class Rounded(Exact):
     """One batch of draws."""
 
-    def __init__(self, survey: Survey, noise: Noise, outermost: set[int]) -> None:
+    def __init__(self, survey: Survey, noise: NoisePool, outermost: set[int]) -> None:
         self._survey, self._formats, self._noise, self._outermost = survey, survey.formats, noise, outermost
         self._baked, formats = BakedNumbers(noise), survey.formats
         self.alters_constants = formats.alters_constants
@@ -66,23 +66,23 @@ class Rounded(Exact):
         if not rounds(operand.dtype):
             return operand
         self._noise.at(index, 1, position, stride=call.inputs[position].stride)
-        if kind is Kind.PRODUCT and formats.allowed_unit:
+        if kind is OpKind.PRODUCT and formats.allowed_unit:
             operand = self._noise.scaled(operand, formats.allowed_unit)
-        if kind is Kind.PRODUCT and formats.scaled_step and operand.numel():
+        if kind is OpKind.PRODUCT and formats.scaled_step and operand.numel():
             sizes = operand.abs().nan_to_num_(0.0, 0.0)
             operand = self._noise.shifted(operand, sizes.clamp(max=formats.scaled_step * sizes.amax()))
         if position in call.unheld and not formats.strict:  # as flash attention holds its probabilities
             operand = self._noise.scaled(operand, unit_of(formats.dtype))
             return self._underflowed(operand, formats.dtype) if formats.dtype == torch.float16 else operand
-        if call.inexact and (kind is Kind.OPAQUE or (kind is Kind.FUNCTION and position == 0)):
+        if call.inexact and (kind is OpKind.OPAQUE or (kind is OpKind.FUNCTION and position == 0)):
             return self._noise.scaled(operand, 2 * formats.working_unit)
         return operand
 
     def _decided(self, index: int, call: TapedCall, operands: list[Tensor]) -> list[Tensor]:
         if call.name == "nonzero" and len(operands[0]) == self._noise.draws:
             return [torch.stack([_as_many(mask.nonzero(), call.kept[0]) for mask in operands[0]])]
-        if index in self._survey.steady and torch.get_default_dtype() == torch.float32:
-            return [self._survey.steady[index].clone()]
+        if index in self._survey.noise_free and torch.get_default_dtype() == torch.float32:
+            return [self._survey.noise_free[index].clone()]
         if (truths := self._survey.decided_on.get(index)) is None:
             return evaluate_draws(call, operands)
         far = [

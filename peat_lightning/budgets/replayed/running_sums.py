@@ -29,7 +29,10 @@ def floors(call: Call, answers: Results) -> dict[str, float]:
     found = {}
     for name, *pair in permutations(factors, 3):
         if name in inputs and _is_running_sum(answers[name], *(corners[other] for other in pair)):
-            largest = max(float((in_fp64(factors[own]) * answers[own]).abs().nan_to_num_(0, 0).max()) for own in pair)
+            largest = max(
+                float((in_fp64(factors[gradient]) * answers[gradient]).abs().nan_to_num_(0, 0).max())
+                for gradient in pair
+            )
             found[name] = _ROUNDINGS * FP32_UNIT * largest * math.sqrt(answers[pair[0]].numel() / answers[name].numel())
     return found
 

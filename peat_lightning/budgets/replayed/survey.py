@@ -9,7 +9,7 @@ from torch import Tensor
 from peat_lightning.budgets.budget import FP32_UNIT, root_mean_square
 from peat_lightning.budgets.fp32_range import held_by_fp32
 from peat_lightning.budgets.replayed.formats import Formats
-from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
+from peat_lightning.budgets.taped.calls import OpKind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Tensors, rounds, unit_of
 from peat_lightning.budgets.taped.pieces import MATRIX_PRODUCTS, on_changed
 from peat_lightning.budgets.taped.replay import Exact, evaluate
@@ -47,7 +47,7 @@ class NestedSums:
         if inner and call.name == "sum":
             terms = self._errors.read(call.inputs[0]).abs()
             error = evaluate(call, [terms])[0] if self._held_unit else evaluate(call, [terms.square_()])[0].sqrt_()
-        elif wanted and sizes and kind_of(call.op) is Kind.PRODUCT:
+        elif wanted and sizes and kind_of(call.op) is OpKind.PRODUCT:
             self._keep(call, sizes[0] * self._held_unit if self._held_unit else sizes[1].clone())
         elif wanted and len(inner) == 1 and call.name in _CARRIERS:
             errors = [self._errors.read(call.inputs[i]) if i in inner else x for i, x in enumerate(operands)]
@@ -75,9 +75,9 @@ class Survey(Exact):
         self.may_assert: set[int] = set()
         self._undecided: set[int] = set()
         #: By call, a large product that no noise reaches, and so is the same in every draw.
-        self.steady: dict[int, Tensor] = {}
+        self.noise_free: dict[int, Tensor] = {}
         self._noisy: set[int] = set()
-        self._finds_steady = is_large and not (formats.alters_constants or formats.scaled_step)
+        self._finds_noise_free = is_large and not (formats.alters_constants or formats.scaled_step)
         #: By storage, for those of few elements: the size of the terms that were summed to make it.
         self.terms: dict[int, float] = {}
         #: The share by which a matrix unit may shrink the longest product, if its terms have one sign.
@@ -100,11 +100,11 @@ class Survey(Exact):
         self._note_noise(index, call, values)
         if call.decides:
             self.decided_on[index] = [operand.clone() for operand in operands]
-        elif call.inexact and kind in (Kind.SUM, Kind.PRODUCT):
+        elif call.inexact and kind in (OpKind.SUM, OpKind.PRODUCT):
             roots = _roots_in_fp32(call, operands, values[0]) if self._is_large else None
             roots = roots or [square.sqrt_() for square in _on(call, operands, _squared)]
             self.spreads[index] = self._spreads(call, operands, values, roots)
-        elif call.inexact and kind is Kind.OPAQUE:
+        elif call.inexact and kind is OpKind.OPAQUE:
             self.spreads[index] = [self._opaque_spread(value) for value in values]
         sizes = roots and [roots[0], self.spreads[index][0]]
         if (error := self._nested.other_error(index, call, operands, sizes)) is not None:
@@ -120,10 +120,10 @@ class Survey(Exact):
         return values
 
     def _note_noise(self, index: int, call: TapedCall, values: Tensors) -> None:
-        self._finds_steady &= not isinstance(call.kept, float)  # any later number may then be in doubt
+        self._finds_noise_free &= not isinstance(call.kept, float)  # any later number may then be in doubt
         is_reached = bool(call.unheld) or any(place.storage in self._noisy for place in call.inputs)
-        if self._finds_steady and call.name in MATRIX_PRODUCTS and not is_reached:
-            self.steady[index] = values[0].float()
+        if self._finds_noise_free and call.name in MATRIX_PRODUCTS and not is_reached:
+            self.noise_free[index] = values[0].float()
         if is_reached or call.inexact or call.decides:
             self._noisy.update(place.storage for place in call.outputs)
 
@@ -133,7 +133,7 @@ class Survey(Exact):
         spreads = []
         for value, count, root in zip(values, counts, roots, strict=True):
             growth = count.sqrt()
-            if kind_of(call.op) is Kind.PRODUCT and self.formats.unit > FP32_UNIT:
+            if kind_of(call.op) is OpKind.PRODUCT and self.formats.unit > FP32_UNIT:
                 growth = growth + count / 32  # matrix units truncate the running sum every few terms
                 self.shrinkage = max(self.shrinkage, float(count.max()) / 4 * FP32_UNIT)
             spread = value.abs().mul_(0.7).add_(root, alpha=2).mul_(growth * self.formats.working_unit)
@@ -152,7 +152,7 @@ class Survey(Exact):
     def _carried_terms(self, call: TapedCall, operands: list[Tensor], value: Tensor) -> float:
         """An addition keeps its operands' terms. Any other op scales them as it scales the value."""
         floats = [(place, x) for place, x in zip(call.inputs, operands, strict=True) if rounds(place.dtype)]
-        if call.name in ("add", "sub") or kind_of(call.op) is Kind.SUM:
+        if call.name in ("add", "sub") or kind_of(call.op) is OpKind.SUM:
             return max((self.terms.get(place.storage) or root_mean_square(x) for place, x in floats), default=0.0)
         known = [(terms, root_mean_square(x)) for place, x in floats if (terms := self.terms.get(place.storage))]
         return max((terms / size for terms, size in known if size), default=0.0) * root_mean_square(value)

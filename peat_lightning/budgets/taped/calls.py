@@ -16,7 +16,7 @@ from peat_lightning.budgets.tiles import blocks, tile_size
 from peat_lightning.support.torch_names import OpOverload, name_of
 
 
-class Kind(Enum):
+class OpKind(Enum):
     """How an op rounds, if it does."""
 
     #: Once, at its result.
@@ -31,12 +31,12 @@ class Kind(Enum):
 
 
 _NAMES = {
-    Kind.ARITHMETIC: """add sub rsub mul div reciprocal sqrt rsqrt _to_copy copy copy_ clone lift_fresh where clamp
+    OpKind.ARITHMETIC: """add sub rsub mul div reciprocal sqrt rsqrt _to_copy copy copy_ clone lift_fresh where clamp
         clamp_min clamp_max masked_fill fill full full_like new_full scalar_tensor constant_pad_nd arange leaky_relu
         hardtanh nan_to_num cat""",
-    Kind.SUM: """sum nansum cumsum embedding_dense_backward index_add scatter_add index_put _unsafe_index_put put trace
-        col2im unfold_backward""",
-    Kind.PRODUCT: "mm bmm mv dot vdot addbmm convolution convolution_backward _trilinear",
+    OpKind.SUM: """sum nansum cumsum embedding_dense_backward index_add scatter_add index_put _unsafe_index_put put
+        trace col2im unfold_backward""",
+    OpKind.PRODUCT: "mm bmm mv dot vdot addbmm convolution convolution_backward _trilinear",
 }
 #: They decide, though their results are floats.
 _STEPS = frozenset(["round", "floor", "ceil", "trunc", "sign", "floor_divide", "heaviside"])
@@ -48,9 +48,9 @@ _GROSS = 2.0**-14
 
 
 @cache
-def kind_of(op: OpOverload) -> Kind:
+def kind_of(op: OpOverload) -> OpKind:
     listed = (kind for kind, names in _NAMES.items() if name_of(op) in names.split())
-    return next(listed, Kind.FUNCTION if torch.Tag.pointwise in op.tags else Kind.OPAQUE)
+    return next(listed, OpKind.FUNCTION if torch.Tag.pointwise in op.tags else OpKind.OPAQUE)
 
 
 class Loss(NamedTuple):
@@ -125,7 +125,7 @@ def loss_of(op: OpOverload, result: Tensor, exact: Tensor) -> Loss | None:
         return None
     if result.shape != exact.shape:
         return Loss()
-    if result.numel() > 4 * (most := tile_size(result.device)) and kind_of(op) not in (Kind.OPAQUE, Kind.FUNCTION):
+    if result.numel() > 4 * (most := tile_size(result.device)) and kind_of(op) not in (OpKind.OPAQUE, OpKind.FUNCTION):
         losses = [loss for where in blocks(result.shape, most) if (loss := loss_of(op, result[where], exact[where]))]
         return Loss(any(loss.underflows for loss in losses), max(loss.shared for loss in losses)) if losses else None
     dtype = torch.float32 if result.dtype.to_real() == torch.float64 else result.dtype.to_real()
@@ -152,12 +152,12 @@ def _shared_error(error: Tensor, exact: Tensor, unit: float) -> float:
     return mean if count and mean > 2 * unit / math.sqrt(count) else 0.0
 
 
-def _measured_error(kind: Kind, sizes: Tensor, magnitudes: Tensor) -> Tensor | float | None:
+def _measured_error(kind: OpKind, sizes: Tensor, magnitudes: Tensor) -> Tensor | float | None:
     """A gross difference is no rounding: the sign of an eigenvector, say, or a fault of PyTorch's own."""
-    if kind is Kind.OPAQUE:
+    if kind is OpKind.OPAQUE:
         error = root_mean_square(sizes)
         return error if error <= _GROSS * root_mean_square(magnitudes) else None
-    if kind is Kind.FUNCTION:
+    if kind is OpKind.FUNCTION:
         excess = sizes.sub_(magnitudes, alpha=4 * FP32_UNIT).clamp_(min=0)
         if excess.max() > torch.finfo(torch.float32).smallest_normal:
             return excess.masked_fill_(excess > _GROSS * magnitudes.clamp(min=root_mean_square(magnitudes)), 0)

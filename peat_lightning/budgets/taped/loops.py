@@ -20,7 +20,7 @@ _VIEWS = {aten.select_backward.default: aten.select.int, aten.slice_backward.def
 _LEAST_SLICES = 128
 
 
-class Patch(NamedTuple):
+class SparseGradient(NamedTuple):
     """A gradient that is zero but for `values`, which lie in its `view`."""
 
     whole: Tensor
@@ -43,15 +43,15 @@ class Patch(NamedTuple):
         return total
 
 
-def patch_from(op: OpOverload, args: Any, result: Any, before: Patch | None) -> Patch | None:
+def patch_from(op: OpOverload, args: Any, result: Any, before: SparseGradient | None) -> SparseGradient | None:
     """`before` is what the op before this one made. An index with several parts makes one patch of another."""
     if op not in _VIEWS:
         return None
     values, _, *index = args
     if before is None or before.whole is not values:
-        return Patch(result, values, lambda tensor: _VIEWS[op](tensor, *index))
+        return SparseGradient(result, values, lambda tensor: _VIEWS[op](tensor, *index))
     inner = before.view
-    return Patch(result, before.values, lambda tensor: inner(_VIEWS[op](tensor, *index)))
+    return SparseGradient(result, before.values, lambda tensor: inner(_VIEWS[op](tensor, *index)))
 
 
 def as_clone(call: TapedCall, empty: TapedCall) -> TapedCall | None:
@@ -59,7 +59,7 @@ def as_clone(call: TapedCall, empty: TapedCall) -> TapedCall | None:
     if call.name != "copy_" or len(call.inputs) != 2 or empty.outputs != call.outputs:
         return None
     target, source = call.inputs
-    is_dense = target.size * target.dtype.itemsize == target.room
+    is_dense = target.size * target.dtype.itemsize == target.storage_bytes
     if not is_dense or source.storage == target.storage or source[1:] != target[1:]:
         return None
     return TapedCall(aten.clone.default, [[source], {}], [source], [], [target], [0])

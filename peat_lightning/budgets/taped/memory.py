@@ -19,7 +19,7 @@ class Place(NamedTuple):
 
     storage: int
     #: The size of the whole storage, in bytes.
-    room: int
+    storage_bytes: int
     dtype: torch.dtype
     device: torch.device
     shape: tuple[int, ...]
@@ -108,7 +108,7 @@ class Memory:
 
     def create(self, place: Place, value: Tensor) -> None:
         """`value` is the caller's to give away: it becomes the storage, if it is laid out as the reference's was."""
-        length = place.room // place.dtype.itemsize
+        length = place.storage_bytes // place.dtype.itemsize
         if _fills(value, place, length):
             self.load(place.storage, value.as_strided((len(value), length), (length, 1)), place.dtype)
         else:
@@ -127,7 +127,7 @@ class Memory:
 
     def _rows(self, place: Place) -> Tensor:
         dtype = place.dtype.to_real()
-        length = place.room // dtype.itemsize
+        length = place.storage_bytes // dtype.itemsize
         if place.storage not in self._buffers:
             return (self._allocator.empty if self._allocator else empty)((1, length), working(dtype), place.device)
         rows, held_as = self._buffers[place.storage]

@@ -88,16 +88,18 @@ def _cuts_across(call: TapedCall, places: list[Place]) -> Iterator[Cut]:
     along = given[0] if given and isinstance(given[0], list) else given
     if not along or None in along or any(len(place.shape) != len(first.shape) for place in call.inputs):
         return
-    across = [dim for dim in range(len(first.shape)) if dim not in [own % len(first.shape) for own in along]]
+    across = [
+        dim for dim in range(len(first.shape)) if dim not in [given_dim % len(first.shape) for given_dim in along]
+    ]
     for position, dim in enumerate(across):
         dims = [*[dim] * len(call.inputs), dim if len(output.shape) == len(first.shape) else position]
-        if all(place.shape[own] == first.shape[dim] for place, own in zip(places, dims, strict=True)):
-            yield Cut(first.shape[dim], {str(index): own for index, own in enumerate(dims)})
+        if all(place.shape[its_dim] == first.shape[dim] for place, its_dim in zip(places, dims, strict=True)):
+            yield Cut(first.shape[dim], {str(index): dim for index, dim in enumerate(dims)})
 
 
 def _broadcast(where: Where, shape: tuple[int, ...]) -> Where:
-    own = where[len(where) - len(shape) :]
-    return tuple(part if size > 1 else slice(0, size) for part, size in zip(own, shape, strict=True))
+    trailing = where[len(where) - len(shape) :]
+    return tuple(part if size > 1 else slice(0, size) for part, size in zip(trailing, shape, strict=True))
 
 
 def _narrowed(place: Place, where: Where) -> Place:
@@ -115,4 +117,4 @@ def some_rows(call: TapedCall, tensors: Tensors) -> Tensors | None:
         return None
     has_rows = [tensor.dim() > 1 and tensor.shape[-2] > 1 for tensor in tensors]
     has_rows[1] &= not is_product
-    return [t[..., :: shape[-2] // _ROWS, :] if own else t for t, own in zip(tensors, has_rows, strict=True)]
+    return [t[..., :: shape[-2] // _ROWS, :] if is_cut else t for t, is_cut in zip(tensors, has_rows, strict=True)]

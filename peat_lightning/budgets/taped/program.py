@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from peat_lightning.budgets.taped.calls import Kind, TapedCall, kind_of
+from peat_lightning.budgets.taped.calls import OpKind, TapedCall, kind_of
 from peat_lightning.budgets.taped.memory import Memory, Place, is_fp8, view_of, wide, working
 from peat_lightning.budgets.taped.replay import Exact
 from peat_lightning.budgets.taped.tape import LARGE_STORAGE, Tape
@@ -15,7 +15,7 @@ from peat_lightning.support.deadline import require_time
 from peat_lightning.support.torch_names import storage_address
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     #: Its place among all the calls that any result needs.
     number: int
     call: TapedCall
@@ -43,7 +43,7 @@ class Program:
     def _plan(self, results: dict[str, Place]) -> None:
         self.results, self._steps = results, _steps(self.calls, results)
         #: For an output's storage, that of an operand which it takes the place of.
-        self._heirs: dict[int, int] = {}
+        self._successors: dict[int, int] = {}
         #: The calls whose output is their input's very memory.
         self._renamings: set[int] = set()
         self._spare_copies()
@@ -68,8 +68,8 @@ class Program:
         held = peak = 0
         for _, call, finished in self._steps:
             for place in (place for place in call.outputs if place.storage not in live):
-                held -= live.pop(self._heirs.get(place.storage, -1), 0)
-                live[place.storage] = place.room // place.dtype.itemsize
+                held -= live.pop(self._successors.get(place.storage, -1), 0)
+                live[place.storage] = place.storage_bytes // place.dtype.itemsize
                 held += live[place.storage]
             peak = max(peak, held)
             held -= sum(live.pop(storage, 0) for storage in finished)
@@ -77,7 +77,7 @@ class Program:
 
     def run(self, arithmetic: Exact, allocator: Allocator | None = None) -> dict[str, Tensor]:
         """In the default dtype, which `undisturbed` sets."""
-        memory, waiting, heirs = Memory(allocator), dict(self.constants), dict(self._heirs)
+        memory, waiting, successors = Memory(allocator), dict(self.constants), dict(self._successors)
 
         def read(place: Place) -> Tensor:
             if (values := waiting.get(place.storage)) is None:
@@ -95,8 +95,8 @@ class Program:
             operands = [read(place) for place in call.inputs]
             values = (arithmetic.renamed if index in self._renamings else arithmetic.call)(index, call, operands)
             for position, (place, value) in enumerate(zip(call.outputs, values, strict=True)):
-                if place.storage in heirs:
-                    memory.share(heirs.pop(place.storage), place)
+                if place.storage in successors:
+                    memory.share(successors.pop(place.storage), place)
                 (memory.write if position < len(call.written) else memory.create)(place, value)
             for storage in finished:
                 memory.free(storage)
@@ -122,24 +122,26 @@ class Program:
                 shared.update([] if is_last_use else [call.inputs[0].storage, call.outputs[0].storage])
             elif call.name == "clone" and is_last_use and not call.inexact:
                 self._renamings.add(number)
-            if call.whole is None or call.written or kind_of(call.op) is Kind.PRODUCT:
+            if call.whole is None or call.written or kind_of(call.op) is OpKind.PRODUCT:
                 continue
             output = call.whole.outputs[0]
             for storage in finished - shared - {output.storage}:
                 if all(_lies_alike(place, output) for place in call.whole.inputs if place.storage == storage):
-                    self._heirs[output.storage] = storage
+                    self._successors[output.storage] = storage
 
 
-def _steps(calls: Sequence[TapedCall], results: dict[str, Place]) -> list[Step]:
+def _steps(calls: Sequence[TapedCall], results: dict[str, Place]) -> list[Instruction]:
     needed, steps = {place.storage for place in results.values()}, []
     for number, call in reversed(list(enumerate(calls))):
         if isinstance(call.kept, float) or any(place.storage in needed for place in call.outputs):
             touched = {place.storage for place in call.inputs + call.outputs}
-            steps.append(Step(number, call, touched - needed))
+            steps.append(Instruction(number, call, touched - needed))
             needed |= touched
     return steps[::-1]
 
 
 def _lies_alike(first: Place, second: Place) -> bool:
-    ours, theirs = ((place.room // place.dtype.itemsize, wide(place.dtype), *place[3:]) for place in (first, second))
-    return ours == theirs and first.size == first.room // first.dtype.itemsize
+    ours, theirs = (
+        (place.storage_bytes // place.dtype.itemsize, wide(place.dtype), *place[3:]) for place in (first, second)
+    )
+    return ours == theirs and first.size == first.storage_bytes // first.dtype.itemsize

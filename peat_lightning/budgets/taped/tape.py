@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from peat_lightning.budgets.taped.calls import Kind, Loss, TapedCall, absorbs, kind_of, loss_of, only_moves
+from peat_lightning.budgets.taped.calls import Loss, OpKind, TapedCall, absorbs, kind_of, loss_of, only_moves
 from peat_lightning.budgets.taped.decompositions import decomposition
-from peat_lightning.budgets.taped.loops import Patch, as_clone, patch_from
+from peat_lightning.budgets.taped.loops import SparseGradient, as_clone, patch_from
 from peat_lightning.budgets.taped.memory import Place, leaves, mapped, rounds, wide, working_in
 from peat_lightning.budgets.taped.pieces import MATRIX_PRODUCTS, on_changed, pieces_of, some_rows
 from peat_lightning.step.patching import replaced
-from peat_lightning.step.state import has_drawn_since, own_randomness, random_state
+from peat_lightning.step.state import has_drawn_since, isolated_rng, random_state
 from peat_lightning.support import torch_names
 from peat_lightning.support.deadline import require_time
 from peat_lightning.support.messages import PeatError, one_line, without_warnings
@@ -63,7 +63,7 @@ class Tape(DispatchMode):
         #: The storages that depend on a floating input, and the op that the reference itself is calling.
         self._from_data: set[int] = set()
         self._outer = ""
-        self._patch: Patch | None = None
+        self._patch: SparseGradient | None = None
 
     def record(self, run: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], dict[str, Place]]:
         to_list, to_array = (
@@ -181,7 +181,7 @@ class Tape(DispatchMode):
     def _measure(self, call: TapedCall, tensors: list[Tensor], outputs: list[Tensor]) -> None:
         tensors, outputs = self._at_home(tensors), self._at_home(outputs)
         call.losses = [Loss()] if _only_rounds(call, tensors, outputs) else _losses(call, tensors, outputs)
-        if kind_of(call.op) in (Kind.SUM, Kind.PRODUCT) and self.dtype and self.dtype.itemsize < 4:
+        if kind_of(call.op) in (OpKind.SUM, OpKind.PRODUCT) and self.dtype and self.dtype.itemsize < 4:
             wider = [i for i, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.itemsize >= 4]
             call.unheld = tuple(i for i in wider if not torch.equal(tensors[i].to(self.dtype), tensors[i]))
 
@@ -228,7 +228,7 @@ def _losses(call: TapedCall, tensors: list[Tensor], outputs: list[Tensor]) -> li
 def _only_rounds(call: TapedCall, tensors: list[Tensor], outputs: list[Tensor]) -> bool:
     """Whether a few rows show that a large call rounds in the plain way. That spares a pass in FP64."""
     result = outputs[0]
-    is_plain = kind_of(call.op) in (Kind.ARITHMETIC, Kind.PRODUCT) or result.itemsize == 2
+    is_plain = kind_of(call.op) in (OpKind.ARITHMETIC, OpKind.PRODUCT) or result.itemsize == 2
     if not is_plain or result.dtype not in _SAMPLED or not (rows := some_rows(call, [*tensors, result])):
         return False
     may_underflow = not result.abs().amin() > torch.finfo(result.dtype).smallest_normal
@@ -248,7 +248,7 @@ def _draws(op: OpOverload, args: Any, kwargs: Any) -> bool:
         return True
     devices = [*leaves(torch.device, kwargs), *(tensor.device for tensor in leaves(Tensor, args)), torch.device("cpu")]
     before = random_state(devices[0])
-    with own_randomness(devices[0]):
+    with isolated_rng(devices[0]):
         op(*mapped(Tensor.clone, Tensor, args), **mapped(Tensor.clone, Tensor, kwargs))
         return has_drawn_since(before, devices[0])
 

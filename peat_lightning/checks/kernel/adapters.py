@@ -95,12 +95,14 @@ class ModuleKernel:
         blueprint = call[call.form.positional[0]]
         assert isinstance(blueprint, Blueprint)
         reference, loadable = blueprint.build(call.tensors), self.module.state_dict().keys()
-        ours = {self._theirs(name): own for name, own in self.module.named_parameters(remove_duplicate=False)}
+        ours = {
+            self._theirs(name): parameter for name, parameter in self.module.named_parameters(remove_duplicate=False)
+        }
         theirs = _parameters(reference)
         tables = by_plain_name(reference.named_buffers(remove_duplicate=False))
-        for name, own in self._own_buffers.items():
+        for name, buffer in self._own_buffers.items():
             table = tables.get(self._theirs(name))
-            if name not in loadable and table is not None and not same_bits(own.to(table), table):
+            if name not in loadable and table is not None and not same_bits(buffer.to(table), table):
                 self._unshared[self._theirs(name)] = table
         for side, lacking in (("kernel", theirs.keys() - ours.keys()), ("reference", ours.keys() - theirs.keys())):
             if lacking := lacking - {*self.names.values()}:
@@ -125,7 +127,9 @@ class ModuleKernel:
             part.training = modes.get(plain_name(name), reference.training)
         device = next(iter(given.values())).device if given else None
         tensors = {name: given[self._theirs(name)] for name, _ in self.module.named_parameters(remove_duplicate=False)}
-        tensors |= {name: given.get(self._theirs(name), own.to(device)) for name, own in self._own_buffers.items()}
+        tensors |= {
+            name: given.get(self._theirs(name), buffer.to(device)) for name, buffer in self._own_buffers.items()
+        }
         # They stay in place for the backward pass, in which a checkpointed module runs again.
         for name, tensor in tensors.items():
             owner, _, leaf = name.rpartition(".")

@@ -60,11 +60,11 @@ class KernelCases:
         #: Of a recording's calls, one meets several changes at once.
         self._paired = self._varied if subjects[0].stored is None else {max(self._varied)}
         #: The ids in `vary` that no call has had.
-        self.unknown_ids = [own for own in options.vary if is_id(own) and family_of(own) != GIVEN]
+        self.unknown_ids = [choice for choice in options.vary if is_id(choice) and family_of(choice) != GIVEN]
 
     @property
-    def pretends(self) -> bool:
-        return bool(self._runner.pretends)
+    def fakes_cuda(self) -> bool:
+        return bool(self._runner.fakes_cuda)
 
     def never_run(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self._runner.lines.never_run(), *self._reference.never_run())))
@@ -91,8 +91,8 @@ class KernelCases:
         """The case that a finding is about, made anew from its id."""
         is_given = family_of(finding.variation_id) == GIVEN
         examined = self.follow(self.given[finding.call], () if is_given else [finding.variation_id])
-        own = [each for each in examined if each.case.label.variation_id == finding.variation_id]
-        return next((each for each in own if each.ruling.findings), own[0])
+        matching = [each for each in examined if each.case.label.variation_id == finding.variation_id]
+        return next((each for each in matching if each.ruling.findings), matching[0])
 
     def _as_given(self, case: Case) -> tuple[Examined, Call]:
         call = case.load()
@@ -120,7 +120,11 @@ class KernelCases:
             yield (seen := _examined(self._case(first.case, variation, seeing), seeing))
             judged = seen.ruling.informative - {*blind_results(seen.expected)} if seen.expected else ()
             first = first.given(
-                blind={n: own for n, own in first.ruling.blind.items() if n not in judged or call.phase_of(n) == "fwd"}
+                blind={
+                    n: reason
+                    for n, reason in first.ruling.blind.items()
+                    if n not in judged or call.phase_of(n) == "fwd"
+                }
             )
         return first.given(facts=first.ruling.facts._replace(is_strict=_is_strict(first)))._replace(
             results=base.results
@@ -142,18 +146,22 @@ class KernelCases:
             return Search(unvaried, first._replace(case=given), attempt, self._lines_so_far, self.clock)
 
         search = whole = search_from(first, call)
-        families, ids = [own for own in vary if own in FAMILIES], [own for own in vary if is_id(own)]
+        families, ids = [choice for choice in vary if choice in FAMILIES], [choice for choice in vary if is_id(choice)]
         yield from whole.singles({"launch"} & {*families})
-        if {family_of(own) for own in vary} - {"launch", GIVEN} or any(len(parts_of(own)) > 1 for own in ids):
+        if {family_of(choice) for choice in vary} - {"launch", GIVEN} or any(
+            len(parts_of(variation_id)) > 1 for variation_id in ids
+        ):
             crop = Variation(_CROPPED, "a cropped copy", partial(cropped, call))
             yield from (seen := whole.tried(crop, math.inf if ids else self.clock.cut_off))
             if seen and seen[-1].expected and not seen[-1].ruling.is_stopped:  # else it takes only its own sizes
                 search = search_from(seen[-1], seen[-1].expected.call)
                 search.clean, search.unfit = whole.clean, whole.unfit
-        for own in (own for own in ids if family_of(own) != GIVEN):
-            replayed = list((whole if family_of(own) == "launch" else search).replayed(own))
+        for variation_id in (each for each in ids if family_of(each) != GIVEN):
+            replayed = list((whole if family_of(variation_id) == "launch" else search).replayed(variation_id))
             self.unknown_ids = [
-                other for other in self.unknown_ids if other != own or not (replayed or own == _CROPPED)
+                other
+                for other in self.unknown_ids
+                if other != variation_id or not (replayed or variation_id == _CROPPED)
             ]
             yield from replayed
         yield from search.singles([family for family in families if family != "launch"])
@@ -233,8 +241,8 @@ def _leniently(run: Run, call: Call, expected: Expected) -> Outcome:
     """These faults are loud, and the call is one that the kernel may never have promised."""
     outcome = run(call, expected)
     outcome.breaches = [
-        own._replace(kind="refusal", waiver=None) if own.kind in ("crash", "shape", COMPILE_ERROR) else own
-        for own in outcome.breaches
+        breach._replace(kind="refusal", waiver=None) if breach.kind in ("crash", "shape", COMPILE_ERROR) else breach
+        for breach in outcome.breaches
     ]
     return outcome
 
@@ -283,7 +291,7 @@ def _is_strict(first: Examined) -> bool | None:
     if sum(measurement.elements for measurement in measurements) > _MOST_FOR_STRICTNESS:
         return None
     strict = expect(expected.call, replace(expected.allowance, strict=True))
-    return not any(measured(own).is_fault for own in settled(first.results, strict).values())
+    return not any(measured(result).is_fault for result in settled(first.results, strict).values())
 
 
 def _representatives(subjects: Sequence[Subject]) -> set[int]:
@@ -292,7 +300,7 @@ def _representatives(subjects: Sequence[Subject]) -> set[int]:
         return set(range(len(subjects)))
     kinds = {}
     has_gradient = [bool(subject.stored and subject.stored.entry.grad_outputs) for subject in subjects]
-    for index, subject in sorted(enumerate(subjects), key=lambda own: has_gradient[own[0]]):
+    for index, subject in sorted(enumerate(subjects), key=lambda entry: has_gradient[entry[0]]):
         entry = subject.stored and subject.stored.entry
         # Inputs' shapes vary with the batch, so only the weights' count.
         weights = entry and [t.shape for name, t in entry.tensors.items() if name in ("weight", *entry.parameters)]

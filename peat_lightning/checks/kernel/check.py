@@ -97,16 +97,19 @@ def check_kernel(
         vary, seconds = test.case or vary, seconds if test.seconds is None else test.seconds
     settings = *dtypes, bool(backward), parse_allowance(allow, strict), parse_vary(vary), parse_seconds(seconds)
     with torch.inference_mode(False), torch.enable_grad(), progress_bar(f"Checking {name_of(kernel)}") as bar:
-        own = None if reference is None else ReferenceOp(reference)
+        reference_op = None if reference is None else ReferenceOp(reference)
         if recording is None:
             options = Options(choose_device(device or device_of(args, kwargs, reference), "cpu"), *settings)
-            truth = own or choose_ops(op)[0]
+            truth = reference_op or choose_ops(op)[0]
             with checking_on(options.device):
                 subjects = from_examples(truth, () if args is None else args, kwargs or {}, options)
         else:
-            calls = _recorded(recording, layers, op, steps, own)
-            options, truth = Options(choose_device(device, calls[0].entry.device), *settings), own or calls[0].op
-            subjects = [from_recording(call, options, own) for call in calls]
+            calls = _recorded(recording, layers, op, steps, reference_op)
+            options, truth = (
+                Options(choose_device(device, calls[0].entry.device), *settings),
+                reference_op or calls[0].op,
+            )
+            subjects = [from_recording(call, options, reference_op) for call in calls]
         name = op or (name_of(kernel) if truth.name == "function" else truth.name)
         verdict = check_subjects(kernel, truth, name, subjects, options, Work(progress or bar, distributed))
         own_name = "your kernel" if name_of(kernel) == "function" else name_of(kernel)
@@ -123,7 +126,7 @@ def check_subjects(given: Any, op: Op, name: str, subjects: Sequence[Subject], o
 
     def reproduce(finding: Finding, folder: Path, source: str | None, suffix: str) -> Path:
         with checking_on(options.device):
-            return write_reproducer(given, cases.find(finding), finding, folder, source, suffix, cases.pretends)
+            return write_reproducer(given, cases.find(finding), finding, folder, source, suffix, cases.fakes_cuda)
 
     with checking_on(options.device):
         _require_fit(kernel, op, subjects[0].load())
@@ -136,7 +139,9 @@ def check_subjects(given: Any, op: Op, name: str, subjects: Sequence[Subject], o
             )
         assert isinstance(verdict.coverage, KernelCoverage)
         verdict = replace(verdict, coverage=replace(verdict.coverage, never_run=cases.never_run()))
-    if {*options.vary} & {*DEFAULT_FAMILIES} and (off := [own for own in DEFAULT_FAMILIES if own not in options.vary]):
+    if {*options.vary} & {*DEFAULT_FAMILIES} and (
+        off := [family for family in DEFAULT_FAMILIES if family not in options.vary]
+    ):
         left_out = (*verdict.coverage.left_out, f"{' and '.join(off)} variations (left out of vary)")
         verdict = replace(verdict, coverage=replace(verdict.coverage, left_out=left_out))
     return replace(verdict, reason=reason_for(verdict), _reproduce=reproduce)
@@ -164,9 +169,11 @@ def _check_sources(recording: object, op: object, reference: object, has_argumen
         raise PeatError("layers= and steps= choose among a recording's calls; drop them, since args= gives the call")
 
 
-def _recorded(recording: RecordingLike, layers: Names, op: Names, steps: Steps, own: Op | None) -> list[StoredCall]:
+def _recorded(
+    recording: RecordingLike, layers: Names, op: Names, steps: Steps, reference_op: Op | None
+) -> list[StoredCall]:
     archive = open_archive(recording)
-    calls = [replace(call, stand_in=own) for call in archive.choose(layers, op, steps)]
+    calls = [replace(call, stand_in=reference_op) for call in archive.choose(layers, op, steps)]
     if len(ops := sorted({call.entry.op for call in calls})) > 1:
         raise PeatError(f"the chosen layers are {listing(ops)}; say with op= or layers= which the reference computes")
     archive.warn_unless_golden()

@@ -20,12 +20,14 @@ class Match(NamedTuple):
 
 
 def matched(solution: nn.Module, problem: nn.Module) -> Match:
-    ours, theirs = (dict(chain(own.named_parameters(), own.named_buffers())) for own in (solution, problem))
+    ours, theirs = (dict(chain(module.named_parameters(), module.named_buffers())) for module in (solution, problem))
     names: dict[str, str] = {}
     doubtful: list[str] = []
 
     def pair_by(key: Callable[[str, Tensor], Hashable], *, in_order: bool = False) -> None:
-        left = [(side, name, key(name, t)) for side, own in enumerate((ours, theirs)) for name, t in own.items()]
+        left = [
+            (side, name, key(name, t)) for side, tensors in enumerate((ours, theirs)) for name, t in tensors.items()
+        ]
         left = [entry for entry in left if entry[1] not in (names.values() if entry[0] else names)]
         for group in grouped((entry for entry in left if entry[2] is not None), lambda entry: entry[2]):
             sides = [[name for side, name, _ in group if side == wanted] for wanted in (0, 1)]

@@ -10,15 +10,15 @@ Pair = frozenset[str]
 
 def wanted_pairs(pool: Sequence[Variation]) -> list[Pair]:
     """Of each lead with every change of another kind. Those of two leads come first, and those that hide last."""
-    pairs = [own for own in combinations(pool, 2) if _can_meet(*own) and Pairing.LEAD in (v.pairing for v in own)]
-    pairs.sort(key=lambda own: sum(variation.pairing.value for variation in own))
+    pairs = [pair for pair in combinations(pool, 2) if _can_meet(*pair) and Pairing.LEAD in (v.pairing for v in pair)]
+    pairs.sort(key=lambda pair: sum(variation.pairing.value for variation in pair))
     return [frozenset((first.id, second.id)) for first, second in pairs]
 
 
 def shown_by(row: Sequence[Variation]) -> set[Pair]:
     """A change that leaves work out, as `no_grad` does, may hide what the others would show between themselves."""
     hiding = {variation.id for variation in row if variation.pairing is Pairing.HIDING}
-    return {pair for pair in map(frozenset, combinations([own.id for own in row], 2)) if hiding <= pair}
+    return {pair for pair in map(frozenset, combinations([variation.id for variation in row], 2)) if hiding <= pair}
 
 
 def covering(pool: Sequence[Variation]) -> Iterator[list[Variation]]:
@@ -27,7 +27,7 @@ def covering(pool: Sequence[Variation]) -> Iterator[list[Variation]]:
     while waiting:
         row = [variation for variation in pool if variation.id in next(iter(waiting))]
         while others := [
-            v for v in by_id.values() if v.pairing is not Pairing.HIDING and all(_can_meet(v, own) for own in row)
+            v for v in by_id.values() if v.pairing is not Pairing.HIDING and all(_can_meet(v, member) for member in row)
         ]:
             gains = [len(shown_by([*row, other]) & waiting.keys()) for other in others]
             if max(gains) == len(shown_by(row) & waiting.keys()):

@@ -25,7 +25,9 @@ def random_case(call: Call, families: list[str], is_fit: Callable[[Variation], b
     """Values are chosen for the call that the options and sizes have made, so an optional tensor is varied too."""
     random, parts = Random(seed), list[Variation]()
     for stage in (BEFORE_VALUES, *([family] for family in ORDER if family not in BEFORE_VALUES)):
-        ids = [own for family in stage if family in families for own in _chosen(call, family, is_fit, random)]
+        ids = [
+            variation for family in stage if family in families for variation in _chosen(call, family, is_fit, random)
+        ]
         if new := one_after_another(call, ids):
             call, parts = new[-1].make() or call, parts + new
     return chained(parts) if len(parts) > 1 else None
@@ -35,7 +37,11 @@ def _chosen(call: Call, family: str, is_fit: Callable[[Variation], bool], random
     chance, most = _CHANCES[family]
     if most == 1 and random.random() > chance:
         return []
-    pool = (own for own in variations_of(call, [family]) if own.pairing is not Pairing.ALONE and is_fit(own))
+    pool = (
+        variation
+        for variation in variations_of(call, [family])
+        if variation.pairing is not Pairing.ALONE and is_fit(variation)
+    )
     subjects = grouped(pool, attrgetter("subject") if most > 1 else type)
     changed = [subject for subject in subjects if most == 1 or random.random() < chance]
     return [random.choice(subject).id for subject in random.sample(changed, min(most, len(changed)))]

@@ -43,7 +43,9 @@ def reason_for(verdict: Verdict) -> str:
     by_case = {_when(finding) if finding.kind not in _BREACHES else finding.kind: finding for finding in faults[::-1]}
     phrases = [_words(finding) for finding in given[:1] or sorted(by_case.values(), key=faults.index)]
     # "Wrong at another size on other values" adds nothing to "wrong at another size".
-    return ", ".join(own for own in dict.fromkeys(phrases) if not any(own.startswith(f"{other} ") for other in phrases))
+    return ", ".join(
+        phrase for phrase in dict.fromkeys(phrases) if not any(phrase.startswith(f"{other} ") for other in phrases)
+    )
 
 
 def _when(finding: Finding) -> str:

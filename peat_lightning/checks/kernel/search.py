@@ -62,7 +62,10 @@ class Search:
         every = [variation for variation in variations_of(self._call, vary) if variation.is_single]
         families = grouped(grouped(every, lambda v: v.guess or v.id), lambda group: family_of(group[0].id))
         turns = [group for turn in zip_longest(*families) for group in turn if group]
-        waiting, known = deque(sorted(turns, key=lambda group: group[0].is_large)), {own.id for own in every}
+        waiting, known = (
+            deque(sorted(turns, key=lambda group: group[0].is_large)),
+            {variation.id for variation in every},
+        )
         while waiting:
             lines = self._lines()
             variation, seen = self._best_of(waiting.popleft())
@@ -72,7 +75,7 @@ class Search:
                 if self._lines() > lines and variation.pairing is Pairing.PARTNER:
                     variation = variation._replace(pairing=Pairing.LEAD)
                 self.clean += [variation] * (variation.id not in self.unfit)
-                waiting.extendleft([own] for own in self._follow_ups(variation, seen[-1], vary, known))
+                waiting.extendleft([follow_up] for follow_up in self._follow_ups(variation, seen[-1], vary, known))
             self._is_decided |= any(_is_gross(each.ruling) for each in seen)
             yield from seen
 
@@ -84,8 +87,8 @@ class Search:
             if self._clock.left <= 0:
                 yield self._untried(chained(row))
                 continue
-            variation = combined(self._call, [own.id for own in row])
-            made = [own for own in row if variation and own.id in parts_of(variation.id)]
+            variation = combined(self._call, [change.id for change in row])
+            made = [change for change in row if variation and change.id in parts_of(variation.id)]
             seen = self.tried(variation, self._clock.cut_off) if variation and len(made) > 1 else []
             if variation and self._shows_a_fault(seen):
                 seen = self._shrunk(parts_of(variation.id), seen)
@@ -100,7 +103,7 @@ class Search:
             wanted -= shown_by(made) if self._is_clean(seen) else set()
             if len(row) > 2:  # a third change may have been what the reference or the kernel would not take
                 lost = [pair for pair in wanted_pairs(row) if pair in wanted & shown_by(row)]
-                rows += [[own for own in row if own.id in pair] for pair in lost]
+                rows += [[change for change in row if change.id in pair] for pair in lost]
                 wanted -= set(lost)
             yield from seen if len(row) == 2 or self._is_clean(seen) or _is_late(seen) else ()
 
@@ -155,7 +158,7 @@ class Search:
             wrong += [(guess, seen)] if is_computed else []
             others.append(guess)
         if wrong and len(others) <= _MOST_GUESSES:  # if one has a right forward pass, it is what the kernel takes
-            return min(wrong[::-1], key=lambda own: any(f.phase == "fwd" for f in own[1][-1].ruling.findings))
+            return min(wrong[::-1], key=lambda entry: any(f.phase == "fwd" for f in entry[1][-1].ruling.findings))
         reason = "the kernel takes none of the values that were guessed"
         return group[0], [
             self._untried(guess._replace(name=f"a value for {guess.guess}"), reason) for guess in others[:1]
@@ -165,7 +168,7 @@ class Search:
         """It may take half of the time that is left. What the cases so far have cost says which size fits that."""
         share, choices = self._clock.left / 2, [variation, *variation.smaller]
         pace = median(self._seconds) / work_of(self._call) if self._seconds else 0.0
-        for choice in [own for own in choices[:-1] if pace * own.work <= share] + choices[-1:]:
+        for choice in [choice for choice in choices[:-1] if pace * choice.work <= share] + choices[-1:]:
             seen = self.tried(choice, time.monotonic() + self._clock.left / 2)
             if not _is_late(seen):
                 break
@@ -177,16 +180,20 @@ class Search:
             return []
         assert seen.expected is not None
         families = [family for family in ("value", "layout") if family in vary]
-        new = [own for own in variations_of(seen.expected.call, families) if own.id not in known and own.is_single]
-        new.sort(key=lambda own: own.pairing is not Pairing.LEAD)
-        known |= {own.id for own in new}
-        return [chained([first, own])._replace(pairing=Pairing.ALONE) for own in new[:_MOST_FOLLOW_UPS]]
+        new = [
+            variation
+            for variation in variations_of(seen.expected.call, families)
+            if variation.id not in known and variation.is_single
+        ]
+        new.sort(key=lambda variation: variation.pairing is not Pairing.LEAD)
+        known |= {variation.id for variation in new}
+        return [chained([first, second])._replace(pairing=Pairing.ALONE) for second in new[:_MOST_FOLLOW_UPS]]
 
     def _shrunk(self, ids: list[str], seen: list[Examined]) -> list[Examined]:
         """Each change in turn is left out for good, if the others fail without it."""
         cut_off = max(self._clock.cut_off, time.monotonic() + _LEAST_FOR_SHRINKING)
         for dropped in list(ids):
-            rest = [own for own in ids if own != dropped]
+            rest = [variation_id for variation_id in ids if variation_id != dropped]
             is_known = len(rest) == 1 and any(variation.id == rest[0] for variation in self.clean)
             fewer = combined(self._call, rest) if dropped in ids and not is_known else None
             if fewer and self._shows_a_fault(again := self.tried(fewer, cut_off)):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.checks.model.sides import copy_of
-from peat_lightning.checks.model.visits import OUTPUT, by_name
+from peat_lightning.checks.model.model_pair import copy_of
+from peat_lightning.checks.model.module_calls import OUTPUT, by_name
 from peat_lightning.ops.trees import map_leaves, named_tensors
 
 #: By a mask's name, its value where a position is real.
@@ -23,20 +23,20 @@ _NO_OUTPUT = re.compile(r"output\.(past_\w+|cache\w*|mems|state|\w*attentions|\w
 def outputs_of(returned: Any) -> dict[str, Tensor]:
     found, has_caches = named_tensors(returned, OUTPUT).items(), hasattr(returned, "to_tuple")
     return {
-        name: own
-        for name, own in found
-        if own.is_floating_point() and own.numel() and not (has_caches and _NO_OUTPUT.match(name))
+        name: tensor
+        for name, tensor in found
+        if tensor.is_floating_point() and tensor.numel() and not (has_caches and _NO_OUTPUT.match(name))
     }
 
 
 def half_dtype_of(model: nn.Module) -> torch.dtype | None:
-    return next((own.dtype for own in model.parameters() if own.dtype in HALF), None)
+    return next((parameter.dtype for parameter in model.parameters() if parameter.dtype in HALF), None)
 
 
 def tables_in(model: nn.Module) -> list[Tensor]:
     """The buffers that it works out for itself, such as RoPE's."""
     saved = model.state_dict().keys()
-    return [own for name, own in model.named_buffers() if own.is_floating_point() and name not in saved]
+    return [buffer for name, buffer in model.named_buffers() if buffer.is_floating_point() and name not in saved]
 
 
 def in_eval_mode(model: nn.Module, device: torch.device, *, widens: bool) -> nn.Module:
@@ -44,8 +44,8 @@ def in_eval_mode(model: nn.Module, device: torch.device, *, widens: bool) -> nn.
     model = getattr(model, "_orig_mod", model)
     with torch.no_grad():  # or the weights of a script's copy would lead back to the user's
         copy = copy_of(model).to(device).eval()
-    for own, copied in zip(model.parameters(), copy.parameters(), strict=True):
-        copied.requires_grad_(own.requires_grad)
+    for parameter, copied in zip(model.parameters(), copy.parameters(), strict=True):
+        copied.requires_grad_(parameter.requires_grad)
     return copy.float() if widens and half_dtype_of(copy) else copy
 
 
@@ -68,7 +68,7 @@ def parameters_of_forward(model: nn.Module) -> Mapping[str, inspect.Parameter]:
 def named_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     is_a_script = isinstance(model, torch.jit.ScriptModule)
     return (
-        {f"args[{i}]": own for i, own in enumerate(args)} | dict(kwargs)
+        {f"args[{i}]": argument for i, argument in enumerate(args)} | dict(kwargs)
         if is_a_script
         else by_name(model, args, kwargs)
     )
@@ -76,7 +76,9 @@ def named_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str
 
 def real_positions(arguments: Mapping[str, Any]) -> Tensor | None:
     masks = ((arguments.get(name), real) for name, real in MASKS.items())
-    return next((own.bool() == bool(real) for own, real in masks if isinstance(own, Tensor) and own.dim() == 2), None)
+    return next(
+        (mask.bool() == bool(real) for mask, real in masks if isinstance(mask, Tensor) and mask.dim() == 2), None
+    )
 
 
 def where_written(module: nn.Module) -> str:

@@ -46,7 +46,7 @@ class _PartOp(FunctionOp):
     shares_globals = False  # the changed model is a copy
 
     def __init__(self, part: Part) -> None:
-        super().__init__(type(part.visit.module).__name__, lambda **tensors: part.compute(tensors, changed=False))
+        super().__init__(type(part.module_call.module).__name__, lambda **tensors: part.compute(tensors, changed=False))
         self._part = part
 
     def written(self, call: Call) -> Collection[str]:
@@ -65,8 +65,8 @@ class _PartOp(FunctionOp):
 
 def ruling_on(part: Part, index: int, allowance: Allowance) -> tuple[Ruling, bool]:
     """Also whether the change leaves all its results bit-identical, which needs no budget."""
-    call, label = _call_of(part), Label(index, None if part.is_whole else part.visit.name)
-    doing("the whole model" if part.is_whole else part.visit.name)
+    call, label = _call_of(part), Label(index, None if part.is_whole else part.module_call.name)
+    doing("the whole model" if part.is_whole else part.module_call.name)
     try:
         plain = part.compute({}, changed=False)
     except Exception as error:
@@ -83,10 +83,12 @@ def ruling_on(part: Part, index: int, allowance: Allowance) -> tuple[Ruling, boo
         return Ruling(label, measurements=measurements, informative=frozenset(plain), facts=Facts(phases)), True
     plain.clear()
 
-    def run(own: Call, expected: Expected) -> Outcome:
-        return _fitted(first if own is call else _changed(part, label, own), expected)
+    def run(given: Call, expected: Expected) -> Outcome:
+        return _fitted(first if given is call else _changed(part, label, given), expected)
 
-    case = Case(lambda: call, run, allowance, label, expect=partial(_expect, part), columns={"layer": part.visit.name})
+    case = Case(
+        lambda: call, run, allowance, label, expect=partial(_expect, part), columns={"layer": part.module_call.name}
+    )
     if part.is_whole:  # another budget for it would double the check's time
         case = replace(case, allowance=replace(allowance, margin=WHOLE_MODEL_MARGIN), reruns=Reruns.NONE)
     (ruling,) = explained(map(examine, [case]))
@@ -98,7 +100,7 @@ def _call_of(part: Part) -> Call:
     tensors = part.tensors
     if part.is_whole:
         tensors = {f"{tensor.dtype} on {tensor.device}": tensor.new_zeros(1) for tensor in tensors.values()}
-    return Call(_PartOp(part), tensors, Form((), tuple(tensors)), autocast=part.visit.autocast)
+    return Call(_PartOp(part), tensors, Form((), tuple(tensors)), autocast=part.module_call.autocast)
 
 
 def _expect(part: Part, call: Call, allowance: Allowance) -> Expected:
@@ -112,7 +114,7 @@ def _expect(part: Part, call: Call, allowance: Allowance) -> Expected:
 
 
 def _changed(part: Part, label: Label, call: Call) -> Outcome:
-    where = "the whole model" if part.is_whole else repr(part.visit.name)
+    where = "the whole model" if part.is_whole else repr(part.module_call.name)
     compute = partial(part.compute, call.tensors, changed=True)
     try:
         with without_recompile_limit():

@@ -13,14 +13,14 @@ from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.checks.model.cases import overwriting_harms, ruling_on, run_the_same_ops
 from peat_lightning.checks.model.constants import constant_parameters, moved
 from peat_lightning.checks.model.first_runs import Batch, fingerprint, watch_changed, watch_reference
+from peat_lightning.checks.model.memory_limit import require_memory_for_copies, require_memory_for_the_whole
+from peat_lightning.checks.model.model_pair import Side, changed_ties, copy_of, is_compiled, names_in, overwritten
+from peat_lightning.checks.model.module_calls import Kept, ModuleCall, ModuleCallRecorder
 from peat_lightning.checks.model.parts import Part
 from peat_lightning.checks.model.port.check import check_port
 from peat_lightning.checks.model.promises.check import WAIVERS, check_promises
-from peat_lightning.checks.model.room import require_room_for_copies, require_room_for_the_whole
 from peat_lightning.checks.model.ruling import Ledger
-from peat_lightning.checks.model.sides import Side, changed_ties, copy_of, is_compiled, names_in, overwritten
 from peat_lightning.checks.model.summary import summarise
-from peat_lightning.checks.model.visits import Kept, Visit, Watcher
 from peat_lightning.checks.options import Choices, parse_allowance, parse_choices
 from peat_lightning.checks.subjects import device_of
 from peat_lightning.interpreter.launches import Launches
@@ -121,14 +121,14 @@ def _without_a_twin(
     if port is model:
         raise PeatError("the port is the model itself; give another implementation, or leave it out")
     waivers, launches = parse_choices("allow", allow, WAIVERS), Launches()
-    require_room_for_copies(model, device)
+    require_memory_for_copies(model, device)
     with ExitStack() as inside:
         inside.enter_context(checking_on(device))
         inside.enter_context(full_fp32())
         inside.enter_context(progress_bar(f"Checking {type(model).__name__}"))
         inside.callback(Generators(device).put_back)
         inside.callback(gc.collect)
-        inside.enter_context(launching(launches, pretend=False) if device.type == "cpu" else nullcontext())
+        inside.enter_context(launching(launches, fake_cuda=False) if device.type == "cpu" else nullcontext())
         if port is not None:
             return check_port(model, port, batch, device)
         return check_promises(model, batch[0], batch[1], causal, waivers, device)
@@ -157,13 +157,13 @@ def _changed(reference: Side, change: Change, batch: Batch) -> Side:
 def _compare(
     model: nn.Module, change: Change, batch: Batch, allowance: Allowance, progress: Progress, launches: Launches
 ) -> Ledger:
-    require_room_for_copies(model, batch.device)
+    require_memory_for_copies(model, batch.device)
     copy = copy_of(model) if device_of(model) == batch.device else copy_of(model).to(batch.device)
     reference = watch_reference(Side(copy, as_written), batch)
-    require_room_for_the_whole(reference, batch.device)
+    require_memory_for_the_whole(reference, batch.device)
     changed = _changed(reference.side, change, batch)
     own_writes = set(overwritten(model, copy))  # as an embedding with max_norm makes
-    with launching(launches, pretend=False) if batch.device.type == "cpu" else nullcontext():
+    with launching(launches, fake_cuda=False) if batch.device.type == "cpu" else nullcontext():
         ledger = _watched(reference, changed, batch)
         names = constant_parameters(reference.side, changed) if ledger.root else []
         with moved(names, reference.side, changed):
@@ -180,7 +180,7 @@ def _compare(
     return ledger
 
 
-def _watched(reference: Watcher, changed: Side, batch: Batch) -> Ledger:
+def _watched(reference: ModuleCallRecorder, changed: Side, batch: Batch) -> Ledger:
     """It has no root if the modules cannot be compared. Its findings then say why."""
     ledger = Ledger(reference, changed)
     ledger.findings += filter(None, [reference.not_finite])
@@ -191,13 +191,13 @@ def _watched(reference: Watcher, changed: Side, batch: Batch) -> Ledger:
     return ledger
 
 
-def _judge(ledger: Ledger, root: Visit, batch: Batch, allowance: Allowance, progress: Progress) -> None:
+def _judge(ledger: Ledger, root: ModuleCall, batch: Batch, allowance: Allowance, progress: Progress) -> None:
     reference, changed = ledger.reference, ledger.changed
     _judge_modules(ledger, changed, root, allowance, progress)
     whole = Part(reference.side, changed, root, is_whole=True)
     if not compiler_of(changed.model):  # the whole needs the memory more, unless blocks are compiled later
-        for visit in (*root.walk(), *reference.root.walk()):
-            visit.given, visit.returned = Kept(), Kept()
+        for module_call in (*root.walk(), *reference.root.walk()):
+            module_call.given, module_call.returned = Kept(), Kept()
     if not ledger.has_blamed:  # otherwise the whole is wrong for a reason that is known
         ledger.harms = bool(ledger.overwriters) and overwriting_harms(whole, ledger.overwriters)
         if not ledger.harms or "mutation" in allowance.allow:
@@ -216,15 +216,19 @@ def _judge(ledger: Ledger, root: Visit, batch: Batch, allowance: Allowance, prog
                 _judge_modules(ledger, blocks, watched.root, allowance, progress)
 
 
-def _judge_modules(ledger: Ledger, changed: Side, root: Visit, allowance: Allowance, progress: Progress) -> None:
-    visits = [visit for visit in root.innermost_first() if visit.twin and (visit.name or not is_compiled(visit.module))]
-    for done, visit in enumerate(visits):
-        part = Part(ledger.reference.side, changed, visit)
+def _judge_modules(ledger: Ledger, changed: Side, root: ModuleCall, allowance: Allowance, progress: Progress) -> None:
+    module_calls = [
+        module_call
+        for module_call in root.innermost_first()
+        if module_call.twin and (module_call.name or not is_compiled(module_call.module))
+    ]
+    for done, module_call in enumerate(module_calls):
+        part = Part(ledger.reference.side, changed, module_call)
         # A child that runs inside its parent would get it blamed too, unless the parent may make up for it.
         if not any(ledger.is_wrong(child) and not child.is_doubtful for child in part.inside):
             ledger.add(part, *ruling_on(part, len(ledger.modules), allowance))
         if progress:
-            progress(done + 1, len(visits) + 1)
+            progress(done + 1, len(module_calls) + 1)
 
 
 @contextmanager

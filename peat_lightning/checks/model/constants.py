@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from peat_lightning.checks.model.sides import Side
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.checks.model.model_pair import Side
+from peat_lightning.support.randomness import private_generator
 
 _SHARE = 0.25
 
@@ -30,17 +30,19 @@ def _is_new(side: Side, name: str) -> bool:
 @contextmanager
 def moved(names: list[str], reference: Side, changed: Side) -> Iterator[None]:
     """They are put back, since `change` may return a model of the user's own."""
-    generator = own_generator()
+    generator = private_generator()
     with ExitStack() as restore:
         for name in names:
-            own = reference.tensors[name]
-            value = float(own.detach().flatten()[0])
-            scale = _SHARE * (abs(value) or math.prod(own.shape[1:]) ** -0.5)
-            values = torch.rand(own.shape, generator=generator, device="cpu").mul_(2).sub_(1).mul_(scale).add_(value)
-            for tensor in (own, changed.tensors[name]):
+            original = reference.tensors[name]
+            value = float(original.detach().flatten()[0])
+            scale = _SHARE * (abs(value) or math.prod(original.shape[1:]) ** -0.5)
+            values = (
+                torch.rand(original.shape, generator=generator, device="cpu").mul_(2).sub_(1).mul_(scale).add_(value)
+            )
+            for tensor in (original, changed.tensors[name]):
                 restore.callback(_write, tensor, tensor.detach().clone())
-            _write(own, values)
-            _write(changed.tensors[name], own)
+            _write(original, values)
+            _write(changed.tensors[name], original)
         yield
 
 

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from peat_lightning.budgets.allowance import Allowance
-from peat_lightning.checks.model.sides import Side
-from peat_lightning.checks.model.visits import OUTPUT, Visit, Watcher, snapshot
+from peat_lightning.checks.model.model_pair import Side
+from peat_lightning.checks.model.module_calls import OUTPUT, ModuleCall, ModuleCallRecorder, snapshot
 from peat_lightning.checks.subjects import device_for, device_of
 from peat_lightning.ops.running import alias, under_autocast
 from peat_lightning.ops.trees import map_leaves, named_tensors
 from peat_lightning.recording.tensors import checksum, host_values
 from peat_lightning.step.module_calls import without_checkpointing
 from peat_lightning.support.messages import PeatError, listing, one_line
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 from peat_lightning.support.tensors import like
 from peat_lightning.support.torch_names import without_recompile_limit
 from peat_lightning.verdict.crashes import breach_for, supervised
@@ -49,7 +49,7 @@ class Batch(NamedTuple):
             return call(*args, **kwargs)
 
 
-def watch_reference(side: Side, batch: Batch) -> Watcher:
+def watch_reference(side: Side, batch: Batch) -> ModuleCallRecorder:
     spoilt: set[Tensor] = set()
     try:
         watcher, returned = _without_dropout(side, batch, None)
@@ -60,7 +60,7 @@ def watch_reference(side: Side, batch: Batch) -> Watcher:
             if (loss := outputs.get(f"{OUTPUT}.loss")) is not None:
                 loss.backward(torch.ones_like(loss))
             else:
-                generator = own_generator()
+                generator = private_generator()
                 drawn = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in outputs.values()]
                 torch.autograd.backward(list(outputs.values()), drawn)
     except PeatError:
@@ -90,24 +90,28 @@ def _any_not_finite(tensors: Iterable[Tensor | None]) -> bool:
     return not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in dense)  # the sum is far quicker
 
 
-def _where_not_finite(watcher: Watcher, losses: list[Tensor], parameters: set[Tensor]) -> Finding | None:
+def _where_not_finite(watcher: ModuleCallRecorder, losses: list[Tensor], parameters: set[Tensor]) -> Finding | None:
     """An infinity among other outputs may be a masked logit. In the loss or a gradient, it leaves nothing to judge."""
     bad = _any_not_finite
 
-    def outputs(visit: Visit) -> list[Tensor]:
-        return [visit.returned.tensors[name] for name in visit.returned.requires_grad]
+    def outputs(module_call: ModuleCall) -> list[Tensor]:
+        return [module_call.returned.tensors[name] for name in module_call.returned.requires_grad]
 
-    def has_bad_gradient(visit: Visit) -> bool:
-        return bad(visit.given.gradients.values()) or not parameters.isdisjoint(visit.module.parameters(recurse=False))
+    def has_bad_gradient(module_call: ModuleCall) -> bool:
+        return bad(module_call.given.gradients.values()) or not parameters.isdisjoint(
+            module_call.module.parameters(recurse=False)
+        )
 
-    visits = list(watcher.root.innermost_first())
+    module_calls = list(watcher.root.innermost_first())
     if bad(losses) or any(output.isnan().any() for output in outputs(watcher.root)):
-        visit, phase = next(visit for visit in visits if bad(outputs(visit))), "fwd"
-        own = {**visit.given.tensors, **dict(visit.module.named_parameters(recurse=False))}
-        causes = [name for name, tensor in own.items() if tensor.is_floating_point() and bad([tensor])]
+        module_call, phase = next(module_call for module_call in module_calls if bad(outputs(module_call))), "fwd"
+        operands = {**module_call.given.tensors, **dict(module_call.module.named_parameters(recurse=False))}
+        causes = [name for name, tensor in operands.items() if tensor.is_floating_point() and bad([tensor])]
         where = "output" + (f", where {listing(causes)} is not finite either" if causes else "")
-    elif spoilt := [visit for visit in visits if has_bad_gradient(visit)]:
-        visit = next((visit for visit in spoilt if not bad(visit.returned.gradients.values())), spoilt[-1])
+    elif spoilt := [module_call for module_call in module_calls if has_bad_gradient(module_call)]:
+        module_call = next(
+            (module_call for module_call in spoilt if not bad(module_call.returned.gradients.values())), spoilt[-1]
+        )
         phase, where = "input_grad", "backward pass"
     else:
         return None
@@ -115,10 +119,12 @@ def _where_not_finite(watcher: Watcher, losses: list[Tensor], parameters: set[Te
         f"the reference first gives NaN or infinity in this module's {where}; fix the model or batch, or widen "
         "the dtype"
     )
-    return Label(layer=visit.name).finding("unjudged", "inconclusive", message, phase)
+    return Label(layer=module_call.name).finding("unjudged", "inconclusive", message, phase)
 
 
-def watch_changed(side: Side, reference: Watcher, batch: Batch, findings: list[Finding]) -> Watcher | None:
+def watch_changed(
+    side: Side, reference: ModuleCallRecorder, batch: Batch, findings: list[Finding]
+) -> ModuleCallRecorder | None:
     """None if it cannot stand in for the reference. `findings` then says why."""
     run = partial(_without_dropout, side, batch, reference)
     try:
@@ -130,32 +136,36 @@ def watch_changed(side: Side, reference: Watcher, batch: Batch, findings: list[F
         breach = breach_for(error, "fwd", batch.device, Label(), "the batch", run)
         findings.append(finding_for(breach, Label(), Allowance()))
         return None
-    own = watcher.root.returned.tensors
+    outputs = watcher.root.returned.tensors
     for name, gradient in reference.root.returned.gradients.items():
-        if name not in own or own[name].shape != gradient.shape:
+        if name not in outputs or outputs[name].shape != gradient.shape:
             message = f"it returns no {name} of shape {tuple(gradient.shape)}"
             findings.append(Label().finding("shape", "fail", message, "fwd", name))
             return None
     return watcher
 
 
-def _without_dropout(side: Side, batch: Batch, reference: Watcher | None) -> tuple[Watcher, Any]:
+def _without_dropout(side: Side, batch: Batch, reference: ModuleCallRecorder | None) -> tuple[ModuleCallRecorder, Any]:
     """Only the modules that draw random numbers leave training mode, so BatchNorm and a fused loss stay in it."""
     while True:
-        watcher = Watcher(side, batch.device, reference)
+        watcher = ModuleCallRecorder(side, batch.device, reference)
         returned = batch.through(side, watcher.run)
-        if not (drawing := [visit for visit in watcher.visits.values() if visit.draws]):
+        if not (drawing := [module_call for module_call in watcher.module_calls.values() if module_call.draws]):
             leaves = {getattr(node, "variable", None) for node in _backward_graph(returned)}
             side.trained = {name for name, tensor in side.tensors.items() if tensor in leaves}
             return watcher, returned
-        if stubborn := [visit.name or type(visit.module).__name__ for visit in drawing if not visit.module.training]:
+        if stubborn := [
+            module_call.name or type(module_call.module).__name__
+            for module_call in drawing
+            if not module_call.module.training
+        ]:
             raise PeatError(
                 f"{listing(dict.fromkeys(stubborn), most=3)} of the {'changed ' * bool(reference)}model draws random "
                 "numbers in eval mode too; set its dropout to 0, or pass the noise as an argument"
             )
-        for visit in drawing:
-            visit.module.training = False
-            side.without_dropout.add(visit.name)
+        for module_call in drawing:
+            module_call.module.training = False
+            side.without_dropout.add(module_call.name)
 
 
 def fingerprint(side: Side, batch: Batch) -> tuple[list[str], Counter[str]]:

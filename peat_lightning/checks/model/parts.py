@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from peat_lightning.checks.model.sides import Side
-from peat_lightning.checks.model.visits import OUTPUT, Kept, Visit, by_name, common, tensors_in
+from peat_lightning.checks.model.model_pair import Side
+from peat_lightning.checks.model.module_calls import OUTPUT, Kept, ModuleCall, by_name, common, tensors_in
 from peat_lightning.checks.subjects import device_of
 from peat_lightning.ops.running import alias, under_autocast
 from peat_lightning.ops.trees import Named, named_tensors
@@ -30,20 +30,20 @@ _MOST_IN_PART, _MOST_IN_WHOLE = 2**23, 2**12
 
 
 class Part:
-    def __init__(self, reference: Side, changed: Side, visit: Visit, *, is_whole: bool = False) -> None:
+    def __init__(self, reference: Side, changed: Side, module_call: ModuleCall, *, is_whole: bool = False) -> None:
         """`visit` is the changed model's. The whole has nothing cut out."""
-        assert visit.twin is not None
-        self.visit, self.is_whole, self._sides = visit, is_whole, (reference, changed)
-        self._twin = twin = visit.twin
+        assert module_call.twin is not None
+        self.module_call, self.is_whole, self._sides = module_call, is_whole, (reference, changed)
+        self._twin = twin = module_call.twin
         self.changed_world = changed.world
-        self._labels = {} if is_whole else _cuts(visit, twin)
+        self._labels = {} if is_whole else _cuts(module_call, twin)
         #: The changed model's calls that run as a part of this one.
-        self.inside = [child for child in visit.walk(self._labels.__contains__) if child not in self._labels]
+        self.inside = [child for child in module_call.walk(self._labels.__contains__) if child not in self._labels]
         #: All that it reads, with the reference's values. An output's dO is there as `dO of` its name.
         self.tensors: dict[str, Tensor] = {}
         #: Its outputs, each with the rows that count, or None for all.
         self._results: dict[str, Tensor | None] = {}
-        self._take(twin.given, visit.given, twin.returned, visit.returned, "")
+        self._take(twin.given, module_call.given, twin.returned, module_call.returned, "")
         for child, label in self._labels.items():
             if child.twin is not None:
                 self._take(child.twin.returned, child.returned, child.twin.given, child.given, label)
@@ -65,37 +65,37 @@ class Part:
 
     def _state_names(self) -> list[str]:
         inside = [self._twin, *(v for v in self._twin.walk(self._labels.__contains__) if v not in self._labels)]
-        cut = {visit.module for visit in self._labels} - {visit.module for visit in inside}
+        cut = {module_call.module for module_call in self._labels} - {module_call.module for module_call in inside}
 
         def reached(module: nn.Module) -> Iterator[nn.Module]:
             yield module
             yield from (part for child in module.children() if child not in cut for part in reached(child))
 
-        modules = dict.fromkeys(part for visit in inside for part in reached(visit.module))
+        modules = dict.fromkeys(part for module_call in inside for part in reached(module_call.module))
         names = (name for module in modules for name in self._sides[0].names_of(module, recurse=False))
         return [name for name in dict.fromkeys(names) if name]
 
     def compute(self, tensors: Mapping[str, Tensor], *, changed: bool, checkpoints: bool = False) -> Named:
         """Forward and backward. It changes none of `tensors`, which stand in for some of its own."""
-        side, visit = (self._sides[1], self.visit) if changed else (self._sides[0], self._twin)
+        side, module_call = (self._sides[1], self.module_call) if changed else (self._sides[0], self._twin)
         run = _Run(self.tensors | dict(tensors), _MOST_IN_WHOLE if self.is_whole else _MOST_IN_PART)
         device, self.is_in_backward = device_of(run.tensors), False
         with ExitStack() as inside:
             inside.enter_context(side.world())
             inside.enter_context(torch.enable_grad())
             inside.enter_context(under_autocast(device, None))
-            inside.callback(visit.module.zero_grad)
+            inside.callback(module_call.module.zero_grad)
             inside.callback(run.outputs.clear)  # the leaves' hooks hold the run, in a cycle that no collector sees
             if not (checkpoints or (changed and self.is_whole)):
                 inside.enter_context(without_checkpointing())
             state = {label: name for label, name in self._state.items() if name in side.tensors}
             held = {name: run.state(label, side.tensors[name]) for label, name in state.items()}
             read = inside.enter_context(side.holding(held))
-            for module, visits in self._visits_by_module(visit).items():
-                inside.enter_context(around_call(module, partial(self._stand_in, run, visits)))
-            arguments = run.filled(visit.given, "")
-            with under_autocast(device, visit.autocast), torch.set_grad_enabled(visit.has_gradients):
-                returned = visit.module(*[arguments.pop(name) for name in visit.positional], **arguments)
+            for module, module_calls in self._calls_by_module(module_call).items():
+                inside.enter_context(around_call(module, partial(self._stand_in, run, module_calls)))
+            arguments = run.filled(module_call.given, "")
+            with under_autocast(device, module_call.autocast), torch.set_grad_enabled(module_call.has_gradients):
+                returned = module_call.module(*[arguments.pop(name) for name in module_call.positional], **arguments)
             run.outputs.update(named_tensors(returned, OUTPUT))
             for label, name in state.items():
                 if not isinstance(held[name], nn.Parameter) and self._is_compared(label):
@@ -108,33 +108,42 @@ class Part:
         name = self._state.get(_tensor_of(result))
         return name is None or name in self._sides[1].tensors
 
-    def _visits_by_module(self, visit: Visit) -> dict[nn.Module, deque[Visit]]:
-        found: dict[nn.Module, deque[Visit]] = defaultdict(deque)
-        for child in visit.walk(self._labels.__contains__):
+    def _calls_by_module(self, module_call: ModuleCall) -> dict[nn.Module, deque[ModuleCall]]:
+        found: dict[nn.Module, deque[ModuleCall]] = defaultdict(deque)
+        for child in module_call.walk(self._labels.__contains__):
             found[child.module].append(child)
-        return {module: visits for module, visits in found.items() if any(each in self._labels for each in visits)}
+        return {
+            module: module_calls
+            for module, module_calls in found.items()
+            if any(each in self._labels for each in module_calls)
+        }
 
-    def _stand_in(self, run: "_Run", visits: deque[Visit], call: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        if not visits:
+    def _stand_in(
+        self, run: "_Run", module_calls: deque[ModuleCall], call: Callable, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not module_calls:
             raise ValueError("it calls a child more often than it did before")
-        if (visit := visits.popleft()) not in self._labels:
+        if (module_call := module_calls.popleft()) not in self._labels:
             return call(*args, **kwargs)
-        label, given = self._labels[visit], tensors_in(by_name((visit.twin or visit).module, args, kwargs))
+        label, given = (
+            self._labels[module_call],
+            tensors_in(by_name((module_call.twin or module_call).module, args, kwargs)),
+        )
         run.outputs.update({name + label: tensor.clone() for name, tensor in given.items()})
-        return run.filled(visit.returned, label)[OUTPUT]
+        return run.filled(module_call.returned, label)[OUTPUT]
 
 
 def _tensor_of(result: str) -> str:
     return result.removeprefix(GRADIENT).removesuffix(BY_ROW).removesuffix(BY_COLUMN)
 
 
-def _cuts(visit: Visit, twin: Visit) -> dict[Visit, str]:
+def _cuts(module_call: ModuleCall, twin: ModuleCall) -> dict[ModuleCall, str]:
     """Both models' calls of each child that is cut out, with the words that its tensors' names end in."""
-    pairs = {child: child.twin for child in visit.walk() if child.twin and not child.is_doubtful}
+    pairs = {child: child.twin for child in module_call.walk() if child.twin and not child.is_doubtful}
     pairs = {child: other for child, other in pairs.items() if not (child.writes or other.writes)}
     theirs = set(twin.walk(set(pairs.values()).__contains__))
-    labels: dict[Visit, str] = {}
-    for child in visit.walk(pairs.__contains__):
+    labels: dict[ModuleCall, str] = {}
+    for child in module_call.walk(pairs.__contains__):
         if pairs.get(child) in theirs:
             name = child.name.removeprefix(twin.name + ".")
             labels[child] = labels[pairs[child]] = _unused(f" of {name}", set(labels.values()))
@@ -156,19 +165,19 @@ class _Run:
         self.outputs: dict[str, Tensor] = {}
         self.results: dict[str, Tensor] = {}
 
-    def state(self, label: str, own: Tensor) -> Tensor:
-        values = self.tensors[label].detach().to(own.dtype)
-        if not isinstance(own, nn.Parameter):
+    def state(self, label: str, original: Tensor) -> Tensor:
+        values = self.tensors[label].detach().to(original.dtype)
+        if not isinstance(original, nn.Parameter):
             return values.clone()
-        leaf = nn.Parameter(values, own.requires_grad)
-        copy_gradient_hooks(own, leaf)
+        leaf = nn.Parameter(values, original.requires_grad)
+        copy_gradient_hooks(original, leaf)
         return self._watched(label, leaf)
 
     def filled(self, kept: Kept, label: str) -> dict[str, Any]:
         """Each tensor is a copy and no leaf, so the module may write over it."""
         tensors = {}
-        for name, own in kept.tensors.items():
-            values = like(self.tensors.get(name + label, own).to(own.dtype), own)
+        for name, stored in kept.tensors.items():
+            values = like(self.tensors.get(name + label, stored).to(stored.dtype), stored)
             if name in kept.requires_grad:
                 leaf = values.requires_grad_()
                 values = alias(self._watched(name + label, leaf) if name + label in self.tensors else leaf)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from torch import nn
 
 from peat_lightning.checks.model.cases import is_too_deep
+from peat_lightning.checks.model.model_pair import Side
+from peat_lightning.checks.model.module_calls import ModuleCall, ModuleCallRecorder
 from peat_lightning.checks.model.parts import Part
-from peat_lightning.checks.model.sides import Side
-from peat_lightning.checks.model.visits import Visit, Watcher
 from peat_lightning.support.messages import listing
 from peat_lightning.verdict.conclude import blind_findings
 from peat_lightning.verdict.findings import NOTE, Finding
@@ -20,12 +20,12 @@ GAPS = {"blind": "partly lost in rounding", "unjudged": "no answer", "refusal": 
 class Ledger:
     """What has been found of one change so far."""
 
-    def __init__(self, reference: Watcher, changed: Side) -> None:
+    def __init__(self, reference: ModuleCallRecorder, changed: Side) -> None:
         self.reference, self.changed = reference, changed
-        self.root: Visit | None = None
+        self.root: ModuleCall | None = None
         #: Those that belong to no part.
         self.findings: list[Finding] = []
-        self.modules: dict[Visit, Ruling] = {}
+        self.modules: dict[ModuleCall, Ruling] = {}
         self.classes: dict[str, str] = {}
         self.whole: Ruling | None = None
         self.is_identical = False
@@ -39,16 +39,19 @@ class Ledger:
         if part.is_whole:
             self.whole, self.is_identical = ruling, is_identical
         elif not is_identical:
-            self.modules[part.visit], self.classes[part.visit.name] = ruling, type(part.visit.module).__name__
+            self.modules[part.module_call], self.classes[part.module_call.name] = (
+                ruling,
+                type(part.module_call.module).__name__,
+            )
         doubtful = [child for child in part.inside if child.is_doubtful and self.is_wrong(child)]
-        if doubtful and self.is_wrong(part.visit):
-            del self.modules[part.visit]
+        if doubtful and self.is_wrong(part.module_call):
+            del self.modules[part.module_call]
         elif doubtful and not part.is_whole and all(finding.severity == NOTE for finding in ruling.findings):
             for child in doubtful:  # its parent makes up for it, as when a norm's weight is folded into the next layer
                 del self.modules[child]
 
-    def is_wrong(self, visit: Visit) -> bool:
-        findings = self.modules[visit].findings if visit in self.modules else ()
+    def is_wrong(self, module_call: ModuleCall) -> bool:
+        findings = self.modules[module_call].findings if module_call in self.modules else ()
         return any(finding.severity in ("fail", "imprecise") and finding.kind != "mutation" for finding in findings)
 
     @property

@@ -8,9 +8,9 @@ from torch import nn
 
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.checks.model.cases import is_too_deep
+from peat_lightning.checks.model.model_pair import is_compiled
+from peat_lightning.checks.model.module_calls import common
 from peat_lightning.checks.model.ruling import GAPS, Ledger, judge_change
-from peat_lightning.checks.model.sides import is_compiled
-from peat_lightning.checks.model.visits import common
 from peat_lightning.support.messages import listing
 from peat_lightning.verdict.conclude import conclude
 from peat_lightning.verdict.coverage import ElementCoverage, ModelCoverage
@@ -30,10 +30,12 @@ def summarise(ledger: Ledger, allowance: Allowance, device: torch.device, flags:
     tensors = (*ledger.reference.side.tensors.values(), *ledger.reference.root.returned.tensors.values())
     dtypes = [ledger.reference.root.autocast, *(tensor.dtype for tensor in tensors)]
     coverage = replace(
-        ModelCoverage(**{own.name: getattr(verdict.coverage, own.name) for own in fields(ElementCoverage)}),
+        ModelCoverage(**{field.name: getattr(verdict.coverage, field.name) for field in fields(ElementCoverage)}),
         layers=len(ledger.classes),
         untested=(),
-        dtypes=tuple(dict.fromkeys(str(own).removeprefix("torch.") for own in dtypes if own and own.is_floating_point)),
+        dtypes=tuple(
+            dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in dtypes if dtype and dtype.is_floating_point)
+        ),
         modules=blamed | ledger.classes,
         scope=(*_scope(ledger), *(f"{flag} was off in both" for flag in flags)),
         left_out=(*left_out, *list(gaps)[:3], *[f"{len(gaps) - 3} more modules in part"] * (len(gaps) > 3)),
@@ -70,7 +72,7 @@ def _scope(ledger: Ledger) -> Iterator[str]:
     if ledger.root is None:
         yield "no module was judged"
         return
-    unjudged = len({visit.name for visit, ruling in ledger.modules.items() if not ruling.measurements})
+    unjudged = len({module_call.name for module_call, ruling in ledger.modules.items() if not ruling.measurements})
     alone = f", and {len(ledger.classes) - unjudged} of those were judged alone" if ledger.classes else ""
     yield f"{len(ledger.classes)} of {len(side.modules)} modules differ{alone}"
     if ledger.is_identical:

@@ -7,19 +7,19 @@ from typing import NamedTuple
 from peat_lightning.checks.model.promises.check import WAIVERS as OF_A_MODEL
 from peat_lightning.checks.preflight.promises import promises_of
 from peat_lightning.checks.resume import check as resume
-from peat_lightning.checks.resume import lives
-from peat_lightning.checks.resume.judging import words as resume_words
+from peat_lightning.checks.resume import runs
+from peat_lightning.checks.resume.judging import summary as resume_words
 from peat_lightning.checks.resume.judging.losses import WAIVERS as OF_A_RESUME
 from peat_lightning.checks.resume.judging.losses import Kind
 from peat_lightning.checks.resume.judging.ruling import NeedsAFlag, saves_in
-from peat_lightning.checks.resume.judging.ruling import Ruling as Resumed
+from peat_lightning.checks.resume.judging.ruling import ResumeRuling as Resumed
 from peat_lightning.checks.training.baseline import Baseline
 from peat_lightning.checks.training.check import Settings, compare
 from peat_lightning.checks.training.judging.points import Hint, Point
 from peat_lightning.checks.training.judging.records import WAIVERS as OF_TRAINING
-from peat_lightning.checks.training.judging.ruling import NoTrainer, Ruling
-from peat_lightning.checks.training.judging.words import how_it_ran, is_its_own_plain_run, verdict_of
-from peat_lightning.checks.training.running.runs import Program
+from peat_lightning.checks.training.judging.ruling import NoTrainer, TrainingRuling
+from peat_lightning.checks.training.judging.summary import how_it_ran, is_its_own_plain_run, verdict_of
+from peat_lightning.checks.training.running.runs import TrainingProgram
 from peat_lightning.checks.training.trace import CANDIDATE, HUGGING_FACE, LIGHTNING, Against
 from peat_lightning.support.messages import counted
 from peat_lightning.support.progress import progress_bar
@@ -53,13 +53,17 @@ class Preflight(NamedTuple):
 
 
 def preflight(
-    title: str, program: Program, reference: Program | Baseline | None, again: Sequence[str] | None, settings: Settings
+    title: str,
+    program: TrainingProgram,
+    reference: TrainingProgram | Baseline | None,
+    again: Sequence[str] | None,
+    settings: Settings,
 ) -> Preflight:
     found: dict[str, Verdict | str] = {}
     with progress_bar("Preflight") as progress:
         progress(0, 3)
         for generation in (0, 1):  # the processes for the resume import meanwhile
-            program.launcher.prepare([lives.__name__], generation=generation)
+            program.launcher.prepare([runs.__name__], generation=generation)
         ruling = _steps(program, reference, settings)
         found[STEPS] = steps = _with_batch_norm(_of_the_steps(title, ruling), ruling)
         if any(finding.kind == "crash" for finding in steps.findings):
@@ -70,7 +74,7 @@ def preflight(
             found[RESUME] = _resume(title, resumed, settings.allow, is_told=again is not None)
             progress(2, 3)
             is_too_large = ruling.pair.records.derives and ruling.pair.records.mode.shares_ranks
-            allow = tuple(own for own in settings.allow if own in OF_A_MODEL)
+            allow = tuple(waiver for waiver in settings.allow if waiver in OF_A_MODEL)
             found[MODEL] = (
                 "it does not fit on one device; give --shrink" if is_too_large else promises_of(program, allow)
             )
@@ -84,14 +88,16 @@ def preflight(
             if ruling.pair.derivation
             else "a loop has no plain run that could be derived; give --reference"
         )
-    verdicts = {name: own for name in CHECKS if isinstance(own := found[name], Verdict)}
+    verdicts = {name: answer for name in CHECKS if isinstance(answer := found[name], Verdict)}
     verdicts = dict(sorted(verdicts.items(), key=lambda item: (*SEVERITIES, "pass").index(item[1].status)))
-    reasons = {name: own for name in CHECKS if isinstance(own := found[name], str)}
+    reasons = {name: answer for name in CHECKS if isinstance(answer := found[name], str)}
     return Preflight(title, verdicts, reasons, list(_what_ran(ruling, program)))
 
 
-def _steps(program: Program, reference: Program | Baseline | None, settings: Settings) -> Ruling:
-    allow = [own for own in settings.allow if own in OF_TRAINING]
+def _steps(
+    program: TrainingProgram, reference: TrainingProgram | Baseline | None, settings: Settings
+) -> TrainingRuling:
+    allow = [waiver for waiver in settings.allow if waiver in OF_TRAINING]
     if reference is not None:
         return compare(program, reference, settings._replace(allow=allow))
     try:
@@ -100,14 +106,14 @@ def _steps(program: Program, reference: Program | Baseline | None, settings: Set
         return compare(program, Against.ITSELF, settings._replace(allow=allow))
 
 
-def _with_batch_norm(verdict: Verdict, ruling: Ruling) -> Verdict:
+def _with_batch_norm(verdict: Verdict, ruling: TrainingRuling) -> Verdict:
     pair = ruling.pair
     if not (ruling.judged and pair.series.freezes_batch_norm and pair.ranks[0].setup.has_batch_norm):
         return verdict
     return replace(verdict, findings=[*verdict.findings, Label().finding("depends_on_split", NOTE, _FOR_EACH_PART)])
 
 
-def _of_the_steps(title: str, ruling: Ruling) -> Verdict:
+def _of_the_steps(title: str, ruling: TrainingRuling) -> Verdict:
     """What the run shows alone has a row of its own."""
     verdict = verdict_of(title, ruling._replace(points=ruling.points[: len(ruling.points) - len(ruling.alone)]))
     if not verdict:
@@ -125,7 +131,7 @@ def _of_the_steps(title: str, ruling: Ruling) -> Verdict:
 
 def _resume(title: str, ruling: Resumed, allow: Sequence[str], *, is_told: bool) -> Verdict | str:
     """A script that was not told to resume need not."""
-    waivers, life = tuple(own for own in allow if own in OF_A_RESUME), ruling.whole[0]
+    waivers, life = tuple(waiver for waiver in allow if waiver in OF_A_RESUME), ruling.whole[0]
     verdict = resume_words.verdict_of(title, ruling, waivers, with_data=False)
     if life.steps and not (life.failure or life.obstacle or saves_in(ruling.whole)):
         return verdict.findings[0].message
@@ -143,22 +149,23 @@ def _data(points: Sequence[Point], steps: int, ranks: int) -> Verdict | str:
         return "no step was seen"
     by_kind: dict[str, Finding] = {}
     for finding in sorted(
-        (own for own in points if isinstance(own, Finding)), key=lambda own: SEVERITIES.index(own.severity)
+        (point for point in points if isinstance(point, Finding)),
+        key=lambda finding: SEVERITIES.index(finding.severity),
     ):
         by_kind.setdefault(finding.kind, finding)
     scope = counted(steps, "step") + f" on {ranks} ranks" * (ranks > 1)
-    hints = tuple(dict.fromkeys(str(own) for own in points if isinstance(own, Hint)))
+    hints = tuple(dict.fromkeys(str(point) for point in points if isinstance(point, Hint)))
     verdict = Verdict(
         DATA, [*by_kind.values()], StageCoverage(judged=steps, stages=("samples",), scope=(scope,)), DATA, hints
     )
     return replace(verdict, reason=f"no rank, worker or epoch repeats another in {scope}") if verdict else verdict
 
 
-def _what_ran(ruling: Ruling, program: Program) -> Iterator[str]:
-    traces = [own[0] for run, own in ruling.pair.records.traces.items() if run.side == CANDIDATE]
+def _what_ran(ruling: TrainingRuling, program: TrainingProgram) -> Iterator[str]:
+    traces = [traces[0] for run, traces in ruling.pair.records.traces.items() if run.side == CANDIDATE]
     ranks = program.launcher.processes
     for setup in [trace.setup for trace in traces if trace.setup.device][:1]:
         yield how_it_ran(setup) + f" on {ranks} ranks" * (ranks > 1)
-    yield from dict.fromkeys(own for trace in traces for own in trace.shrunk)
-    if not_run := dict.fromkeys(own for trace in traces for own in trace.not_run):
+    yield from dict.fromkeys(setting for trace in traces for setting in trace.shrunk)
+    if not_run := dict.fromkeys(setting for trace in traces for setting in trace.not_run):
         yield f"could not run here: {', '.join(not_run)}"

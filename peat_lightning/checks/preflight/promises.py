@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.checks.model.check import check_model
-from peat_lightning.checks.training.running.runs import Program, Recorder
+from peat_lightning.checks.training.running.runs import TrainingProgram, TrainingRunner
 from peat_lightning.checks.training.running.side import Side
-from peat_lightning.checks.training.trace import REFERENCE, Against, Mode, Purpose, Run, Series
+from peat_lightning.checks.training.trace import REFERENCE, Against, Mode, Purpose, Series, TrainingRun
 from peat_lightning.step.distributed import is_sharded
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.support.messages import one_line
@@ -47,8 +47,10 @@ class _FirstCall(Listener):
     def around_forward(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         is_a_wrapper = is_ddp(module) or type(module).__name__ in _WRAPPERS
         is_wanted = not (self._depth or is_a_wrapper) or (_is_hugging_faces(module) and not is_a_wrapper)
-        if is_wanted and torch.is_grad_enabled() and any(own.requires_grad for own in module.parameters()):
-            self.calls.append(_Call(module, tuple(map(_copied, args)), {k: _copied(own) for k, own in kwargs.items()}))
+        if is_wanted and torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
+            self.calls.append(
+                _Call(module, tuple(map(_copied, args)), {k: _copied(value) for k, value in kwargs.items()})
+            )
         self._depth += not is_a_wrapper
         try:
             return call(module, *args, **kwargs)
@@ -61,7 +63,8 @@ class _FirstCall(Listener):
     @property
     def chosen(self) -> _Call:
         return max(
-            self.calls, key=lambda own: (_is_hugging_faces(own.model), sum(p.numel() for p in own.model.parameters()))
+            self.calls,
+            key=lambda call: (_is_hugging_faces(call.model), sum(p.numel() for p in call.model.parameters())),
         )
 
 
@@ -74,7 +77,7 @@ def _predicts_the_next_token(tensors: list[Tensor]) -> bool:
     first, *others = tensors
     if first.dim() != 2 or first.is_floating_point() or first.shape[1] < 4:
         return False
-    return any(own.shape == first.shape and torch.equal(own[:, :-1], first[:, 1:]) for own in others)
+    return any(other.shape == first.shape and torch.equal(other[:, :-1], first[:, 1:]) for other in others)
 
 
 def _verdict_on(call: _Call, allow: tuple[str, ...]) -> Verdict | str:
@@ -83,11 +86,13 @@ def _verdict_on(call: _Call, allow: tuple[str, ...]) -> Verdict | str:
         return "the script shards its model, which then cannot be copied; call check_model before that"
     if _is_hugging_faces(model):  # a trainer may add keywords that change what the outputs mean
         named = inspect.signature(type(getattr(model, "get_base_model", lambda: model)()).forward).parameters
-        call = call._replace(kwargs={k: own for k, own in call.kwargs.items() if k in named or isinstance(own, Tensor)})
+        call = call._replace(
+            kwargs={k: value for k, value in call.kwargs.items() if k in named or isinstance(value, Tensor)}
+        )
     else:
-        tensors = [own for own in tree_leaves((call.args, call.kwargs)) if isinstance(own, Tensor) and own.dim()]
+        tensors = [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor) and leaf.dim()]
         is_by_position = any(getattr(part, "batch_first", True) is False for part in model.modules())
-        if len({len(own) for own in tensors}) != 1 or is_by_position:
+        if len({len(tensor) for tensor in tensors}) != 1 or is_by_position:
             return "the first axis of the model's inputs may not be the samples; call check_model with such a batch"
         causal = _predicts_the_next_token(tensors) or None
     if "_original_forward" in vars(model):  # Accelerate's autocast
@@ -106,15 +111,15 @@ def _up_to_its_first_batch(side: Side, allow: tuple[str, ...], answer: Path) -> 
     answer.write_text(json.dumps(found if isinstance(found, str) else found.to_dict()))
 
 
-def promises_of(program: Program, allow: tuple[str, ...]) -> Verdict | str:
+def promises_of(program: TrainingProgram, allow: tuple[str, ...]) -> Verdict | str:
     """Or why they could not be tried."""
     with program.launcher.folder() as folder:
         side, run = partial(_up_to_its_first_batch, program.side, allow, answer := folder / "promises.json"), _RUN
-        trace = Recorder(program._replace(side=side), None, folder, Mode(Against.DERIVED)).record(run)[run][0]
+        trace = TrainingRunner(program._replace(side=side), None, folder, Mode(Against.DERIVED)).record(run)[run][0]
         if not answer.exists():
             return f"in one process, the run {trace.failure or 'could not be watched'}"
         found = json.loads(answer.read_text())
         return found if isinstance(found, str) else Verdict.from_dict(found)
 
 
-_RUN = Run(Series(1, is_as_written=True), REFERENCE, Purpose.FIRST_BATCH)
+_RUN = TrainingRun(Series(1, is_as_written=True), REFERENCE, Purpose.FIRST_BATCH)

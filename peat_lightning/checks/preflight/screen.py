@@ -15,17 +15,17 @@ _MOST_FINDINGS, _MOST_HINTS = 4, 8
 
 def screen_of(result: Preflight, width: int) -> str:
     lines = [f"{result.status.upper()}  {printable(result.command)}"]
-    label = max((len(own.status) for own in result.verdicts.values()), default=0)
+    label = max((len(verdict.status) for verdict in result.verdicts.values()), default=0)
     for name, verdict in result.verdicts.items():
         lines += _block(f"  {verdict.status.upper():{label}}  {name:6}  ", list(_row(name, verdict)), width)
     lines += _block("  ", result.ran, width)
     told = " ".join(result.ran)
     gaps = {
-        name: [own for own in verdict.coverage.left_out if own not in told] for name, verdict in result.verdicts.items()
+        name: [gap for gap in verdict.coverage.left_out if gap not in told] for name, verdict in result.verdicts.items()
     }
     if MODEL in gaps:  # most have no use for such a model, which the report explains
-        gaps[MODEL] = [own.partition(" (")[0] for own in gaps[MODEL]]
-    reasons = result.not_checked | {name: ", ".join(own) for name, own in gaps.items() if own}
+        gaps[MODEL] = [gap.partition(" (")[0] for gap in gaps[MODEL]]
+    reasons = result.not_checked | {name: ", ".join(names) for name, names in gaps.items() if names}
     lines += ["  not checked:"] * bool(reasons)
     for name, reason in reasons.items():
         lines += _block(f"    {name:6}  ", [f"all of it: {reason}" if name in result.not_checked else reason], width)
@@ -43,11 +43,11 @@ def _row(name: str, verdict: Verdict) -> Iterator[str]:
     if verdict:
         yield f"{verdict.title}: {verdict.reason}" if name in (RESUME, MODEL) else verdict.reason
     messages = {
-        own.message: "note: " * (own.severity == NOTE) + f"step {own.step}: " * (own.step is not None)
-        for own in reversed(verdict.findings)
+        finding.message: "note: " * (finding.severity == NOTE) + f"step {finding.step}: " * (finding.step is not None)
+        for finding in reversed(verdict.findings)
     }
-    shown = list(dict.fromkeys(own.message for own in verdict.findings))
-    yield from (messages[own] + own for own in shown[:_MOST_FINDINGS])
+    shown = list(dict.fromkeys(finding.message for finding in verdict.findings))
+    yield from (messages[message] + message for message in shown[:_MOST_FINDINGS])
     yield from [f"and {len(shown) - _MOST_FINDINGS} more, which --json lists"] * (len(shown) > _MOST_FINDINGS)
     yield from [f"it would pass with --allow {','.join(verdict.waivers)}"] * bool(verdict.waivers)
     yield from verdict.hints[-_MOST_HINTS:]

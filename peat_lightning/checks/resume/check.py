@@ -8,14 +8,14 @@ from typing import Any
 
 from peat_lightning.checks.options import Choices, parse_choices
 from peat_lightning.checks.resume.judging.losses import WAIVERS
-from peat_lightning.checks.resume.judging.ruling import Ruling, rule
-from peat_lightning.checks.resume.judging.words import verdict_of
-from peat_lightning.checks.resume.lives import Recorder
+from peat_lightning.checks.resume.judging.ruling import ResumeRuling, rule
+from peat_lightning.checks.resume.judging.summary import verdict_of
+from peat_lightning.checks.resume.runs import ResumeRunner
 from peat_lightning.checks.resume.watching.trainers import train_in_a_new_process
 from peat_lightning.checks.training.check import checked_timeout
 from peat_lightning.checks.training.derived.hugging_face import is_trainer
 from peat_lightning.checks.training.launching.command import run_script
-from peat_lightning.checks.training.launching.ranks import Launcher, own_launcher, packed
+from peat_lightning.checks.training.launching.ranks import Launcher, default_launcher, packed
 from peat_lightning.ops.function import name_of
 from peat_lightning.support.messages import PeatError, require_integer
 from peat_lightning.support.progress import progress_bar
@@ -58,19 +58,19 @@ def check_resume(train: Any, *, processes: int = 1, allow: Choices = (), timeout
         name, home, kind = name_of(train), train, _kind_of_folder(train)
     function = partial(_without_folder, train) if kind is None else partial(_with_folder, train, kind)
     waivers, sent = tuple(parse_choices("allow", allow, WAIVERS)), packed(function, home)
-    with own_launcher(processes, timeout) as launcher:
+    with default_launcher(processes, timeout) as launcher:
         return verdict_of(name, ruling_on(sent, launcher, resumes_trainer=kind is None), waivers)
 
 
 assert_resume = asserting(check_resume)
 
 
-def ruling_on(train: bytes, launcher: Launcher, *, resumes_trainer: bool) -> Ruling:
+def ruling_on(train: bytes, launcher: Launcher, *, resumes_trainer: bool) -> ResumeRuling:
     with launcher.folder() as folder, progress_bar("Checking the resume"):
-        return rule(Recorder(train, folder, launcher, resumes_trainer=resumes_trainer))
+        return rule(ResumeRunner(train, folder, launcher, resumes_trainer=resumes_trainer))
 
 
-def ruling_on_a_command(launcher: Launcher, again: Sequence[str] | None) -> Ruling:
+def ruling_on_a_command(launcher: Launcher, again: Sequence[str] | None) -> ResumeRuling:
     """`again` are the flags that it gets after a death. With none, its Trainer is handed the checkpoint."""
     return ruling_on(packed(partial(_as_a_script, again or ())), launcher, resumes_trainer=again is None)
 

@@ -15,13 +15,13 @@ ACCELERATE = "Accelerate"
 WEIGHTS, BUFFERS, LOSS, GRADIENT = "weights", "buffers", "loss", "gradient"
 
 
-class Terms(NamedTuple):
+class RunConditions(NamedTuple):
     """How all the runs of one comparison differ from the user's own."""
 
     #: Whether a Trainer's epochs are cut short.
     shortens: bool = True
     #: Whether the generators are reset all the time, so that their state does not matter.
-    is_steady: bool = False
+    has_fixed_seeds: bool = False
     #: Whether a new process gets the first one's seed. An unseeded process that is started anew has another.
     seeds_alike: bool = False
     #: Whether the runs go on for as long as a check can wait.
@@ -34,8 +34,8 @@ class Stop(NamedTuple):
     death: int
 
 
-class Run(NamedTuple):
-    terms: Terms
+class ResumeRun(NamedTuple):
+    terms: RunConditions
     stops: tuple[Stop, ...] = ()
     #: How many steps it takes at most. The first whole run decides that for the others.
     steps: int | None = None
@@ -43,11 +43,11 @@ class Run(NamedTuple):
     repeat: int = 0
 
 
-class Plan(NamedTuple):
+class ResumePlan(NamedTuple):
     """Of one life: the processes between a start and a death."""
 
     folder: Path
-    run: Run
+    run: ResumeRun
     processes: int
     #: How many deaths came before it.
     deaths: int
@@ -72,8 +72,8 @@ class Plan(NamedTuple):
     @property
     def stop(self) -> Stop | None:
         """In its own steps."""
-        own = self.run.stops[self.deaths : self.deaths + 1]
-        return Stop(*(step - self.first_step for step in own[0])) if own else None
+        next_stop = self.run.stops[self.deaths : self.deaths + 1]
+        return Stop(*(step - self.first_step for step in next_stop[0])) if next_stop else None
 
 
 class Values(msgspec.Struct):
@@ -101,7 +101,7 @@ class Update(msgspec.Struct):
     settings: dict[str, Any]
 
 
-class Mirror(msgspec.Struct):
+class WeightCopyDigest(msgspec.Struct):
     """Tensors that look like the weights."""
 
     digest: int
@@ -114,7 +114,7 @@ class Mirror(msgspec.Struct):
     parameters: list[str]
 
 
-class Step(msgspec.Struct):
+class ResumeStep(msgspec.Struct):
     """All but what it computes is as it was at the step's start. Tensors are this rank's shards."""
 
     seen: Seen = msgspec.field(default_factory=Seen)
@@ -129,7 +129,7 @@ class Step(msgspec.Struct):
     buffers: dict[str, tuple[int, int]] = {}
     in_eval_mode: set[str] = set()
     frozen: set[str] = set()
-    mirrors: dict[str, Mirror] = {}
+    mirrors: dict[str, WeightCopyDigest] = {}
     #: Each scheduler's coming rates, or its own numbers if it follows a metric. Only at a checkpoint.
     schedules: dict[str, list[float]] = {}
     #: The loss scale, and the steps since it last changed.
@@ -153,8 +153,8 @@ class Option(Enum):
     NO_CHECKPOINT = "it was given no checkpoint"
 
 
-class Life(Ending):
-    steps: list[Step] = []
+class ProcessTrace(Ending):
+    steps: list[ResumeStep] = []
     has_ended: bool = False
     #: Whether it has read a checkpoint, or tried to.
     has_loaded: bool = False

@@ -15,7 +15,16 @@ from msgspec.structs import replace
 
 from peat_lightning.checks.training.data.records import Seen
 from peat_lightning.checks.training.judging.evidence import without_samples
-from peat_lightning.checks.training.trace import REFERENCE, Noise, Purpose, Run, Series, Start, Step, Trace
+from peat_lightning.checks.training.trace import (
+    REFERENCE,
+    Noise,
+    Purpose,
+    Series,
+    Start,
+    Trace,
+    TrainingRun,
+    TrainingStep,
+)
 from peat_lightning.support.messages import PeatError, format_bytes
 
 FORMAT = 1
@@ -33,18 +42,20 @@ class Baseline(msgspec.Struct):
     draws: list[tuple[Noise, Trace]]
 
     @classmethod
-    def of(cls, series: Series, traces: Mapping[Run, Sequence[Trace]], ranks: int) -> "Baseline":
-        judged, other_seed = (traces[Run(series, REFERENCE, own)][0] for own in (Purpose.JUDGED, Purpose.OTHER_SEED))
-        steps, later = ([_without_data(step) for step in own] for own in (judged.steps, judged.later))
+    def of(cls, series: Series, traces: Mapping[TrainingRun, Sequence[Trace]], ranks: int) -> "Baseline":
+        judged, other_seed = (
+            traces[TrainingRun(series, REFERENCE, purpose)][0] for purpose in (Purpose.JUDGED, Purpose.OTHER_SEED)
+        )
+        steps, later = ([_without_data(step) for step in steps] for steps in (judged.steps, judged.later))
         draws = [
             (
                 run.noise,
                 Trace(
-                    steps=[replace(step, seen=Seen(), sketches=b"") for step in own[0].steps],
-                    overflowed=own[0].overflowed,
+                    steps=[replace(step, seen=Seen(), sketches=b"") for step in ranks[0].steps],
+                    overflowed=ranks[0].overflowed,
                 ),
             )
-            for run, own in traces.items()
+            for run, ranks in traces.items()
             if run.noise and (run.series, run.side) == (series, REFERENCE)
         ]
         for _, draw in draws:
@@ -59,16 +70,16 @@ class Baseline(msgspec.Struct):
     def series(self) -> Series:
         return Series(self.steps, is_as_written=False)
 
-    def traces(self) -> dict[Run, Sequence[Trace]]:
+    def traces(self) -> dict[TrainingRun, Sequence[Trace]]:
         other_seed = Trace(starts={name: Start(digest) for name, digest in self.other_seed.items()})
         return {
-            Run(self.series, REFERENCE): [self.judged],
-            Run(self.series, REFERENCE, Purpose.OTHER_SEED): [other_seed],
-            **{Run(self.series, REFERENCE, Purpose.ROUNDING, noise): [trace] for noise, trace in self.draws},
+            TrainingRun(self.series, REFERENCE): [self.judged],
+            TrainingRun(self.series, REFERENCE, Purpose.OTHER_SEED): [other_seed],
+            **{TrainingRun(self.series, REFERENCE, Purpose.ROUNDING, noise): [trace] for noise, trace in self.draws},
         }
 
 
-def _without_data(step: Step) -> Step:
+def _without_data(step: TrainingStep) -> TrainingStep:
     return replace(step, seen=Seen(), sketches=step.sketches and without_samples(step.sketches))
 
 
@@ -82,7 +93,7 @@ def require_writable(path: Path) -> None:
                 raise PeatError(
                     f"{str(path)!r} is there already, and is no baseline; choose another name, or delete it"
                 )
-    folder = next(own for own in path.absolute().parents if own.exists())
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise PeatError(f"{str(path.parent)!r} cannot be written to; choose another place for the baseline")
 

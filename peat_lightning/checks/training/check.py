@@ -11,13 +11,13 @@ from peat_lightning.checks.options import Choices, parse_choices
 from peat_lightning.checks.training.baseline import Baseline, read_baseline, require_writable, write_baseline
 from peat_lightning.checks.training.derived.hugging_face import is_trainer, train_a_copy
 from peat_lightning.checks.training.judging.records import WAIVERS, Missing, Records
-from peat_lightning.checks.training.judging.ruling import Ruling, rule
-from peat_lightning.checks.training.judging.words import verdict_of
-from peat_lightning.checks.training.launching.ranks import own_launcher
-from peat_lightning.checks.training.running.runs import Program, Recorder
+from peat_lightning.checks.training.judging.ruling import TrainingRuling, rule
+from peat_lightning.checks.training.judging.summary import verdict_of
+from peat_lightning.checks.training.launching.ranks import default_launcher
+from peat_lightning.checks.training.running.runs import TrainingProgram, TrainingRunner
 from peat_lightning.checks.training.running.side import Side
 from peat_lightning.checks.training.sizes import fitting
-from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, Against, Mode, Run
+from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, Against, Mode, TrainingRun
 from peat_lightning.ops.function import name_of
 from peat_lightning.support import testing
 from peat_lightning.support.messages import PeatError, require_integer
@@ -57,13 +57,16 @@ def check_training(
     is_stored = isinstance(reference, str | PathLike)
     if is_stored and testing.current and testing.current.updates:
         save_baseline(candidate, reference, processes=processes, steps=steps, allow=allow, timeout=timeout)  # type: ignore[arg-type]
-    with own_launcher(processes, checked_timeout(timeout)) as launcher:
-        other: Program | Baseline | None = None
+    with default_launcher(processes, checked_timeout(timeout)) as launcher:
+        other: TrainingProgram | Baseline | None = None
         if isinstance(reference, str | PathLike):
             title, other = f"{title} against {Path(reference).name}", read_baseline(Path(reference))
         elif reference is not None:
-            title, other = f"{title} against {name_of(_function(reference, REFERENCE))}", Program(reference, launcher)
-        return verdict_of(title, compare(Program(side, launcher), other, settings))
+            title, other = (
+                f"{title} against {name_of(_function(reference, REFERENCE))}",
+                TrainingProgram(reference, launcher),
+            )
+        return verdict_of(title, compare(TrainingProgram(side, launcher), other, settings))
 
 
 assert_training = asserting(check_training)
@@ -88,8 +91,8 @@ def save_baseline(
     saved unless the run passes against itself. The arguments are those of `check_training`.
     """
     settings, (title, side) = checked_settings(steps, allow), _candidate(train, processes)
-    with own_launcher(processes, checked_timeout(timeout)) as launcher:
-        save(title, Program(side, launcher), Path(path), settings)
+    with default_launcher(processes, checked_timeout(timeout)) as launcher:
+        save(title, TrainingProgram(side, launcher), Path(path), settings)
     return Path(path)
 
 
@@ -109,17 +112,19 @@ def checked_timeout(timeout: float) -> float:
     return timeout
 
 
-def compare(candidate: Program, reference: Program | Baseline | Against | None, settings: Settings) -> Ruling:
+def compare(
+    candidate: TrainingProgram, reference: TrainingProgram | Baseline | Against | None, settings: Settings
+) -> TrainingRuling:
     if isinstance(reference, Baseline):
         return _ruling(candidate, reference, settings._replace(steps=reference.steps), Mode(Against.STORED, True))
-    if isinstance(reference, Program):
+    if isinstance(reference, TrainingProgram):
         has_ranks = reference.launcher is not candidate.launcher and reference.launcher.processes > 1
         return _ruling(candidate, reference, settings, Mode(Against.GIVEN, has_ranks))
     has_ranks = reference is Against.ITSELF and candidate.launcher.processes > 1
     return _ruling(candidate, None, settings, Mode(reference or Against.DERIVED, has_ranks, has_ranks))
 
 
-def save(title: str, program: Program, path: Path, settings: Settings) -> Verdict:
+def save(title: str, program: TrainingProgram, path: Path, settings: Settings) -> Verdict:
     require_writable(path)
     ruling = _ruling(program, None, settings, Mode(Against.GIVEN, sketches=True, shares_ranks=True, saves=True))
     if not (verdict := verdict_of(title, ruling)):
@@ -129,7 +134,9 @@ def save(title: str, program: Program, path: Path, settings: Settings) -> Verdic
     return verdict
 
 
-def _ruling(candidate: Program, reference: Program | Baseline | None, settings: Settings, mode: Mode) -> Ruling:
+def _ruling(
+    candidate: TrainingProgram, reference: TrainingProgram | Baseline | None, settings: Settings, mode: Mode
+) -> TrainingRuling:
     """The judge is asked again after each run that it lacked, so no run is made that the verdict does not need."""
     launcher = candidate.launcher
     records = Records(
@@ -140,10 +147,12 @@ def _ruling(candidate: Program, reference: Program | Baseline | None, settings: 
             "allow='batch_norm' does not apply to a baseline; leave it out, and split the batch as that did"
         )
     with launcher.folder() as folder, progress_bar("Checking the training"):
-        recorder = Recorder(candidate, reference if isinstance(reference, Program) else None, folder, mode)
+        recorder = TrainingRunner(
+            candidate, reference if isinstance(reference, TrainingProgram) else None, folder, mode
+        )
         if isinstance(reference, Baseline):
             records = records.with_traces(reference.traces())
-            recorder.restore(Run(reference.series, REFERENCE), reference.judged)
+            recorder.restore(TrainingRun(reference.series, REFERENCE), reference.judged)
         while True:
             try:
                 ruling = rule(records)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from safetensors.torch import load, save
 
 from peat_lightning.checks.training.sketching.modules import added
-from peat_lightning.checks.training.trace import HEAD, STAGES, ModuleRecord, Step, Trace
+from peat_lightning.checks.training.trace import HEAD, STAGES, ModuleRecord, Trace, TrainingStep
 
 
 def holding_the_ends(ranks: Sequence[Trace], names: Sequence[str]) -> tuple[list[Trace], list[Trace]]:
@@ -21,10 +21,10 @@ def joined(ranks: Sequence[Trace], *, with_samples: bool = False) -> Trace:
     """Where ranks hold the same tensor, the first one's record counts."""
     if len(ranks) == 1:
         return ranks[0]
-    tables = {key: _union([getattr(own, key) for own in ranks]) for key in ("shapes", "buffers", "ties", "starts")}
-    sets = {key: set().union(*(getattr(own, key) for own in ranks)) for key in ("frozen", "optimized")}
+    tables = {key: _union([getattr(rank, key) for rank in ranks]) for key in ("shapes", "buffers", "ties", "starts")}
+    sets = {key: set().union(*(getattr(rank, key) for rank in ranks)) for key in ("frozen", "optimized")}
     steps = {
-        key: [_step(own, with_samples) for own in zip(*(getattr(trace, key) for trace in ranks), strict=False)]
+        key: [_step(by_rank, with_samples) for by_rank in zip(*(getattr(trace, key) for trace in ranks), strict=False)]
         for key in ("steps", "later")
     }
     return replace(ranks[0], modules=_modules(ranks), **tables, **sets, **steps)
@@ -37,31 +37,31 @@ def _union(tables: Sequence[dict]) -> dict:
     return union
 
 
-def _step(steps: Sequence[Step], with_samples: bool) -> Step:
+def _step(steps: Sequence[TrainingStep], with_samples: bool) -> TrainingStep:
     step = replace(
         steps[0],
-        stages={stage: _union([own.stages[stage] for own in steps]) for stage in STAGES},
-        settings=_union([own.settings for own in steps]),
-        with_gradient=set().union(*(own.with_gradient for own in steps)),
-        unforced=set().union(*(own.unforced for own in steps)),
+        stages={stage: _union([step.stages[stage] for step in steps]) for stage in STAGES},
+        settings=_union([step.settings for step in steps]),
+        with_gradient=set().union(*(step.with_gradient for step in steps)),
+        unforced=set().union(*(step.unforced for step in steps)),
     )
     if with_samples and step.sketches:
         # Ranks that split a layer share their samples, and the stages of a pipeline hand theirs on.
-        shares = [*{own.sketches: own for own in steps if own.settings.keys() == steps[0].settings.keys()}.values()]
-        last = {own.sketches for own in steps if own.settings.keys() == steps[-1].settings.keys()}
+        shares = [*{step.sketches: step for step in steps if step.settings.keys() == steps[0].settings.keys()}.values()]
+        last = {step.sketches for step in steps if step.settings.keys() == steps[-1].settings.keys()}
         parts = defaultdict(list)
-        for place, values in (item for own in shares for item in load(own.sketches).items() if item[0] != HEAD):
+        for place, values in (item for share in shares for item in load(share.sketches).items() if item[0] != HEAD):
             parts[place].append(values)
-        parts[HEAD] = [own[HEAD] for own in map(load, sorted(last)) if HEAD in own]
-        step.sketches = save({place: torch.cat(own) for place, own in parts.items() if own})
-        step.rows, step.backwards = sum(own.rows for own in shares), sum(own.backwards for own in shares)
+        parts[HEAD] = [sketches[HEAD] for sketches in map(load, sorted(last)) if HEAD in sketches]
+        step.sketches = save({place: torch.cat(tensors) for place, tensors in parts.items() if tensors})
+        step.rows, step.backwards = sum(share.rows for share in shares), sum(share.backwards for share in shares)
     return step
 
 
 def _modules(ranks: Sequence[Trace]) -> dict[str, ModuleRecord]:
     records: dict[str, ModuleRecord] = {}
-    for name, own in (item for trace in ranks for item in trace.modules.items()):
-        known = records.setdefault(name, replace(own, rows=0, input=[], output=[]))
-        known.rows += own.rows
-        known.input, known.output = added(known.input, own.input), added(known.output, own.output)
+    for name, record in (item for trace in ranks for item in trace.modules.items()):
+        known = records.setdefault(name, replace(record, rows=0, input=[], output=[]))
+        known.rows += record.rows
+        known.input, known.output = added(known.input, record.input), added(known.output, record.output)
     return records

@@ -7,7 +7,7 @@ import psutil
 import torch
 from torch import nn
 
-from peat_lightning.budgets.room import free_bytes
+from peat_lightning.budgets.memory_limit import free_bytes
 from peat_lightning.checks.training.trace import Mode, Sizes
 from peat_lightning.step.distributed import shape_of
 from peat_lightning.support.messages import PeatError, format_bytes
@@ -23,14 +23,21 @@ _MOST_STORED = 2**34
 
 
 def sizes_of(model: nn.Module, device: torch.device) -> Sizes:
-    parameters = [own for own in model.parameters() if not nn.parameter.is_lazy(own)]
-    sizes = [(own.requires_grad, torch.Size(shape_of(own)).numel() * own.element_size()) for own in parameters]
-    held = sum(own.nbytes for own in parameters if own.device.type == device.type and type(own) is nn.Parameter)
-    trained, frozen = (sum(size for trains, size in sizes if trains is own) for own in (True, False))
+    parameters = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+    sizes = [
+        (parameter.requires_grad, torch.Size(shape_of(parameter)).numel() * parameter.element_size())
+        for parameter in parameters
+    ]
+    held = sum(
+        parameter.nbytes
+        for parameter in parameters
+        if parameter.device.type == device.type and type(parameter) is nn.Parameter
+    )
+    trained, frozen = (sum(size for trains, size in sizes if trains is wanted) for wanted in (True, False))
     return Sizes(trained, frozen, free_bytes(device) + held, psutil.virtual_memory().total * (device.type != "cpu"))
 
 
-def lack_of_room(needed: int, memory: int, ranks: int, what: str) -> str | None:
+def memory_shortage(needed: int, memory: int, ranks: int, what: str) -> str | None:
     """`needed` is a lower bound, so nothing is refused that would fit."""
     if needed > memory * ranks:
         where = f"each of the {ranks} ranks has" if ranks > 1 else "there is"
@@ -43,7 +50,7 @@ def lack_of_room(needed: int, memory: int, ranks: int, what: str) -> str | None:
 
 def fitting(mode: Mode, sizes: Sizes, ranks: int, folder: Path) -> Mode:
     needed = 2 * sizes.trained + sizes.frozen
-    if lack := lack_of_room(needed, sizes.memory + sizes.spill, ranks, "its weights and their gradients"):
+    if lack := memory_shortage(needed, sizes.memory + sizes.spill, ranks, "its weights and their gradients"):
         raise PeatError(lack)
     is_too_large = _PLAIN_COPIES * sizes.trained + sizes.frozen > _SHARE * sizes.memory
     if ranks > 1 and (is_too_large or sizes.needs_its_ranks):

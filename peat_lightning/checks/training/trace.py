@@ -62,7 +62,7 @@ class Purpose(Enum):
     UNWATCHED = "unwatched"
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     series: Series
     side: str
     purpose: Purpose = Purpose.JUDGED
@@ -73,8 +73,8 @@ class Run(NamedTuple):
         return (self.side, self.purpose) == (REFERENCE, Purpose.JUDGED)
 
     @property
-    def reference(self) -> "Run":
-        return Run(self.series, REFERENCE)
+    def reference(self) -> "TrainingRun":
+        return TrainingRun(self.series, REFERENCE)
 
 
 class Against(Enum):
@@ -95,9 +95,9 @@ class Mode(NamedTuple):
     saves: bool = False
 
 
-class Plan(NamedTuple):
+class TrainingPlan(NamedTuple):
     folder: Path
-    run: Run
+    run: TrainingRun
     mode: Mode = Mode()
     #: On how many ranks the candidate runs, and this run.
     processes: int = 1
@@ -123,7 +123,7 @@ class Plan(NamedTuple):
         return self.folder / name_for("batches", self.run.series.steps, self.run.series.triggers)
 
     @property
-    def reference(self) -> "Plan":
+    def reference(self) -> "TrainingPlan":
         return self._replace(run=self.run.reference)
 
 
@@ -156,7 +156,7 @@ class Distance(msgspec.Struct, omit_defaults=True):
     sketch: Sketch | None = None
 
 
-class Moments(msgspec.Struct):
+class InitStatistics(msgspec.Struct):
     """A mean and a standard deviation, each with its own standard error."""
 
     mean: float
@@ -170,13 +170,13 @@ class Start(msgspec.Struct):
 
     digest: int
     #: If it differs from the reference's by more than rounding: its moments, and the reference's.
-    moments: tuple[Moments, Moments] | None = None
+    moments: tuple[InitStatistics, InitStatistics] | None = None
     #: If it holds the reference's very draws at another scale.
     factor: float | None = None
     #: Where tensors are sketched: its dtype's spacing too, and of the reference whether another seed changes it.
     sketch: Sketch | None = None
     step: float = 0.0
-    own_moments: Moments | None = None
+    own_moments: InitStatistics | None = None
     is_drawn: bool = False
 
 
@@ -224,7 +224,7 @@ class Forecast(msgspec.Struct):
     rates: dict[int, float]
 
 
-class Step(msgspec.Struct):
+class TrainingStep(msgspec.Struct):
     stages: dict[str, dict[str, Distance]] = msgspec.field(default_factory=lambda: {stage: {} for stage in STAGES})
     #: For each parameter that was stepped: its optimizer's class and options, and whether that had state for it.
     settings: dict[str, dict[str, Any]] = {}
@@ -337,9 +337,9 @@ class Ending(msgspec.Struct):
 
 
 class Trace(Ending):
-    steps: list[Step] = []
+    steps: list[TrainingStep] = []
     #: The steps after the judged ones, of which only the settings were kept; and whether the run ended by itself.
-    later: list[Step] = []
+    later: list[TrainingStep] = []
     has_ended: bool = False
     #: The first of those steps to follow a resume or a reload.
     reloads_at: int | None = None
@@ -396,7 +396,7 @@ def load_ending(plan: Places, rank: int, kind: type[Kind]) -> Kind | None:
     return msgspec.msgpack.decode(path.read_bytes(), type=kind) if path.exists() else None
 
 
-def load_trace(plan: Plan) -> Trace | None:
+def load_trace(plan: TrainingPlan) -> Trace | None:
     return load_ending(plan, 0, Trace)
 
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from peat_lightning.runtime.guard.batches import MicroBatch, copied, data_variables
 from peat_lightning.runtime.guard.local_gradients import LocalGradients
-from peat_lightning.runtime.guard.passes import Passes
+from peat_lightning.runtime.guard.passes import PassRecord
 from peat_lightning.runtime.guard.readings import Statistics, norms, total, wide_dtype
 from peat_lightning.runtime.guard.returned import Returned
 from peat_lightning.runtime.run import Run
 from peat_lightning.step.distributed import Ranks, local, whole
 from peat_lightning.step.events import CLIP_BY_NORM, Rescaling, parameters_of
-from peat_lightning.step.snapshot import Contents, Copies, Reach, changes_between, marks_of
+from peat_lightning.step.snapshot import Contents, Copies, ReachableState, changes_between, marks_of
 from peat_lightning.step.state import Circumstances
 from peat_lightning.support.tensors import is_plain, is_real
 
@@ -28,7 +28,7 @@ WEIGHTS_EDITED = "a weight or a buffer changed between the micro-batches, or aft
 
 
 @dataclass
-class Habits:
+class RunPatterns:
     """What the run's earlier steps have shown of it."""
 
     optimizers: list[Any]
@@ -49,13 +49,13 @@ def _is_small(parameter: Tensor) -> bool:
     return is_plain(parameter) and parameter.numel() <= 2**16
 
 
-class Attempt:
-    def __init__(self, run: Run, ranks: Ranks, habits: Habits, function: Any, *, by_value: bool) -> None:
+class StepAttempt:
+    def __init__(self, run: Run, ranks: Ranks, patterns: RunPatterns, function: Any, *, by_value: bool) -> None:
         """`function` is the first micro-batch's, or None if the loop hands over none."""
-        self.run, self.ranks, self.habits, self.by_value = run, ranks, habits, by_value
-        self.reach = Reach(run.model, run.keepers_of_logs(), has_shards=ranks.is_sharded)
-        self.trained = list({id(p): p for optimizer in habits.optimizers for p in parameters_of(optimizer)}.values())
-        self.trained = habits.local_gradients.parameters if habits.local_gradients else self.trained
+        self.run, self.ranks, self.patterns, self.by_value = run, ranks, patterns, by_value
+        self.reach = ReachableState(run.model, run.keepers_of_logs(), has_shards=ranks.is_sharded)
+        self.trained = list({id(p): p for optimizer in patterns.optimizers for p in parameters_of(optimizer)}.values())
+        self.trained = patterns.local_gradients.parameters if patterns.local_gradients else self.trained
         self.device = (self.trained[0] if self.trained else torch.empty(0)).device
         #: Of the readings.
         self.dtype = wide_dtype(self.trained)
@@ -63,7 +63,9 @@ class Attempt:
         self.reach.add_function(function if run.is_plain_loop else None)
         self.start = self._last_contents = self.reach.read()
         # A first step may set small weights from its batch, as ActNorm does.
-        moving = [p for p in self.reach.parameters if id(p) in habits.moving or (habits.is_first_step and _is_small(p))]
+        moving = [
+            p for p in self.reach.parameters if id(p) in patterns.moving or (patterns.is_first_step and _is_small(p))
+        ]
         # DeepSpeed owns the weights' memory, and overwrites them from its FP32 copies.
         self.copies = Copies([*self.reach.state, *([] if run.engine else moving)], MOST_STATE_BYTES)
         self._tensors = [*(self.reach.parameters or self.trained), *self.reach.state]
@@ -101,11 +103,11 @@ class Attempt:
             self.edits |= {GRADIENTS_EDITED} if self.rescalings else set()
             changes, self.rescalings = self.changes_since_last_call(), []
         self._weight_marks = marks_of(self._tensors, by_value=True) if self.by_value else None
-        variables, before = data_variables(function) if self.run.is_plain_loop else {}, self.habits.variables
+        variables, before = data_variables(function) if self.run.is_plain_loop else {}, self.patterns.variables
         new = {name: value for name, value in variables.items() if before.get(name, value) is not value}
-        self.habits.variables, circumstances = variables, Circumstances(self.device, self.ranks.switches)
-        batch = MicroBatch(function, copied((args, kwargs)), new, circumstances, changes, Passes(self.run))
-        self.habits.returned.see_passed_on(batch, (args, kwargs))
+        self.patterns.variables, circumstances = variables, Circumstances(self.device, self.ranks.switches)
+        batch = MicroBatch(function, copied((args, kwargs)), new, circumstances, changes, PassRecord(self.run))
+        self.patterns.returned.see_passed_on(batch, (args, kwargs))
         self.batches.append(batch)
         return batch
 
@@ -114,14 +116,14 @@ class Attempt:
         self._weight_marks = marks_of(self._tensors, by_value=self.by_value)
         if before is not None:
             marks = zip(self._tensors, before, self._weight_marks, strict=True)
-            self.habits.moving |= {id(tensor) for tensor, old, new in marks if old != new}
+            self.patterns.moving |= {id(tensor) for tensor, old, new in marks if old != new}
         self._gradient_marks = self._marks_of_gradients()
-        self.habits.returned.keep(returned)
+        self.patterns.returned.keep(returned)
 
     def note_harmless_inputs(self) -> None:
         """The step was sound."""
         tensors = (item for batch in self.batches for item in batch.tensors().items())
-        self.habits.harmless |= {name for name, t in tensors if is_real(t) and not t.isfinite().all()}
+        self.patterns.harmless |= {name for name, t in tensors if is_real(t) and not t.isfinite().all()}
 
     def was_abandoned(self) -> bool:
         """A loop may drop its gradients and go on, or hand over calls that train nothing."""
@@ -146,11 +148,11 @@ class Attempt:
         if before != now:
             self.edits.add(edit)
             if self.by_value and [mark and mark[:-1] for mark in before] == [mark and mark[:-1] for mark in now]:
-                self.habits.hidden_edits.add(edit)
+                self.patterns.hidden_edits.add(edit)
 
     def all_edits(self) -> set[str]:
         is_stale = self._stale is not None and bool(self._stale.any()) and bool(self.lasting_gradients())
-        return self.edits | self.habits.hidden_edits | ({GRADIENTS_EDITED} if is_stale else set())
+        return self.edits | self.patterns.hidden_edits | ({GRADIENTS_EDITED} if is_stale else set())
 
     def before_rescaling(self, rescaling: Rescaling) -> None:
         self.look_for_edits(of_weights=False)
@@ -158,7 +160,7 @@ class Attempt:
         if self.by_value and rescaling.norm is not None and rescaling.measured is not None:
             used, measured = whole(rescaling.norm), whole(rescaling.measured)
             if used.isfinite() and not used.float().isclose(measured.to(used).float(), rtol=1e-6, atol=0):
-                self.habits.hidden_edits.add(GRADIENTS_EDITED)
+                self.patterns.hidden_edits.add(GRADIENTS_EDITED)
         if rescaling.norm is not None and not self.before_clip and not math.isfinite(local(rescaling.norm).item()):
             self.before_clip = self.gradient_norms()
 
@@ -170,7 +172,7 @@ class Attempt:
         return dict(zip(self.trained, self._norms(self.trained).tolist(), strict=True))
 
     def _norms(self, parameters: Sequence[Tensor]) -> Tensor:
-        elsewhere = self.habits.local_gradients
+        elsewhere = self.patterns.local_gradients
         return norms(elsewhere.tensors(parameters) if elsewhere else [p.grad for p in parameters], self.device)
 
     @torch.no_grad()
@@ -200,7 +202,7 @@ class Attempt:
         self.look_for_edits(of_weights=False)
         is_whole = set(map(id, parameters)) <= set(map(id, clip.parameters))
         is_sure = (
-            is_whole and self.before_clip is None and GRADIENTS_EDITED not in self.edits | self.habits.hidden_edits
+            is_whole and self.before_clip is None and GRADIENTS_EDITED not in self.edits | self.patterns.hidden_edits
         )
         return clip.norm.clamp(max=clip.limit) if is_sure else None
 

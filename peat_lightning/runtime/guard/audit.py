@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.runtime.guard import naming
-from peat_lightning.runtime.guard.naming import Finding, Names
+from peat_lightning.runtime.guard.naming import IncidentCause, Names
 from peat_lightning.step.kernels import around_kernels
 from peat_lightning.support import torch_names as names
 from peat_lightning.support.tensors import is_plain, same_bits
@@ -41,8 +41,8 @@ class _ThreadState(threading.local):
 class Auditor:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._thread, self._state = model, 0, _ThreadState()
-        self._unsteady: set[names.OpOverload] = set()
-        self._first: Finding | None = None
+        self._nondeterministic: set[names.OpOverload] = set()
+        self._first: IncidentCause | None = None
         #: Whether another thread of the user's runs these ops. The dispatcher cannot safely be changed under it.
         self.is_shared = False
 
@@ -50,7 +50,7 @@ class Auditor:
         self._thread = threading.get_ident()
         return around_kernels(_audited_ops(), self._twice)
 
-    def take_finding(self) -> Finding | None:
+    def take_finding(self) -> IncidentCause | None:
         finding, self._first = self._first, None
         return finding
 
@@ -62,7 +62,7 @@ class Auditor:
             return kernel(*args, **kwargs)
         self._state.is_inside = True
         try:
-            is_wanted = op not in self._unsteady and _is_repeatable(op, args, kwargs)
+            is_wanted = op not in self._nondeterministic and _is_repeatable(op, args, kwargs)
             result = kernel(*args, **kwargs)
             if is_wanted:
                 self._compare(op, result, lambda: kernel(*args, **_with_new_output(kwargs)))
@@ -75,16 +75,16 @@ class Auditor:
             if _is_same(op, first, second := again()):
                 return
             later = again()
-            is_steady = all(_is_same(op, later, again()) for _ in range(_MORE_RUNS - 1))
-            is_steady &= _is_same(op, later, first) or _is_same(op, later, second)
+            is_repeatable = all(_is_same(op, later, again()) for _ in range(_MORE_RUNS - 1))
+            is_repeatable &= _is_same(op, later, first) or _is_same(op, later, second)
         except torch.OutOfMemoryError:  # the run itself has what it needs
             return
-        if is_steady:
+        if is_repeatable:
             self._first = self._first or self._finding(names.name_of(op).strip("_"))
         else:
-            self._unsteady.add(op)
+            self._nondeterministic.add(op)
 
-    def _finding(self, op: str) -> Finding:
+    def _finding(self, op: str) -> IncidentCause:
         known = Names(self._model)
         if names.in_backward_pass() and not torch.is_grad_enabled():
             return naming.audited(_nearest_layer(names.running_node(), known), op, "backward")

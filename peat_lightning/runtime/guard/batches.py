@@ -11,7 +11,7 @@ from torch import Tensor
 
 from peat_lightning.ops.function import signature
 from peat_lightning.ops.trees import map_leaves, named_leaves
-from peat_lightning.runtime.guard.passes import Passes
+from peat_lightning.runtime.guard.passes import PassRecord
 from peat_lightning.step.snapshot import Contents, variables_of
 from peat_lightning.step.state import Circumstances
 from peat_lightning.support.tensors import is_plain
@@ -40,7 +40,7 @@ class MicroBatch(NamedTuple):
     #: What the loop or a hook changed between the last micro-batch and this one.
     changes: Contents
     #: What its first run showed.
-    passes: Passes
+    passes: PassRecord
 
     def named(self, arguments: Arguments | None = None) -> dict[str, Any]:
         """Under the names that the function knows them by."""

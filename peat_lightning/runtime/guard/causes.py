@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from peat_lightning.runtime.guard.naming import Finding, kind_of, place_in
+from peat_lightning.runtime.guard.naming import IncidentCause, kind_of, place_in
 from peat_lightning.step.distributed import local
 from peat_lightning.support import torch_names as names
 from peat_lightning.support.tensors import as_real, fp64_device
 
 
-class Place(NamedTuple):
+class CallSite(NamedTuple):
     layer: str | None = None
     line: str = ""
 
 
-class Guilty(NamedTuple):
+class FaultyCall(NamedTuple):
     """A call, as a recording would hold it."""
 
     function: Any
@@ -31,21 +31,21 @@ class Guilty(NamedTuple):
 
 
 @dataclass
-class Origin:
+class NanSource:
     cause: str
     op: str
     phase: str
-    place: Place
+    place: CallSite
     #: What happened there, to follow a colon.
     detail: str
     dtype: str = ""
-    guilty: Guilty | None = None
+    faulty_call: FaultyCall | None = None
     order: int = 0
     micro_batch: int = 0
     #: For what was spoilt before any op ran: the words for it.
-    given: Finding | None = None
+    given: IncidentCause | None = None
 
-    def finding(self, certainty: float) -> Finding:
+    def finding(self, certainty: float) -> IncidentCause:
         layer, line = self.place
         if self.given:
             return self.given._replace(layer=layer, certainty=certainty + 1)
@@ -56,7 +56,7 @@ class Origin:
         elif self.cause == "overflow" and self.op == "exp":
             message += "; keep its input smaller, as log_softmax does"
         message += f" (at {line})" * bool(line)
-        return Finding(self.cause, layer, message, certainty, self.op, self.phase, self.micro_batch)
+        return IncidentCause(self.cause, layer, message, certainty, self.op, self.phase, self.micro_batch)
 
 
 def floats_in(tree: Any) -> list[Tensor]:
@@ -70,19 +70,19 @@ def floats_in(tree: Any) -> list[Tensor]:
     ]
 
 
-def classified(op: Any, guilty: Guilty, result: Tensor, place: Place, phase: str) -> Origin:
+def classified(op: Any, faulty_call: FaultyCall, result: Tensor, place: CallSite, phase: str) -> NanSource:
     """By what the same op gives in FP64."""
     name = names.running_node_name() if phase == "backward" else names.name_of(op).strip("_")
     dtype, origin = (
         str(result.dtype).removeprefix("torch."),
-        partial(Origin, op=name, phase=phase, place=place, guilty=guilty),
+        partial(NanSource, op=name, phase=phase, place=place, faulty_call=faulty_call),
     )
     if op.namespace != "aten":
         return origin("kernel", detail=f"it gives {kind_of(result)} from finite operands")
     wide: list[Tensor] = []
     with suppress(RuntimeError):  # some kernels have no FP64
-        args, kwargs = names.tree_map(_widened, (guilty.args, guilty.kwargs))
-        wide = [own for own in floats_in(op(*args, **kwargs)) if own.shape == result.shape][:1]
+        args, kwargs = names.tree_map(_widened, (faulty_call.args, faulty_call.kwargs))
+        wide = [tensor for tensor in floats_in(op(*args, **kwargs)) if tensor.shape == result.shape][:1]
     if wide and wide[0].isfinite().all():
         largest, limit = float(wide[0].abs().max()), torch.finfo(result.dtype).max
         detail = f"{_number(largest)} is over {_number(limit)}" if largest > limit else "a value inside it is too large"
@@ -90,7 +90,7 @@ def classified(op: Any, guilty: Guilty, result: Tensor, place: Place, phase: str
     if not wide and result.itemsize == 2:
         return origin("kernel", detail=f"it gives {kind_of(result)} from finite operands")
     return origin(
-        "math", detail=f"these operands give {kind_of(result)} in FP64 too{_usual_reason(name.lower(), guilty)}"
+        "math", detail=f"these operands give {kind_of(result)} in FP64 too{_usual_reason(name.lower(), faulty_call)}"
     )
 
 
@@ -105,16 +105,16 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value < 1e9 else f"{value:.3g}"
 
 
-def _usual_reason(op: str, guilty: Guilty) -> str:
+def _usual_reason(op: str, faulty_call: FaultyCall) -> str:
     """Only where the operands show it."""
-    floats = floats_in(guilty.args) or [torch.ones(())]
+    floats = floats_in(faulty_call.args) or [torch.ones(())]
     first, has_zero = floats[0], any((tensor == 0).any() for tensor in floats)
-    is_number_zero = any(type(arg) in (int, float) and arg == 0 for arg in guilty.args[1:2])
+    is_number_zero = any(type(arg) in (int, float) and arg == 0 for arg in faulty_call.args[1:2])
     if first.dtype == torch.float16 and has_zero and op.startswith(("div", "recip", "sqrt", "rsqrt", "log")):
         return ", from a 0 in FP16, where an eps below 6e-8 is 0 too; use a larger one, or keep this op in FP32"
     if "softmax" in op and (first == -math.inf).all(-1).any():
         return ", since a row is fully masked; let each row keep one position, or mask with finfo.min"
-    if "nll" in op and _are_all_ignored(guilty):
+    if "nll" in op and _are_all_ignored(faulty_call):
         return ", since every label is ignored; drop such samples, or divide a summed loss by at least 1"
     if op == "div" and not first.dim() and first == 0:
         return ", from 0 / 0, as when every label is ignored; drop such samples, or divide by at least 1"
@@ -127,6 +127,6 @@ def _usual_reason(op: str, guilty: Guilty) -> str:
     return "; clamp its operand to just inside -1 and 1" if op in ("acos", "asin") else ""
 
 
-def _are_all_ignored(guilty: Guilty) -> bool:
-    given = names.arguments_of(guilty.function, guilty.args, guilty.kwargs)
+def _are_all_ignored(faulty_call: FaultyCall) -> bool:
+    given = names.arguments_of(faulty_call.function, faulty_call.args, faulty_call.kwargs)
     return "ignore_index" in given and bool((given["target"] == given["ignore_index"]).all())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from peat_lightning.runtime.guard import naming
-from peat_lightning.runtime.guard.history import Trend
-from peat_lightning.runtime.guard.naming import Finding
+from peat_lightning.runtime.guard.history import LossTrend
+from peat_lightning.runtime.guard.naming import IncidentCause
 from peat_lightning.step.distributed import local
 from peat_lightning.step.events import parameters_of
 from peat_lightning.support.tensors import is_plain, is_real, spread_sample
@@ -23,7 +23,7 @@ _ON_ITS_WAY = 2
 
 class Divergence:
     def __init__(self) -> None:
-        self.trend, self.is_reported = Trend(), False
+        self.trend, self.is_reported = LossTrend(), False
         self._optimizer: Any = None
         self._before: Tensor | None = None
         self._updates: deque[float] = deque(maxlen=_MEASURED + 1)
@@ -60,7 +60,7 @@ class Divergence:
             else None
         )
 
-    def finding(self, *, is_lost: bool) -> Finding | None:
+    def finding(self, *, is_lost: bool) -> IncidentCause | None:
         """Once in a run."""
         if self.is_reported or not self.is_under_way:
             return None

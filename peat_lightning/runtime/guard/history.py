@@ -5,7 +5,7 @@ from collections import deque
 from itertools import pairwise
 from statistics import median, quantiles, stdev
 
-from peat_lightning.runtime.guard.readings import Reading
+from peat_lightning.runtime.guard.readings import StepReading
 
 #: No healthy run gets to so many times its largest gradient. That is the largest of the whole run, and at least 1: a
 #: model that has learnt its data has tiny gradients for long, until one hard sample comes. `benchmarks/guard.py`
@@ -32,7 +32,7 @@ _SUDDEN, _EXPLODED = 1.7, 100
 _LEAST_LOSS = 0.1
 
 
-class History:
+class GradientHistory:
     """Of one optimizer."""
 
     def __init__(self) -> None:
@@ -40,13 +40,13 @@ class History:
         self._last_spike = -math.inf
         self._steps, self._largest_gradient, self._largest_statistic = 0, 1.0, 1.0
 
-    def is_lost(self, reading: Reading) -> bool:
+    def is_lost(self, reading: StepReading) -> bool:
         return not reading.is_finite or (self._steps >= _LEAST_STEPS and self.how_far_out(reading) > FAR_OUT)
 
-    def how_far_out(self, reading: Reading) -> float:
+    def how_far_out(self, reading: StepReading) -> float:
         return max(reading.gradient / self._largest_gradient, math.sqrt(reading.statistic / self._largest_statistic))
 
-    def spike(self, reading: Reading) -> float | None:
+    def spike(self, reading: StepReading) -> float | None:
         """How many times its recent maximum the gradient is, if that is a spike."""
         times = reading.unclipped / maximum if (maximum := max(self._recent, default=0)) else 0
         return times if self._factor() < times < math.inf else None
@@ -54,7 +54,7 @@ class History:
     def _factor(self) -> float:
         return SPIKE * max(_SETTLED / max(len(self._recent), 1), 1) ** 0.7
 
-    def learn(self, reading: Reading) -> None:
+    def learn(self, reading: StepReading) -> None:
         """A lone spike counts only up to the limit, so that it hides no later one. A second one is a lasting change."""
         self._steps += 1
         is_lone = self.spike(reading) is not None and self._steps - self._last_spike > _APART
@@ -65,7 +65,7 @@ class History:
             self._recent.append(self._factor() * max(self._recent) if is_lone else reading.unclipped)
 
 
-class Trend:
+class LossTrend:
     """Of the loss."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from peat_lightning.ops.function import AppliedFunction, FunctionOp
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.recording.format import MANIFEST, Manifest, SampleEntry, StepEntry
 from peat_lightning.recording.writer import Writer
-from peat_lightning.runtime.guard.causes import Guilty
+from peat_lightning.runtime.guard.causes import FaultyCall
 from peat_lightning.step.distributed import local
 from peat_lightning.support.files import write_whole
 from peat_lightning.support.messages import PeatError, one_line
@@ -66,31 +66,35 @@ class Incidents:
         write_whole(self._path / _ROWS / f"step{row['step']:08d}-{uuid4().hex[:8]}.json", text)
 
     def keep(
-        self, step: int, rank: int, batches: Sequence[Mapping[str, Tensor]], call: tuple[str, Guilty] | None
+        self, step: int, rank: int, batches: Sequence[Mapping[str, Tensor]], call: tuple[str, FaultyCall] | None
     ) -> str | None:
         """Returns the new folder's name, or None if there is no room for the batch."""
-        tensors = {f"{index}/{name}": own for index, batch in enumerate(batches) for name, own in batch.items()}
+        tensors = {f"{index}/{name}": tensor for index, batch in enumerate(batches) for name, tensor in batch.items()}
         used = sum(file.stat().st_size for file in self._path.glob("step*/**/*") if file.is_file())
-        if (room := self._max_bytes - used - sum(own.nbytes + 256 for own in tensors.values())) < 0:
+        if (free_bytes := self._max_bytes - used - sum(tensor.nbytes + 256 for tensor in tensors.values())) < 0:
             return None
         (folder := self._path / f"step{step:08d}-rank{rank}-{uuid4().hex[:4]}").mkdir()
         save_file(
-            {name: local(own).cpu().contiguous().clone() for name, own in tensors.items()}, folder / "batch.safetensors"
+            {name: local(tensor).cpu().contiguous().clone() for name, tensor in tensors.items()},
+            folder / "batch.safetensors",
         )
-        if call and sum(own.nbytes for own in named_tensors(call[1][1:], "").values()) + _SPARE_BYTES < room:
+        if (
+            call
+            and sum(tensor.nbytes for tensor in named_tensors(call[1][1:], "").values()) + _SPARE_BYTES < free_bytes
+        ):
             try:
-                _record(folder / "call", step, *call, room)
+                _record(folder / "call", step, *call, free_bytes)
             except BaseException:
                 shutil.rmtree(folder / "call", ignore_errors=True)
                 raise
         return folder.name
 
 
-def _record(folder: Path, step: int, layer: str, guilty: Guilty, room: int) -> None:
-    function = AppliedFunction(guilty.function) if isinstance(guilty.function, type) else guilty.function
+def _record(folder: Path, step: int, layer: str, faulty_call: FaultyCall, free_bytes: int) -> None:
+    function = AppliedFunction(faulty_call.function) if isinstance(faulty_call.function, type) else faulty_call.function
     name = function.__name__.partition(".")[0]
     op = FunctionOp(name, function, None if isinstance(function, AppliedFunction) else lambda *args, **kwargs: None)
-    call, writer = op.bind(*guilty.args, **guilty.kwargs), Writer(folder, 0, room)
+    call, writer = op.bind(*faulty_call.args, **faulty_call.kwargs), Writer(folder, 0, free_bytes)
     writer.lock()
     try:
         writer.write_manifest(Manifest(writer=uuid4().hex, layers={layer: name}))
@@ -98,7 +102,7 @@ def _record(folder: Path, step: int, layer: str, guilty: Guilty, room: int) -> N
         tensors = {key: writer.put(tensor) for key, tensor in call.tensors.items()}
         settings = {key: value for key, value in call.arguments.items() if key not in tensors}
         entry = SampleEntry(layer, name, 0, tensors, settings, call.device.type, form=call.form)
-        incoming = guilty.incoming[0] if len(guilty.incoming) == 1 else tuple(guilty.incoming)
+        incoming = faulty_call.incoming[0] if len(faulty_call.incoming) == 1 else tuple(faulty_call.incoming)
         entry.grad_outputs = {key: writer.put(tensor) for key, tensor in named_tensors(incoming, op.output).items()}
         entry.parameters = tuple(sorted(call.parameters))
         writer.commit(StepEntry(step, 0, 0, samples=[entry]))

@@ -15,7 +15,7 @@ _GROWN = 3
 LARGE_UPDATE = 0.1
 
 
-class Finding(NamedTuple):
+class IncidentCause(NamedTuple):
     cause: str
     layer: str | None
     message: str
@@ -57,18 +57,18 @@ def kind_of(tensor: Tensor) -> str:
     return "NaN" if tensor.isnan().any() else "an infinity"
 
 
-def _transient(layer: str | None, where: str, phase: str, certainty: float) -> Finding:
+def _transient(layer: str | None, where: str, phase: str, certainty: float) -> IncidentCause:
     message = f"a transient fault {where}: the same step gave different numbers when it ran again"
-    return Finding("transient", layer, message, certainty, None, phase)
+    return IncidentCause("transient", layer, message, certainty, None, phase)
 
 
-def transient_forward(layer: str | None, certainty: float) -> Finding:
+def transient_forward(layer: str | None, certainty: float) -> IncidentCause:
     return _transient(
         layer, "in the forward pass" if layer is None else f"{place_in(layer)} (forward)", "forward", certainty
     )
 
 
-def transient_backward(struck: Sequence[str | None], layers: Sequence[str | None], is_own: bool) -> Finding:
+def transient_backward(struck: Sequence[str | None], layers: Sequence[str | None], is_own: bool) -> IncidentCause:
     """`layers` are in the order of the forward pass. `is_own` says that this rank made the wrong gradients."""
     order = [layer for layer in dict.fromkeys(layers) if layer is not None]
     if not (found := [layer for layer in order if layer in struck]):
@@ -80,25 +80,25 @@ def transient_backward(struck: Sequence[str | None], layers: Sequence[str | None
     )
 
 
-def audited(layer: str | None, op: str, phase: str) -> Finding:
+def audited(layer: str | None, op: str, phase: str) -> IncidentCause:
     message = f"a transient fault {place_in(layer)} ({phase}, {op}): that op gave two results for the same operands"
-    return Finding("transient", layer, message, 1, op, phase)
+    return IncidentCause("transient", layer, message, 1, op, phase)
 
 
-def unproven(what: str, doubt: str) -> Finding:
-    return Finding("unknown", None, f"{what}. A repeat was sound, but that shows no cause, since {doubt}")
+def unproven(what: str, doubt: str) -> IncidentCause:
+    return IncidentCause("unknown", None, f"{what}. A repeat was sound, but that shows no cause, since {doubt}")
 
 
-def only_unwatched(what: str, *, is_compiled: bool) -> Finding:
+def only_unwatched(what: str, *, is_compiled: bool) -> IncidentCause:
     seen = (
         "It is so again under torch.compile, and not without it"
         if is_compiled
         else "One repeat was sound, and one was not"
     )
-    return Finding("unknown", None, f"{what}. {seen}")
+    return IncidentCause("unknown", None, f"{what}. {seen}")
 
 
-def spoilt_input(name: str, tensor: Tensor, micro_batch: int, *, is_one_of_several: bool) -> Finding | None:
+def spoilt_input(name: str, tensor: Tensor, micro_batch: int, *, is_one_of_several: bool) -> IncidentCause | None:
     """Zeros and -inf alone are an attention mask."""
     if (
         not (is_real(tensor) or tensor.is_complex())
@@ -108,7 +108,7 @@ def spoilt_input(name: str, tensor: Tensor, micro_batch: int, *, is_one_of_sever
         return None
     rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()[:, 0].tolist() if tensor.dim() else []
     where = (f", in row {rows[0]}" if rows else "") + f" of micro-batch {micro_batch}" * is_one_of_several
-    return Finding(
+    return IncidentCause(
         "input",
         None,
         f"{name} holds {kind_of(tensor)}{where}",
@@ -122,20 +122,20 @@ def spoilt_input(name: str, tensor: Tensor, micro_batch: int, *, is_one_of_sever
     )
 
 
-def spike(start: str, sizes: Sequence[tuple[str, float]], usual: Mapping[str, float], loss: float) -> Finding:
+def spike(start: str, sizes: Sequence[tuple[str, float]], usual: Mapping[str, float], loss: float) -> IncidentCause:
     """`sizes` hold each layer's output in this step, and `usual` that in the last step that was not reported."""
     if grown := [(name, size / usual[name]) for name, size in sizes if size > _GROWN * usual.get(name, size) > 0]:
         layer, factor = grown[0]
         message = f"{start}; the first output that grew is {place_in(layer)}, by {factor:.3g} times"
-        return Finding("data", layer, message, 1e30 * min(factor, 1e30), None, "forward")
+        return IncidentCause("data", layer, message, 1e30 * min(factor, 1e30), None, "forward")
     message = f"{start}; no layer's output grew" if usual else start
-    return Finding("data", None, message, min(abs(loss), 1e29) if math.isfinite(loss) else 0)
+    return IncidentCause("data", None, message, min(abs(loss), 1e29) if math.isfinite(loss) else 0)
 
 
-def diverged(best: float, now: float, steps: int, rate: float | None, update: float | None) -> Finding:
+def diverged(best: float, now: float, steps: int, rate: float | None, update: float | None) -> IncidentCause:
     message = f"the loss has risen from {best:.3g} to {now:.3g}, and has been high for {steps} steps"
     message += "" if rate is None else f". The learning rate is {rate:.3g}"
     if update is not None:
         message += f". One update moved the weights by {100 * update:.3g}% of their size"
         message += ", so lower the rate" * (update >= LARGE_UPDATE)
-    return Finding("diverged", None, message)
+    return IncidentCause("diverged", None, message)

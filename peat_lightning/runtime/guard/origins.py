@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from peat_lightning.runtime.guard.attempt import Attempt
+from peat_lightning.runtime.guard.attempt import StepAttempt
 from peat_lightning.runtime.guard.batches import Arguments
-from peat_lightning.runtime.guard.causes import Guilty, Origin, Place, classified, floats_in
+from peat_lightning.runtime.guard.causes import CallSite, FaultyCall, NanSource, classified, floats_in
 from peat_lightning.runtime.guard.journal import Journal, storage_of
-from peat_lightning.runtime.guard.naming import Finding, Names, kind_of, spoilt_input
+from peat_lightning.runtime.guard.naming import IncidentCause, Names, kind_of, spoilt_input
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.step.patching import replaced
 from peat_lightning.support import torch_names as names
@@ -32,23 +32,27 @@ _TRAINERS = ("lightning", "pytorch_lightning", "accelerate")
 
 def _spoilt(tree: Any) -> list[Tensor]:
     """A sum is quick, and it is finite for nearly all that is."""
-    return [own for own in floats_in(tree) if not (own.sum(dtype=torch.float32).isfinite() or own.isfinite().all())]
+    return [
+        tensor
+        for tensor in floats_in(tree)
+        if not (tensor.sum(dtype=torch.float32).isfinite() or tensor.isfinite().all())
+    ]
 
 
 class Origins(names.DispatchMode, Listener):
-    def __init__(self, attempt: Attempt, known: Names, journal: Journal) -> None:
+    def __init__(self, attempt: StepAttempt, known: Names, journal: Journal) -> None:
         super().__init__()
         self._batches, self._layers, self._journal, self._is_ours = attempt.batches, known.modules, journal, False
-        self._micro_batch, self._harmless = 0, attempt.habits.harmless
-        self._tainted: dict[StorageWeakRef, Origin] = {}
-        self.made: list[Origin] = []
+        self._micro_batch, self._harmless = 0, attempt.patterns.harmless
+        self._tainted: dict[StorageWeakRef, NanSource] = {}
+        self.made: list[NanSource] = []
         #: The first of those that reached a gradient or a statistic.
-        self.behind: Origin | None = None
+        self.behind: NanSource | None = None
         #: By autograd's number for a node: where its forward op ran, and a custom function's call.
         self._numbers: list[int] = []
-        self._places: list[Place] = []
-        self._calls: dict[int, Guilty] = {}
-        self._of_the_losses: list[Origin] = []
+        self._places: list[CallSite] = []
+        self._calls: dict[int, FaultyCall] = {}
+        self._of_the_losses: list[NanSource] = []
         entries = ((name, value) for table in attempt.start.values() for name, value in table.items())
         held = ((name, value if type(value) is tuple else (value,)) for name, value in entries if isinstance(name, str))
         self._variables = {storage_of(t): name for name, values in held for t in values if is_plain(t)}
@@ -59,7 +63,7 @@ class Origins(names.DispatchMode, Listener):
                 detail += ", and keep the weights in FP32: an optimizer's eps may be 0 in FP16" * (
                     tensor.dtype == torch.float16
                 )
-                self._begin_as_given(tensor, Finding("input", None, detail), Place(known.of_owner(parameter)))
+                self._begin_as_given(tensor, IncidentCause("input", None, detail), CallSite(known.of_owner(parameter)))
 
     @contextmanager
     def following(self, micro_batch: int, arguments: Arguments) -> Iterator[None]:
@@ -67,7 +71,7 @@ class Origins(names.DispatchMode, Listener):
         tensors = self._batches[micro_batch].tensors(arguments).items()
         for name, tensor in sorted(tensors, key=lambda item: item[0] in self._harmless):
             if finding := spoilt_input(name, tensor, micro_batch, is_one_of_several=len(self._batches) > 1):
-                self._begin_as_given(tensor, finding, Place())
+                self._begin_as_given(tensor, finding, CallSite())
         with ExitStack() as inside:
             for kind in _custom_functions():
                 for name, wrapper in (("forward", self._forward_of), ("backward", self._backward_of)):
@@ -106,7 +110,7 @@ class Origins(names.DispatchMode, Listener):
         kwargs, name = kwargs or {}, names.name_of(op)
         if self._is_ours or op.is_view or op.namespace in _COMMUNICATION or "empty" in name:
             return op(*args, **kwargs)
-        place, operands = self._place(), (args, {key: own for key, own in kwargs.items() if key != "out"})
+        place, operands = self._place(), (args, {key: value for key, value in kwargs.items() if key != "out"})
         spoilt, in_place = _spoilt(operands), name.endswith("_") and args and isinstance(args[0], Tensor)
         origin, has_nan = self._inherited(spoilt), any(tensor.isnan().any() for tensor in spoilt)
         before = (args[0].clone(), *args[1:]) if in_place else args
@@ -116,33 +120,33 @@ class Origins(names.DispatchMode, Listener):
             origin.place = place
         for tensor in _spoilt(_main_results(op, result, self._phase())):
             is_meant = bool(spoilt) or any(
-                isinstance(own, float) and not math.isfinite(own) for own in names.tree_leaves(operands)
+                isinstance(leaf, float) and not math.isfinite(leaf) for leaf in names.tree_leaves(operands)
             )
             if origin:
                 self._tainted[storage_of(tensor)] = origin
             elif not is_meant or (not has_nan and is_meant and kind_of(tensor) == "NaN" and "fill" not in name):
-                self._begin(tensor, classified(op, Guilty(op, before, kwargs), tensor, place, self._phase()))
+                self._begin(tensor, classified(op, FaultyCall(op, before, kwargs), tensor, place, self._phase()))
         return result
 
-    def _from_outside(self, spoilt: Sequence[Tensor], result: Any) -> Origin | None:
+    def _from_outside(self, spoilt: Sequence[Tensor], result: Any) -> NanSource | None:
         """A carried state, or a data set that the step indexes for itself. A mask holds no more than -inf."""
         for tensor in spoilt if self._phase() == "forward" and spoilt and _spoilt(result) else ():
             if not self._journal.is_new(tensor) and not (tensor < math.inf).all():
                 name = self._variables.get(storage_of(tensor), "a tensor that the step reads")
-                finding = Finding(
+                finding = IncidentCause(
                     "input", None, f"{name} held {kind_of(tensor)} before the step began", phase="forward"
                 )
-                return self._begin_as_given(tensor, finding._replace(micro_batch=self._micro_batch), Place())
+                return self._begin_as_given(tensor, finding._replace(micro_batch=self._micro_batch), CallSite())
         return None
 
-    def _begin_as_given(self, tensor: Tensor, finding: Finding, place: Place) -> Origin:
-        return self._begin(tensor, Origin("input", "", "forward", place, "", given=finding))
+    def _begin_as_given(self, tensor: Tensor, finding: IncidentCause, place: CallSite) -> NanSource:
+        return self._begin(tensor, NanSource("input", "", "forward", place, "", given=finding))
 
-    def _inherited(self, spoilt: Sequence[Tensor]) -> Origin | None:
+    def _inherited(self, spoilt: Sequence[Tensor]) -> NanSource | None:
         found = (self._tainted.get(storage_of(tensor)) for tensor in spoilt)
         return min(filter(None, found), key=lambda origin: origin.order, default=None)
 
-    def _begin(self, tensor: Tensor, origin: Origin) -> Origin:
+    def _begin(self, tensor: Tensor, origin: NanSource) -> NanSource:
         self.made.append(origin := replace(origin, order=len(self.made), micro_batch=self._micro_batch))
         self._tainted[storage_of(tensor)] = origin
         return origin
@@ -150,14 +154,14 @@ class Origins(names.DispatchMode, Listener):
     def _phase(self) -> str:
         return "backward" if names.in_backward_pass() and not torch.is_grad_enabled() else "forward"
 
-    def _place(self) -> Place:
+    def _place(self) -> CallSite:
         """In the backward pass, that of the forward op which it belongs to."""
         if self._phase() == "backward":
             index = bisect_right(self._numbers, names.running_node_number()) - 1
-            return self._places[index] if index >= 0 else Place()
+            return self._places[index] if index >= 0 else CallSite()
         layer = next((self._layers[module] for module in names.running_modules() if module in self._layers), None)
-        frames = (own for own in walk_stack(inspect.currentframe()) if _is_the_users(own[0]))
-        place = Place(layer, next((f"{frame.f_code.co_filename}:{line}" for frame, line in frames), ""))
+        frames = (entry for entry in walk_stack(inspect.currentframe()) if _is_the_users(entry[0]))
+        place = CallSite(layer, next((f"{frame.f_code.co_filename}:{line}" for frame, line in frames), ""))
         if not self._numbers or self._numbers[-1] < names.next_node_number() - 1:
             self._numbers.append(names.next_node_number() - 1)
             self._places.append(place)
@@ -170,7 +174,7 @@ class Origins(names.DispatchMode, Listener):
             self._place()
             earlier = self._inherited(_spoilt(args[has_context:]))
         if earlier is None:
-            self._calls[number] = Guilty(kind, args[has_context:], kwargs)
+            self._calls[number] = FaultyCall(kind, args[has_context:], kwargs)
         returned = forward(*args, **kwargs)
         with self._unseen():
             self._blame(self._calls.get(number), returned, earlier)
@@ -178,20 +182,31 @@ class Origins(names.DispatchMode, Listener):
 
     def _backward_of(self, kind: Any, backward: Any, node: Any, *incoming: Any) -> Any:
         with self._unseen():
-            spoilt, guilty = _spoilt(incoming), self._calls.get(names.running_node_number())
+            spoilt, faulty_call = _spoilt(incoming), self._calls.get(names.running_node_number())
         returned = backward(node, *incoming)
         with self._unseen():
             self._blame(
-                guilty._replace(incoming=incoming) if guilty and not spoilt else None, returned, self._inherited(spoilt)
+                faulty_call._replace(incoming=incoming) if faulty_call and not spoilt else None,
+                returned,
+                self._inherited(spoilt),
             )
         return returned
 
-    def _blame(self, guilty: Guilty | None, returned: Any, earlier: Origin | None) -> None:
+    def _blame(self, faulty_call: FaultyCall | None, returned: Any, earlier: NanSource | None) -> None:
         for tensor in _spoilt(returned):
             inner = self._inherited([tensor])
-            if guilty and not (inner and inner.cause == "kernel"):
-                detail = f"it gives {kind_of(tensor)} from finite operands" + " and a finite dO" * bool(guilty.incoming)
-                origin = Origin("kernel", guilty.function.__name__, self._phase(), self._place(), detail, guilty=guilty)
+            if faulty_call and not (inner and inner.cause == "kernel"):
+                detail = f"it gives {kind_of(tensor)} from finite operands" + " and a finite dO" * bool(
+                    faulty_call.incoming
+                )
+                origin = NanSource(
+                    "kernel",
+                    faulty_call.function.__name__,
+                    self._phase(),
+                    self._place(),
+                    detail,
+                    faulty_call=faulty_call,
+                )
                 self._begin(tensor, origin)
             elif earlier and not inner:
                 self._tainted[storage_of(tensor)] = earlier
@@ -207,7 +222,7 @@ def _main_results(op: Any, result: Any, phase: str) -> Any:
 
 
 def _custom_functions(base: Any = torch.autograd.Function) -> set[Any]:
-    every = {kind for own in base.__subclasses__() for kind in (own, *_custom_functions(own))}
+    every = {kind for subclass in base.__subclasses__() for kind in (subclass, *_custom_functions(subclass))}
     return {kind for kind in every if is_users(str(kind.__module__)) and kind.__name__ != "CheckpointFunction"}
 
 

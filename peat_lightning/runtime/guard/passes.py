@@ -25,14 +25,14 @@ def _size(module: nn.Module, tensor: Tensor) -> Size:
     return module, torch.linalg.vector_norm(tensor.detach(), dtype=dtype), tensor.numel()
 
 
-class Passes(Listener):
+class PassRecord(Listener):
     def __init__(self, run: Run) -> None:
         self._run = run
         self.losses: list[Tensor] = []
         #: How many nodes autograd had made before each backward pass. Another count shows another branch.
         self.nodes: list[int] = []
         self._first_node = 0
-        self.layers = _Layers(sees_own_gradients=run.world_size > 1)
+        self.layers = _Layers(sees_local_gradients=run.world_size > 1)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -47,8 +47,8 @@ class Passes(Listener):
 
 
 class _Layers(Listener):
-    def __init__(self, *, sees_own_gradients: bool) -> None:
-        self._sees_own_gradients, self._hooked, self.hooks = sees_own_gradients, set[int](), ExitStack()
+    def __init__(self, *, sees_local_gradients: bool) -> None:
+        self._sees_local_gradients, self._hooked, self.hooks = sees_local_gradients, set[int](), ExitStack()
         #: In the order in which they came. The gradients are this rank's own, before any other's are added.
         self.outputs: list[Size] = []
         self.gradients: list[Size] = []
@@ -62,7 +62,7 @@ class _Layers(Listener):
             size = _size(module, output)
             if not in_backward_pass():  # it is computed there too, since selective checkpointing counts the ops
                 self.outputs.append(size)
-        for parameter in parameters.values() if self._sees_own_gradients else ():
+        for parameter in parameters.values() if self._sees_local_gradients else ():
             if parameter is not None and parameter.requires_grad and id(parameter) not in self._hooked:
                 self._hooked.add(id(parameter))
                 self.hooks.callback(parameter.register_hook(partial(self._note_gradient, module)).remove)

@@ -12,7 +12,7 @@ from peat_lightning.support.tensors import is_plain, is_real
 from peat_lightning.support.torch_names import norms_of, tables_of
 
 
-class Reading(NamedTuple):
+class StepReading(NamedTuple):
     """The same on all ranks that are in step."""
 
     loss: float
@@ -28,10 +28,10 @@ class Reading(NamedTuple):
         return math.isfinite(self.gradient) and math.isfinite(self.statistic)
 
 
-def read_together(values: Tensor, ranks: Ranks) -> Reading:
+def read_together(values: Tensor, ranks: Ranks) -> StepReading:
     """`values` are this rank's: 1, the loss, both norms' squares, and the statistic."""
     count, loss, gradient, unclipped, statistic = ranks.sum(values).tolist()
-    return Reading(loss / max(count, 1), math.sqrt(gradient), math.sqrt(unclipped), statistic)
+    return StepReading(loss / max(count, 1), math.sqrt(gradient), math.sqrt(unclipped), statistic)
 
 
 def wide_dtype(tensors: Iterable[Tensor]) -> torch.dtype:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.runtime.guard.attempt import Attempt
+from peat_lightning.runtime.guard.attempt import StepAttempt
 from peat_lightning.runtime.guard.batches import Arguments, copied
-from peat_lightning.runtime.guard.passes import Passes
+from peat_lightning.runtime.guard.passes import PassRecord
 from peat_lightning.step.distributed import local
 from peat_lightning.step.snapshot import Copies
 from peat_lightning.support.torch_names import as_written
@@ -19,10 +19,10 @@ from peat_lightning.support.torch_names import as_written
 Around = Callable[[int, Arguments], AbstractContextManager[object]]
 
 
-class Gradients:
+class SavedGradients:
     """The first run's gradients, which make room for a repeat's."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: StepAttempt) -> None:
         self._parameters, lasting = attempt.parameters(), attempt.lasting_gradients()
         self._lasting = {p: p.grad for p in self._parameters if p.grad is not None and id(p.grad) in lasting}
         self._values: dict[Tensor, Tensor] = {}
@@ -62,7 +62,10 @@ class Gradients:
 
 class Replays:
     def __init__(
-        self, attempt: Attempt, gradients: Gradients, around_each: Callable[[int, bool], AbstractContextManager[object]]
+        self,
+        attempt: StepAttempt,
+        gradients: SavedGradients,
+        around_each: Callable[[int, bool], AbstractContextManager[object]],
     ) -> None:
         self._attempt, self._gradients, self._around_each = attempt, gradients, around_each
         self.is_adopted = False
@@ -83,7 +86,7 @@ class Replays:
         finally:
             if self.is_adopted:
                 attempt.reach.write(afterwards)
-                attempt.habits.returned.replace_with(self.returned[-1])
+                attempt.patterns.returned.replace_with(self.returned[-1])
             else:
                 attempt.reach.put_back(left)
                 values.put_back()
@@ -93,13 +96,13 @@ class Replays:
         self._attempt.copies.put_back()
         self._gradients.clear()
 
-    def run(self, around: Around | None = None, mode: AbstractContextManager[object] | None = None) -> list[Passes]:
+    def run(self, around: Around | None = None, mode: AbstractContextManager[object] | None = None) -> list[PassRecord]:
         """From the rewound state. With `around` and `mode`, which look inside the model, nothing runs compiled."""
         attempt, seen, self.returned = self._attempt, [], []
         attempt.run.muted_logs = []
         for index, batch in enumerate(attempt.batches):
             attempt.reach.write(batch.changes)
-            seen.append(passes := Passes(attempt.run))
+            seen.append(passes := PassRecord(attempt.run))
             with ExitStack() as inside:
                 for context in (batch.circumstances.again(), self._around_each(index, mode is None), passes.watching()):
                     inside.enter_context(context)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from peat_lightning.runtime.guard.batches import MicroBatch
-from peat_lightning.runtime.guard.causes import Guilty
+from peat_lightning.runtime.guard.causes import FaultyCall
 from peat_lightning.runtime.guard.incidents import Incidents
-from peat_lightning.runtime.guard.naming import Finding
+from peat_lightning.runtime.guard.naming import IncidentCause
 from peat_lightning.runtime.session import Session
 from peat_lightning.step.distributed import Ranks
 from peat_lightning.step.samples import Samples, deliveries_of
@@ -21,7 +21,7 @@ _OF_THE_BATCH = ("input", "math", "overflow", "kernel", "data", "unknown")
 
 
 class Incident(NamedTuple):
-    finding: Finding
+    finding: IncidentCause
     action: str
     step: int
     axis: int
@@ -29,10 +29,10 @@ class Incident(NamedTuple):
     is_mine: bool
     is_mine_to_tell: bool
     batches: Sequence[dict[str, Tensor]] = ()
-    guilty: Guilty | None = None
+    faulty_call: FaultyCall | None = None
 
 
-def _with_samples(finding: Finding, batches: Sequence[MicroBatch], samples: Samples) -> Finding:
+def _with_samples(finding: IncidentCause, batches: Sequence[MicroBatch], samples: Samples) -> IncidentCause:
     chosen = batches if finding.micro_batch is None else [batches[finding.micro_batch]]
     found = [deliveries_of(batch.tensors(), finding.tensor, samples.recent()) for batch in chosen]
     if not found or any(len(deliveries) != 1 for deliveries in found):  # an index means nothing without its loader
@@ -59,7 +59,11 @@ class Reporter:
         self._said: set[str] = set()
 
     def incident(
-        self, finding: Finding, action: str, batches: Sequence[MicroBatch] = (), guilty: Guilty | None = None
+        self,
+        finding: IncidentCause,
+        action: str,
+        batches: Sequence[MicroBatch] = (),
+        faulty_call: FaultyCall | None = None,
     ) -> Incident:
         """Every rank must come here. They agree on the surest finding, which names a rank only if it points there."""
         with self._session.guard("an incident's samples could not be found"):
@@ -69,9 +73,9 @@ class Reporter:
         finding = finding if finding.certainty > 0 or len(every) == 1 else finding._replace(rank=None)
         is_mine = is_leader if finding.rank is None else finding.rank == self._run.rank
         stored = [batch.to_store() for batch in batches] if is_mine else []
-        return Incident(finding, action, *self._when(), is_mine, is_leader, stored, guilty)
+        return Incident(finding, action, *self._when(), is_mine, is_leader, stored, faulty_call)
 
-    def report_alone(self, finding: Finding, action: str) -> None:
+    def report_alone(self, finding: IncidentCause, action: str) -> None:
         """For what only this rank knows."""
         self.report(Incident(finding._replace(rank=self._run.rank), action, *self._when(), True, True))
 
@@ -91,7 +95,7 @@ class Reporter:
                 self._mark(f"guard/{finding.cause}", line, incident.axis)
 
     def _keep(self, incident: Incident) -> str | None:
-        folder, call = None, incident.guilty and (incident.finding.layer or "model", incident.guilty)
+        folder, call = None, incident.faulty_call and (incident.finding.layer or "model", incident.faulty_call)
         with self._session.guard("an incident's batch or call could not be saved"):
             if incident.batches and not (
                 folder := self._incidents.keep(incident.step, self._run.rank, incident.batches, call)

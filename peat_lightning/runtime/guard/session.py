@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peat_lightning.runtime.guard.attempt import Attempt, Habits
+from peat_lightning.runtime.guard.attempt import RunPatterns, StepAttempt
 from peat_lightning.runtime.guard.audit import Auditor
 from peat_lightning.runtime.guard.cancelling import Canceller
-from peat_lightning.runtime.guard.history import History
+from peat_lightning.runtime.guard.history import GradientHistory
 from peat_lightning.runtime.guard.incidents import Incidents
 from peat_lightning.runtime.guard.local_gradients import LocalGradients
-from peat_lightning.runtime.guard.naming import Finding
-from peat_lightning.runtime.guard.readings import Reading, norms, read_together, unscaled
+from peat_lightning.runtime.guard.naming import IncidentCause
+from peat_lightning.runtime.guard.readings import StepReading, norms, read_together, unscaled
 from peat_lightning.runtime.guard.reporting import KEPT, SKIPPED, Reporter
 from peat_lightning.runtime.guard.rescue import Rescue, spoilt_batch
 from peat_lightning.runtime.guard.skipping import take_back
@@ -27,7 +27,7 @@ from peat_lightning.runtime.guard.symptoms import Symptoms
 from peat_lightning.runtime.intercept.compilation import is_eager
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.run import Position, Run
-from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.step.deepspeed import Engine
 from peat_lightning.step.distributed import Ranks, local
 from peat_lightning.step.events import Listener, Rescaling, listening, parameters_of
@@ -62,16 +62,22 @@ class GuardSession(Session, Listener):
     waits_for_inner_optimizer = True
 
     def __init__(
-        self, run: Run, origin: Origin, incidents: Incidents, audit_every: int | None, counts: Counts, samples: Samples
+        self,
+        run: Run,
+        origin: StepOffset,
+        incidents: Incidents,
+        audit_every: int | None,
+        counts: Counts,
+        samples: Samples,
     ) -> None:
         super().__init__(run, origin)
         self.observed, self._audit_every, self._counts, self._samples = [], audit_every, counts, samples
         reshard(run.model)
-        self._ranks, self._habits = Ranks(run.wrapped_model()), Habits(list(run.optimizers()))
-        self._habits.local_gradients = LocalGradients(list(run.model.parameters())) if run.engine else None
+        self._ranks, self._patterns = Ranks(run.wrapped_model()), RunPatterns(list(run.optimizers()))
+        self._patterns.local_gradients = LocalGradients(list(run.model.parameters())) if run.engine else None
         self._reporter = Reporter(self, incidents, self._ranks, samples, self._when)
         self._auditor, self._symptoms = Auditor(run.model), Symptoms(self._reporter)
-        self._histories: dict[int, History] = defaultdict(History)
+        self._histories: dict[int, GradientHistory] = defaultdict(GradientHistory)
         self._number, self._skips, self._overflows = run.first_step, 0, 0
         self._events: ExitStack | None = None
         self._is_calling = self._is_rescuing = self._is_engine_stepping = False
@@ -80,15 +86,15 @@ class GuardSession(Session, Listener):
 
     def _begin_step(self, *, expects_calls: bool = True) -> None:
         self._after_step.close()
-        self._habits.returned.release()
-        if self._habits.local_gradients:
-            self._habits.local_gradients.clear()
-        self._attempt: Attempt | None = None
+        self._patterns.returned.release()
+        if self._patterns.local_gradients:
+            self._patterns.local_gradients.clear()
+        self._attempt: StepAttempt | None = None
         self._losses: list[Tensor] = []
         #: The parameters whose gradients have been judged since the last backward pass.
         self._judged: set[int] = set()
         self._has_updated = self._was_audited = self._has_told_of_another = False
-        self._skipped: Finding | None = None
+        self._skipped: IncidentCause | None = None
         if not self.run.is_plain_loop:
             self._stop_listening()
             return
@@ -101,8 +107,8 @@ class GuardSession(Session, Listener):
         if self._events is None:
             self._events = ExitStack()
             self._events.enter_context(listening(self))
-            if (engine := self.run.engine) and self._habits.local_gradients:
-                self._events.enter_context(self._habits.local_gradients.watching())
+            if (engine := self.run.engine) and self._patterns.local_gradients:
+                self._events.enter_context(self._patterns.local_gradients.watching())
                 self._events.callback(engine.around_update(partial(self._around_engine_update, engine)))
                 return
             for optimizer in self.run.wrapped_optimizers():
@@ -113,11 +119,11 @@ class GuardSession(Session, Listener):
         if events:
             events.close()
 
-    def _new_attempt(self, function: Any) -> Attempt:
+    def _new_attempt(self, function: Any) -> StepAttempt:
         """The first steps, ever fewer later ones, and the audited ones are compared by value too."""
         done = self._number - self.run.first_step
         by_value = (done & (done - 1) == 0 or self._is_audited()) and not self.run.engine  # which allows no repeat
-        return Attempt(self.run, self._ranks, self._habits, function, by_value=by_value)
+        return StepAttempt(self.run, self._ranks, self._patterns, function, by_value=by_value)
 
     def _is_audited(self) -> bool:
         return self._audit_every is not None and (self._number + 1) % self._audit_every == 0
@@ -153,7 +159,7 @@ class GuardSession(Session, Listener):
                 attempt.leave(returned)
         return returned
 
-    def _enter(self, inside: ExitStack, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Attempt:
+    def _enter(self, inside: ExitStack, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> StepAttempt:
         earlier, self._attempt = self._attempt, None
         if earlier is None or not earlier.batches or earlier.has_updated or earlier.was_abandoned():
             earlier, self._losses = None, []  # its copies are freed before new ones are made
@@ -226,16 +232,16 @@ class GuardSession(Session, Listener):
         if not (self._has_told_of_another or self._skipped):
             where = "inside the backward pass" if in_backward_pass() else "for weights outside the model"
             message = f"a gradient is not finite, and was withheld from an optimizer that steps {where}"
-            self._reporter.report_alone(Finding("unknown", None, message), SKIPPED)
+            self._reporter.report_alone(IncidentCause("unknown", None, message), SKIPPED)
         self._has_told_of_another = True
 
     def _is_ours(self, optimizer: Any, parameters: Sequence[Tensor]) -> bool:
         """A loop may step other optimizers than the one that ends its step."""
         if id(optimizer) not in self._histories:
-            known = (*self.run.model.parameters(), *(p for o in self._habits.optimizers for p in parameters_of(o)))
+            known = (*self.run.model.parameters(), *(p for o in self._patterns.optimizers for p in parameters_of(o)))
             if set(map(id, known)).isdisjoint(map(id, parameters)):
                 return False
-            self._habits.optimizers.append(optimizer)
+            self._patterns.optimizers.append(optimizer)
             if self._attempt:
                 self._attempt.trained = list({id(p): p for p in (*self._attempt.trained, *parameters)}.values())
         return True
@@ -267,7 +273,7 @@ class GuardSession(Session, Listener):
         self._has_updated, self._overflows, self._losses = True, 0, []
         return action == SKIPPED
 
-    def _read(self, attempt: Attempt, parameters: Sequence[Tensor], scale: Tensor | None) -> Reading:
+    def _read(self, attempt: StepAttempt, parameters: Sequence[Tensor], scale: Tensor | None) -> StepReading:
         """Even after an error of ours, this rank joins the others' sum."""
         values = torch.zeros(5, dtype=attempt.dtype, device=attempt.device)
         with self.guard(_FAILED):
@@ -276,10 +282,10 @@ class GuardSession(Session, Listener):
 
     def _rescue(
         self,
-        attempt: Attempt,
+        attempt: StepAttempt,
         parameters: Sequence[Tensor],
-        reading: Reading,
-        history: History,
+        reading: StepReading,
+        history: GradientHistory,
         scale: Tensor | None,
         *,
         may_adopt: bool,
@@ -294,7 +300,7 @@ class GuardSession(Session, Listener):
         except Exception as error:
             rescue.gradients.drop()  # whatever went wrong, they must not reach the weights
             if isinstance(error, RunStopped):
-                self._reporter.report_alone(Finding("unknown", None, str(error)), SKIPPED)
+                self._reporter.report_alone(IncidentCause("unknown", None, str(error)), SKIPPED)
             raise
         finally:
             self._is_rescuing = False
@@ -302,31 +308,31 @@ class GuardSession(Session, Listener):
         finding = outcome.finding
         finding = self._symptoms.spike(attempt, finding.message, self._losses) if finding.cause == "data" else finding
         self._reporter.report(
-            incident := self._reporter.incident(finding, outcome.action, attempt.batches, outcome.guilty)
+            incident := self._reporter.incident(finding, outcome.action, attempt.batches, outcome.faulty_call)
         )
         self._skipped = incident.finding if outcome.action == SKIPPED else self._skipped
         return outcome.action
 
-    def _after_scaler_skipped(self, attempt: Attempt) -> None:
+    def _after_scaler_skipped(self, attempt: StepAttempt) -> None:
         """The run survives an overflow that the scaler deals with, unless it has spoilt more than the gradients."""
         self._overflows += 1
         has_run_out = self._overflows >= _OVERFLOWS and self.run.loss_scale() < _LEAST_SCALE
         reading = self._read(attempt, [], None)
         if has_run_out or self._overflows >= _MOST_OVERFLOWS:
             self._rescue(
-                attempt, attempt.trained, reading._replace(gradient=math.inf), History(), None, may_adopt=False
+                attempt, attempt.trained, reading._replace(gradient=math.inf), GradientHistory(), None, may_adopt=False
             )
         elif not reading.is_finite:
-            self._rescue(attempt, [], reading, History(), None, may_adopt=False)
+            self._rescue(attempt, [], reading, GradientHistory(), None, may_adopt=False)
         elif not math.isfinite(reading.loss):
             finding = spoilt_batch(attempt)
             if take_back(attempt, only_spoilt=True) and not finding:
-                finding = Finding(
+                finding = IncidentCause(
                     "unknown", None, "the loss and the model's state are not finite; the state was put back", 1
                 )
             if any(self._ranks.gather(finding is not None)):
                 self._reporter.report(
-                    self._reporter.incident(finding or Finding("", None, "", -1), SKIPPED, attempt.batches)
+                    self._reporter.incident(finding or IncidentCause("", None, "", -1), SKIPPED, attempt.batches)
                 )
             else:
                 self._reporter.note_once("the loss is not finite, and the loss scaler skipped the step")
@@ -342,7 +348,7 @@ class GuardSession(Session, Listener):
         skipped = self._skipped
         self._skips = self._skips + 1 if skipped else 0
         self._counts.steps, self._counts.audited = self._counts.steps + 1, self._counts.audited + self._was_audited
-        self._number, self._habits.is_first_step = self._number + 1, False
+        self._number, self._patterns.is_first_step = self._number + 1, False
         self._samples.end_step()
         self._begin_step(expects_calls=bool(attempt and attempt.batches))
         if skipped and self._skips >= MOST_SKIPS:

@@ -6,22 +6,22 @@ from typing import Any
 from torch import Tensor
 
 from peat_lightning.ops.trees import map_leaves, named_leaves
-from peat_lightning.runtime.guard.attempt import Attempt
+from peat_lightning.runtime.guard.attempt import StepAttempt
 from peat_lightning.step.snapshot import ABSENT, changes_between
 from peat_lightning.support.tensors import is_plain, is_real
 
 
-def take_back(attempt: Attempt, *, only_spoilt: bool) -> bool:
+def take_back(attempt: StepAttempt, *, only_spoilt: bool) -> bool:
     """Returns whether any tensor was spoilt. Counters and logs go on, since the hooks after the step expect that."""
     spoilt = [now for now, before in attempt.copies.pairs if _is_spoilt(now) and not _is_spoilt(before)]
     attempt.copies.put_back(lambda now, _: not only_spoilt or any(now is tensor for tensor in spoilt))
     attempt.statistics.reset_newborn()
     if attempt.batches:
-        attempt.habits.returned.take_back(attempt.batches[0])
+        attempt.patterns.returned.take_back(attempt.batches[0])
     return _mend_attributes(attempt) or any(tensor.dim() for tensor in spoilt)
 
 
-def _mend_attributes(attempt: Attempt) -> bool:
+def _mend_attributes(attempt: StepAttempt) -> bool:
     outside = [batch.changes for batch in attempt.batches] + [attempt.changes_since_last_call()] * bool(attempt.batches)
     given = {id(value) for changes in outside for entries in changes.values() for value in entries.values()}
     mended: list[Any] = []

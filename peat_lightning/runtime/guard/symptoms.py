@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from peat_lightning.runtime.guard import naming
-from peat_lightning.runtime.guard.attempt import Attempt
+from peat_lightning.runtime.guard.attempt import StepAttempt
 from peat_lightning.runtime.guard.divergence import Divergence
-from peat_lightning.runtime.guard.history import WINDOW, History
-from peat_lightning.runtime.guard.naming import Finding, Names
+from peat_lightning.runtime.guard.history import WINDOW, GradientHistory
+from peat_lightning.runtime.guard.naming import IncidentCause, Names
 from peat_lightning.runtime.guard.passes import Size, fetched
-from peat_lightning.runtime.guard.readings import Reading, total
+from peat_lightning.runtime.guard.readings import StepReading, total
 from peat_lightning.runtime.guard.reporting import KEPT, Incident, Reporter
 
 
@@ -22,7 +22,9 @@ class Symptoms:
         self._spikes: list[Incident] = []
         self._usual_outputs: list[Size] = []
 
-    def watch(self, attempt: Attempt, reading: Reading, history: History, losses: Sequence[Tensor]) -> bool:
+    def watch(
+        self, attempt: StepAttempt, reading: StepReading, history: GradientHistory, losses: Sequence[Tensor]
+    ) -> bool:
         """Returns whether the step is a spike."""
         if not (math.isfinite(reading.loss) and math.isfinite(reading.unclipped)):
             what = "the gradient before its clip" if math.isfinite(reading.loss) else "the loss"
@@ -39,7 +41,7 @@ class Symptoms:
         self.report(is_lost=False)
         return bool(times)
 
-    def spike(self, attempt: Attempt, start: str, losses: Sequence[Tensor]) -> Finding:
+    def spike(self, attempt: StepAttempt, start: str, losses: Sequence[Tensor]) -> IncidentCause:
         names, usual = Names(attempt.run.model), dict[str, float]()
         for module, size in fetched(self._usual_outputs):
             usual[names.of_module(module)] = max(size, usual.get(names.of_module(module), 0))
@@ -58,5 +60,5 @@ class Symptoms:
             self._reporter.report(self._spikes.pop(0))
 
 
-def _outputs(attempt: Attempt) -> list[Size]:
+def _outputs(attempt: StepAttempt) -> list[Size]:
     return [size for batch in attempt.batches for size in batch.passes.layers.outputs]

@@ -47,7 +47,7 @@ def check_operand_name(target: Target, operand: str | None) -> None:
         return
     parameters = op.signature.parameters.values()
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
-        own = list(target.module.state_dict()) if isinstance(target, Layer) else []
-        known = [*(parameter.name for parameter in parameters if parameter.name != "self"), *own, *_FOR_ANY_OP]
+        state_names = list(target.module.state_dict()) if isinstance(target, Layer) else []
+        known = [*(parameter.name for parameter in parameters if parameter.name != "self"), *state_names, *_FOR_ANY_OP]
         if operand not in known and re.split(r"[.\[]", operand)[0] not in known:
             raise PeatError(f"{op.name} does not read operand={operand!r}; choose from {listing(known, most=12)}")

@@ -22,7 +22,7 @@ class _AfterTrain(After):
 class Attachment:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._with_own_train = [module for module in run.model.modules() if type(module).train is not nn.Module.train]
+        self._overriding_train = [module for module in run.model.modules() if type(module).train is not nn.Module.train]
         self._plans: Sequence[Plan] = ()
         self._interceptors, self._rest = ExitStack(), ExitStack()
         self._has_warned = False
@@ -30,7 +30,7 @@ class Attachment:
     def attach(self, plans: Sequence[Plan]) -> None:
         self._plans = plans
         self._intercept()
-        for module in self._with_own_train:
+        for module in self._overriding_train:
             self._rest.callback(_AfterTrain.join(module, self._reattach))
         if self._run.compiled:
             self._rest.enter_context(eager())

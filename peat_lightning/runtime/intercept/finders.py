@@ -58,8 +58,12 @@ class Formula:
 
 def forward_of(module: nn.Module) -> Callable[..., Any]:
     """Unbound. Liger and `kernelize` bind another one to the instance."""
-    own = vars(module).get("forward")
-    return own.__func__ if isinstance(own, MethodType) and own.__self__ is module else type(module).forward
+    on_instance = vars(module).get("forward")
+    return (
+        on_instance.__func__
+        if isinstance(on_instance, MethodType) and on_instance.__self__ is module
+        else type(module).forward
+    )
 
 
 def guesses(module: nn.Module) -> Iterator[tuple[Op, Formula]]:

@@ -52,7 +52,9 @@ def find_holders(op: RegisteredFunction, model: nn.Module) -> list[Holder]:
     spaces = [object.__getattribute__(module, "__dict__") for module in loaded if isinstance(module, ModuleType)]
     spaces += [*(function.__globals__ for function in functions), *map(vars, model.modules())]
     distinct = {id(space): space for space in spaces}.values()
-    holders: list[Holder] = [(own, name) for own in distinct for name, value in list(own.items()) if value is op.target]
+    holders: list[Holder] = [
+        (namespace, name) for namespace in distinct for name, value in list(namespace.items()) if value is op.target
+    ]
     holders += [cell for function in functions for cell in function.__closure__ or () if held_by(cell) is op.target]
     return holders
 

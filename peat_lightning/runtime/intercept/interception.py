@@ -131,9 +131,9 @@ class Interceptor(Override[Plan | None]):
             if tapped.arguments is call.arguments:
                 return forward(*args, **kwargs)
             changed = {name: tensor for name, tensor in tapped.tensors.items() if tensor is not call[name]}
-            own_args, own_kwargs = formula.unbind(tapped, args, kwargs)
+            module_args, module_kwargs = formula.unbind(tapped, args, kwargs)
             with _routed_parameters(self.owner, formula, changed):
-                return forward(*own_args, **own_kwargs)
+                return forward(*module_args, **module_kwargs)
 
         return handle(plans, Intercepted(layer.name, call, native, first_node, layer))
 

@@ -68,8 +68,8 @@ class ModelLayers:
             covered |= set(getattr(layer.module, "parametrizations", nn.Module()).modules())
         counts: Counter[str | None] = Counter()
         for module in self._model.modules():
-            own = sum(math.prod(shape_of(p)) for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
-            counts[None if module in covered else type(module).__name__] += own
+            count = sum(math.prod(shape_of(p)) for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
+            counts[None if module in covered else type(module).__name__] += count
         total = counts.total()
         return counts[None] / total if total else 1.0, {name: n for name, n in counts.most_common() if name and n}
 

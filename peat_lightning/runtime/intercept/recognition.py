@@ -17,7 +17,7 @@ from peat_lightning.ops.trees import named_tensors
 from peat_lightning.runtime.intercept.finders import Formula, calls_attention, forward_of, guesses, registered_formula
 from peat_lightning.runtime.intercept.quiet import quietly
 from peat_lightning.step.distributed import shape_of
-from peat_lightning.step.state import own_randomness
+from peat_lightning.step.state import isolated_rng
 from peat_lightning.support.flags import full_fp32
 from peat_lightning.support.messages import PeatError, listing, one_line
 
@@ -116,13 +116,13 @@ def _computes(module: nn.Module, formula: Formula) -> bool:
     try:
         trial = copy.copy(module)
         trial.training = True
-        own = module._parameters.items()
+        parameters = module._parameters.items()
         trial._parameters = {
-            name: None if value is None else nn.Parameter(draw(*shape_of(value))) for name, value in own
+            name: None if value is None else nn.Parameter(draw(*shape_of(value))) for name, value in parameters
         }
         # Small inputs expose eps; two ranks expose a module that treats images differently.
         inputs = [draw(2, 3, *_features(trial, formula)), 1e-3 * draw(2, 3, 5, *_features(trial, formula))]
-        with torch.no_grad(), own_randomness(device), under_autocast(device, None), full_fp32(device):
+        with torch.no_grad(), isolated_rng(device), under_autocast(device, None), full_fp32(device):
             return all(_agree(trial, forward_of(module), formula, x) for x in inputs)
     except Exception:  # whatever the module refuses, it is not this formula
         return False

@@ -32,7 +32,7 @@ _STATES = {"optimizer_history": "the optimizer's state", "running_variance": "a 
 
 
 @dataclass
-class History:
+class CallbackHistory:
     #: The profile, with a chunk for each observed step.
     chunks: list[pd.DataFrame] = field(default_factory=list)
     verdicts: dict[str, dict[int, Verdict]] = field(default_factory=dict)
@@ -43,7 +43,12 @@ class History:
 
 class LiveLogs:
     def __init__(
-        self, files: Logs, guard: Callable, faults: Sequence[Intervention], observed: Sequence[Target], history: History
+        self,
+        files: Logs,
+        guard: Callable,
+        faults: Sequence[Intervention],
+        observed: Sequence[Target],
+        history: CallbackHistory,
     ) -> None:
         self.files, self._faults, self._observed, self._history = files, faults, observed, history
         self._guard, self._guarded = guard, partial(guard, _FAILED)
@@ -130,7 +135,7 @@ class LiveLogs:
             self.files.scalars(scalars, axis)
 
     def mirror(self, metrics: dict[str, float], axis: int) -> None:
-        if self.files.is_own_run and self._is_open:
+        if self.files.is_separate_run and self._is_open:
             with self._guarded():
                 self.files.mirror(metrics, axis)
 

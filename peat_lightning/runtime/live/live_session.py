@@ -22,12 +22,12 @@ from peat_lightning.runtime.intercept.capture import StepCapture
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers
 from peat_lightning.runtime.live.golden import GoldenRun
-from peat_lightning.runtime.live.live_logs import History, LiveLogs
+from peat_lightning.runtime.live.live_logs import CallbackHistory, LiveLogs
 from peat_lightning.runtime.live.logs import Logs, choose_folder
 from peat_lightning.runtime.live.warning_signs import SOON
 from peat_lightning.runtime.record.observing import ObservingSession, Scope
 from peat_lightning.runtime.run import Position, Run
-from peat_lightning.runtime.session import Origin
+from peat_lightning.runtime.session import StepOffset
 from peat_lightning.support.messages import counted, listing, log
 from peat_lightning.verdict.verdict import Verdict
 
@@ -58,7 +58,9 @@ class LiveSession(ObservingSession):
     sink: Spool
     on_failure = "an observed step could not be scored"
 
-    def __init__(self, run: Run, origin: Origin, scope: Scope, settings: LiveSettings, history: History) -> None:
+    def __init__(
+        self, run: Run, origin: StepOffset, scope: Scope, settings: LiveSettings, history: CallbackHistory
+    ) -> None:
         super().__init__(run, origin, scope)
         self.sink, self._settings, self._history = Spool(), settings, history
         model = ModelLayers(run.model)
@@ -86,7 +88,7 @@ class LiveSession(ObservingSession):
                 self._golden = GoldenRun(archive := open_archive(settings.golden), self.observed, run.rank)
                 history.golden = archive.curves
                 self.keeps_results = self._golden.has_results
-            files = Logs(run, self.log_folder, settings.prefix, own_run=settings.log_dir is not None)
+            files = Logs(run, self.log_folder, settings.prefix, separate_run=settings.log_dir is not None)
             self.logs = LiveLogs(files, self.guard, self._faults, self.observed, history)
 
     def _choose_log_folder(self) -> Path:

@@ -22,16 +22,16 @@ def choose_folder(run: Run, log_dir: Path | None) -> Path:
     writer = run.tensorboard()
     if writer is not None and "://" not in str(writer.get_logdir()):
         return Path(writer.get_logdir()).absolute()
-    return run.own_log_dir().absolute()
+    return run.default_log_dir().absolute()
 
 
 class Logs:
-    def __init__(self, run: Run, folder: Path, prefix: str, *, own_run: bool) -> None:
+    def __init__(self, run: Run, folder: Path, prefix: str, *, separate_run: bool) -> None:
         self._run, self.folder, self.prefix = run, folder, prefix
         self.profile_path = folder / f"{prefix}_profile{f'_rank{run.rank}' if run.rank else ''}.csv"
-        self._writer: Any = None if own_run or run.rank else run.tensorboard()
+        self._writer: Any = None if separate_run or run.rank else run.tensorboard()
         #: Whether loss and accuracy reach this run only if they are copied into it.
-        self.is_own_run = self._writer is None
+        self.is_separate_run = self._writer is None
         self._has_header = False
         self._golden: SummaryWriter | None = None
         #: For each table beside the profile, how many of its rows are saved.
@@ -54,7 +54,7 @@ class Logs:
         return profile[profile["step"] < before_step]
 
     def open(self, layout: dict[str, Any]) -> None:
-        if self.is_own_run:
+        if self.is_separate_run:
             folder = self.folder / f"rank{self._run.rank}" if self._run.rank else self.folder
             self._writer = SummaryWriter(str(folder))
             log.info(f"writing a TensorBoard run of its own; see it with: tensorboard --logdir {folder}")
@@ -109,5 +109,5 @@ class Logs:
             return
         self._writer.flush()
         # Hugging Face's trainer drops its writer before our last points, which open it again.
-        if self.is_own_run or self._run.tensorboard() is None:
+        if self.is_separate_run or self._run.tensorboard() is None:
             self._writer.close()

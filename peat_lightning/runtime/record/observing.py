@@ -13,7 +13,7 @@ from peat_lightning.runtime.intercept.layers import ModelLayers
 from peat_lightning.runtime.intercept.quiet import quietly
 from peat_lightning.runtime.run import Position, Run
 from peat_lightning.runtime.schedule import Every, Schedule
-from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.support.messages import describe_coverage, listing, log, warn
 from peat_lightning.support.selection import Names
 
@@ -36,7 +36,7 @@ class ObservingSession(Session):
     #: What the user is told when an observed step cannot be kept.
     on_failure: str
 
-    def __init__(self, run: Run, origin: Origin, scope: Scope) -> None:
+    def __init__(self, run: Run, origin: StepOffset, scope: Scope) -> None:
         super().__init__(run, origin)
         run.check_ranks(scope.ranks)
         if scope.every == "epoch":

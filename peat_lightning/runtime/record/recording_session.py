@@ -21,7 +21,7 @@ from peat_lightning.runtime.intercept.recognition import Layer
 from peat_lightning.runtime.record.observing import ObservingSession, Scope
 from peat_lightning.runtime.record.storability import why_unstorable
 from peat_lightning.runtime.run import Position, Run
-from peat_lightning.runtime.session import Origin
+from peat_lightning.runtime.session import StepOffset
 from peat_lightning.step.distributed import shape_of
 from peat_lightning.support.messages import PeatError, counted, format_bytes, listing, log, warn
 
@@ -34,7 +34,7 @@ class RecordingSession(ObservingSession):
     sink: Writer
 
     def __init__(
-        self, run: Run, origin: Origin, scope: Scope, folder: Path, max_bytes: int, overwrite: bool, results: bool
+        self, run: Run, origin: StepOffset, scope: Scope, folder: Path, max_bytes: int, overwrite: bool, results: bool
     ) -> None:
         super().__init__(run, origin, scope)
         self.on_failure = f"a step could not be added to the recording {str(folder)!r}; the finished steps are intact"
@@ -42,7 +42,7 @@ class RecordingSession(ObservingSession):
         self.observed = model.choose(scope.layers, scope.op)
         self.sink = Writer(folder, run.rank, max_bytes // len(scope.ranks))
         self._folder, self._max_bytes, self._overwrite = folder, max_bytes, overwrite
-        self._continuing = run.resumed or run.is_retry or origin != Origin()
+        self._continuing = run.resumed or run.is_retry or origin != StepOffset()
         self._leads = run.rank == scope.ranks[0]
         self._is_open = self._announced = False
         self._steps_kept, self._curves = 0, Curves()
@@ -217,13 +217,13 @@ class RecordingSession(ObservingSession):
         costs = budget.measured_costs(step.samples, steps_left, self.sink.holds)
         order = [name for name in budget.priorities(self._kinds, self._named) if name not in self.left_out]
         # Every layer that goes makes the manifest longer, and the old one is there until the new one replaces it.
-        room = self.sink.room
-        if budget.total(costs, order) > room:
-            room -= sum(2 * len(name) + 64 for name in order) + (self._folder / MANIFEST).stat().st_size
-        kept = budget.thin(order, costs, room)
+        free_bytes = self.sink.free_bytes
+        if budget.total(costs, order) > free_bytes:
+            free_bytes -= sum(2 * len(name) + 64 for name in order) + (self._folder / MANIFEST).stat().st_size
+        kept = budget.thin(order, costs, free_bytes)
         self._leave_out(set(order) - set(kept), _OVER_BUDGET)
         step.samples = [sample for sample in step.samples if sample.layer not in self.left_out]
-        return self.sink.max_bytes - room + budget.total(costs, kept)
+        return self.sink.max_bytes - free_bytes + budget.total(costs, kept)
 
     def _announce(self, nbytes: int, steps_left: int) -> None:
         self._announced = True

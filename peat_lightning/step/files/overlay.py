@@ -159,8 +159,8 @@ class Overlay:
         of_logs = {path.parent for path in written} & made
         places: dict[Path, list[Path]] = defaultdict(list)
         for path in (path for path in files - written if path.parent not in of_logs):
-            places[next((own for own in reversed(path.parents) if own in folders), path.parent)].append(path)
-        kept = (own for own in places.values() if sum(path.lstat().st_size for path in own) >= _WORTH_KEEPING)
+            places[next((parent for parent in reversed(path.parents) if parent in folders), path.parent)].append(path)
+        kept = (place for place in places.values() if sum(path.lstat().st_size for path in place) >= _WORTH_KEEPING)
         for path in files.difference(*kept):
             with suppress(OSError):
                 path.unlink()

@@ -13,7 +13,7 @@ from peat_lightning.budgets.thresholds import GROSS, LEAST_BITS, SLIGHT
 from peat_lightning.ops.call import Call
 from peat_lightning.ops.dry_run import loss_scaled
 from peat_lightning.ops.op import BuiltinOp
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 from peat_lightning.support.tensors import like
 from peat_lightning.verdict.case import Reruns
 from peat_lightning.verdict.examine import Rerun, jittered
@@ -182,7 +182,7 @@ def _is_absorption(rerun: Rerun, result: str, excess: Excess) -> bool:
 
     A wrong formula is linear in dO, so its error on dO + noise, less its error on the noise, is what it was.
     """
-    call, generator = rerun.call, own_generator()
+    call, generator = rerun.call, private_generator()
     if not excess.sizes.all():
         return False
     draw = partial(torch.randn, generator=generator, device="cpu")

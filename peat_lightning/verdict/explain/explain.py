@@ -121,7 +121,9 @@ class _Explainer:
             diagnosis = Diagnosis("mismatch", "the autotuner's timing runs left their output in the result")
         else:
             bits = self._forward_bits.get(label.variation_id, self._forward_bits.get(GIVEN))
-            known = Earlier(bits if fault.finding.phase != "fwd" else None, any(own.cancels for own in earlier))
+            known = Earlier(
+                bits if fault.finding.phase != "fwd" else None, any(measurement.cancels for measurement in earlier)
+            )
             earlier.append(diagnosis := diagnose(self._rerun_of(fault), fault.name, measurement, known))
         if fault.finding.phase == "fwd" and diagnosis.kind == "imprecise" and measurement.excess:
             self._forward_bits[label.variation_id] = measurement.excess.bits
@@ -135,7 +137,9 @@ class _Explainer:
 
     def waivers(self, faults: Sequence[_Fault]) -> tuple[str, ...]:
         """The mildest that admits the given call's faults and the worst of the others."""
-        others = (f for own in faults for f in own.ruling.findings if f.kind not in ("mismatch", "imprecise", "bias"))
+        others = (
+            f for fault in faults for f in fault.ruling.findings if f.kind not in ("mismatch", "imprecise", "bias")
+        )
         if not faults or any(finding.severity != NOTE and not finding.waivers for finding in others):
             return ()
         ranked = sorted(faults, key=lambda fault: (not fault.ruling.label.is_given, -fault.measurement.used))
@@ -143,7 +147,7 @@ class _Explainer:
         trials, allowed = ranked[: min(given, _MOST_WAIVER_TRIALS) + _MOST_WAIVER_TRIALS], faults[0].case.allowance
         for waivers in _plausible_waivers(self._rerun_of(ranked[0]), ranked[0].ruling):
             narrows = replace(allowed, allow=(*allowed.allow, *waivers)).precision != allowed.precision
-            passes = (self._rerun_of(own).passes(own.name, *waivers, needs_products=narrows) for own in trials)
+            passes = (self._rerun_of(trial).passes(trial.name, *waivers, needs_products=narrows) for trial in trials)
             if not {*waivers} & {*allowed.allow} and all(passes):
                 return waivers
         return ()
@@ -171,7 +175,7 @@ def _plausible_waivers(rerun: Rerun, ruling: Ruling) -> list[tuple[str, ...]]:
     has_tiny = any(t.dtype == torch.float16 or bool(((t != 0) & (t.abs() < _TINY)).any()) for t in tensors)
     others = ["flush_denormals"] * (has_tiny or call.autocast == torch.float16)
     others += ["winograd"] * bool(filters_in(call))
-    has_fp8 = any(own.itemsize == 1 for own in call.dtypes)
+    has_fp8 = any(dtype.itemsize == 1 for dtype in call.dtypes)
     precisions = ["bf16", "fp8_e4m3"] if has_fp8 else [precision_name(narrowest_dtype(call)) or "tf32"]
     precisions = list(dict.fromkeys([*precisions, *ruling.facts.flags.values()]))
     return [*((waiver,) for waiver in others + precisions), *product(precisions, others)]

@@ -126,13 +126,16 @@ class Comparison:
     def _joined(self) -> tuple[Elements, Tensor | None]:
         if self._parts[0][1] is None:
             return self._parts[0]
-        parts, roles = [part for part, _ in self._parts], torch.cat([own for _, own in self._parts if own is not None])
+        parts, roles = (
+            [part for part, _ in self._parts],
+            torch.cat([part for _, part in self._parts if part is not None]),
+        )
         columns = zip(*((*part[:4], *part.budget[:3], part.positions) for part in parts), strict=True)
         values, answer, error, used, limit, summation, scale, positions = map(torch.cat, columns)
         budget = parts[0].budget._replace(limit=limit, summation=summation, scale=scale)
         if draws := [part.budget.draws for part in parts if part.budget.draws is not None]:
-            limits = torch.cat([own.limit for own in draws])
-            deviations = torch.cat([own.deviations for own in draws], 1)
+            limits = torch.cat([draw.limit for draw in draws])
+            deviations = torch.cat([draw.deviations for draw in draws], 1)
             budget = budget._replace(draws=Draws((roles == _WITNESS).nonzero()[:, 0], limits, deviations))
         return Elements(values, answer, error, used, budget, positions), roles
 

@@ -83,7 +83,7 @@ def evidence_of(case: Case, outcome: Outcome, comparisons: Mapping[str, Comparis
     }
     untouched = {name for name in faults if name in expected.updated and same_bits(faults[name], call[name])}
     blind = (
-        {name: own for name, own in blind_results(expected).items() if name in comparisons}
+        {name: reason for name, reason in blind_results(expected).items() if name in comparisons}
         if case.label.is_given
         else {}
     )

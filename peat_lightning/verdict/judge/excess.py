@@ -19,14 +19,14 @@ _BLOCKS = (256, 128, 64, 32, 16, 8)
 _MAP_SHAPE = (64, 128)
 
 
-class Place(NamedTuple):
+class ErrorLocation(NamedTuple):
     text: str
     everywhere: bool = False
     #: Whether it keeps to a few indices of some dimension.
     confined: bool = False
 
 
-def locate(over: Tensor, live: Tensor, axes: dict[str, int]) -> Place:
+def locate(over: Tensor, live: Tensor, axes: dict[str, int]) -> ErrorLocation:
     """`live` marks the elements that any term went into. Padding can be neither right nor wrong."""
     over = over.reshape(list(axes.values()))
     live = live.reshape(over.shape) | over
@@ -34,13 +34,13 @@ def locate(over: Tensor, live: Tensor, axes: dict[str, int]) -> Place:
     share = count / int(live.count_nonzero())
     if count == 1 and over.numel() > 1:
         index = ", ".join(f"{name} {int(i)}" for name, i in zip(axes, over.nonzero()[0], strict=True))
-        return Place(f"in one element ({index})")
+        return ErrorLocation(f"in one element ({index})")
     parts = [part for dim, name in enumerate(axes) if (part := _along(name, _hit(over, dim), _hit(live, dim), count))]
     if parts:
-        return Place("only in " + " and ".join(parts), confined=True)
+        return ErrorLocation("only in " + " and ".join(parts), confined=True)
     if share > 0.5:
-        return Place("everywhere", everywhere=True)
-    return Place(f"in {count} scattered elements ({100 * share:.2g}%)")
+        return ErrorLocation("everywhere", everywhere=True)
+    return ErrorLocation(f"in {count} scattered elements ({100 * share:.2g}%)")
 
 
 def _hit(mask: Tensor, dim: int) -> np.ndarray:
@@ -91,7 +91,7 @@ def error_map(used: Tensor, axes: dict[str, int]) -> ErrorMap:
 class Excess:
     """It is small, whatever the tensor."""
 
-    place: Place
+    place: ErrorLocation
     error_map: ErrorMap
     #: Effective significant bits, over all elements.
     bits: float
@@ -115,7 +115,7 @@ def excess_of(comparison: Comparison) -> Excess:
     expected, result = comparison.expected, comparison.result
     (values, answer, error, used, budget, positions), (shares, has_terms) = comparison.elements, comparison.maps()
     axes = expected.call.op.axes(comparison.name, as_real(result), expected.call)
-    place = locate(shares > 1, has_terms, axes) if comparison.over else Place("everywhere", everywhere=True)
+    place = locate(shares > 1, has_terms, axes) if comparison.over else ErrorLocation("everywhere", everywhere=True)
     over, relative = used > 1, relative_error(error, answer, budget)
     judged = relative[(budget.scale > 0) | over].abs()
     typical = float(judged.kthvalue(math.ceil(0.75 * len(judged))).values)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from peat_lightning.budgets.allowance import Allowance
 from peat_lightning.budgets.thresholds import COMES_BACK, LEAST_BITS_IN_DOUBT, NARROW
 from peat_lightning.interpreter.compiler import Compilation
-from peat_lightning.interpreter.targets import Cause, advice_on, described, runs_nowhere, wanted_targets
+from peat_lightning.interpreter.targets import CompileFailure, advice_on, described, runs_nowhere, wanted_targets
 from peat_lightning.ops.call import Call
 from peat_lightning.verdict.case import Breach
 from peat_lightning.verdict.findings import COMPILE_ERROR, GIVEN, NOTE, OUT_OF_TIME, STOPPING, Finding, Label, family_of
@@ -86,9 +86,17 @@ def judge(evidence: Evidence) -> Ruling:
     breaches = [breach for breach in evidence.breaches if breach.kind != "untried"]
     breaches += [Breach("stale_state", "fwd", name, f"it never updates {name}") for name in sorted(stale)]
     # With a single key or feature the reference cancels exactly, and leaves no budget for another algebra.
-    kept = {name: own for name, own in evidence.measurements.items() if name not in (*stale, *evidence.residues)}
+    kept = {
+        name: measurement
+        for name, measurement in evidence.measurements.items()
+        if name not in (*stale, *evidence.residues)
+    }
     excused = [name for name in kept if name in evidence.control and _is_excused(kept[name], evidence.control[name])]
-    unconfirmed = [name for name, fresh in evidence.fresh.items() if sum(own.is_fault for own in fresh) < COMES_BACK]
+    unconfirmed = [
+        name
+        for name, fresh in evidence.fresh.items()
+        if sum(measurement.is_fault for measurement in fresh) < COMES_BACK
+    ]
     measurements = kept | {name: replace(kept[name], is_fault=False, excess=None) for name in (*excused, *unconfirmed)}
     return Ruling(
         label,
@@ -147,11 +155,15 @@ def _of_the_compiler(evidence: Evidence) -> Iterator[Finding]:
     """A variation may be too large for a GPU, as it may be for the kernel. Each problem is told once."""
     wanted, told = wanted_targets(evidence.allowance.allow), set[object]()
     for kernel, label, problems, _ in evidence.compilations:
-        known = {target: problem for target, problem in problems.items() if problem.cause is not Cause.UNKNOWN}
-        if not known or (key := (kernel, *((target, own.cause) for target, own in known.items()))) in told:
+        known = {target: problem for target, problem in problems.items() if problem.cause is not CompileFailure.UNKNOWN}
+        if not known or (key := (kernel, *((target, problem.cause) for target, problem in known.items()))) in told:
             continue
         told.add(key)
-        is_wrong = all(own.cause in (Cause.ERROR, Cause.ASSEMBLER) for name, own in known.items() if name in wanted)
+        is_wrong = all(
+            problem.cause in (CompileFailure.ERROR, CompileFailure.ASSEMBLER)
+            for name, problem in known.items()
+            if name in wanted
+        )
         if runs_nowhere(known, wanted) and (label.is_given or is_wrong):
             breach = Breach(
                 COMPILE_ERROR,

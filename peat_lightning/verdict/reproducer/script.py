@@ -136,9 +136,9 @@ class Script:
             return f"kernel.apply(*{self._source(bound.args, names)})"
         if module is not None and isinstance(held := getattr(self._given, "original", self._given), torch.nn.Module):
             theirs = {name: getattr(self._given, "names", {}).get(name, name) for name in held.state_dict()}
-            own = {name: Slot(theirs[name]) for name in theirs if theirs[name] in names}
+            slots = {name: Slot(theirs[name]) for name in theirs if theirs[name] in names}
             target = f"kernel.train({bool(module.attributes.get('training'))})"
-            given = ", ".join(self._source(part, names) for part in (own, args, kwargs))
+            given = ", ".join(self._source(part, names) for part in (slots, args, kwargs))
             return f"torch.func.functional_call({target}, {given})"
         listed = [self._source(arg, names) for arg in args] + ([f"**{self._source(kwargs, names)}"] if kwargs else [])
         return f"kernel({', '.join(listed)})"
@@ -155,8 +155,8 @@ class Script:
         if not call.grad_outputs:
             invocation = f"torch.no_grad()(lambda: {invocation})()"
         for name, values in others.items() if self._sequence == REFILLED else ():
-            own = self._names[name]
-            yield from (f"kept_{own} = {own}.detach().clone()", f"{own}.detach().copy_({values})")
+            variable = self._names[name]
+            yield from (f"kept_{variable} = {variable}.detach().clone()", f"{variable}.detach().copy_({values})")
         if self._sequence == REFILLED:
             yield f"{invocation}  # an earlier call, with other values in the same tensors"
             yield from (f"{self._names[name]}.detach().copy_(kept_{self._names[name]})" for name in others)
@@ -185,7 +185,7 @@ class Script:
     def _checks(self) -> Iterator[str]:
         finding, expected, name = self._finding, self._expected, self._finding.output or ""
         if finding.kind in ("mutation", "out_of_bounds"):
-            spared = [index for index, own in enumerate(self._names) if own in expected.updated]
+            spared = [index for index, argument in enumerate(self._names) if argument in expected.updated]
             yield "after = [bytes(tensor.untyped_storage().cpu()) for tensor in given]"
             yield "changed = [index for index in range(len(given)) if after[index] != before[index]]"
             yield f"assert set(changed) <= set({spared}), 'it wrote where it was only given to read'"

@@ -36,13 +36,13 @@ def one_after_another(call: Call, ids: Sequence[str]) -> list[Variation]:
     """
     parts: dict[str, Variation] = {}
     ordered = sorted(ids, key=_turn)
-    early = [own for own in ordered if family_of(own) in BEFORE_VALUES]
-    options = [own for own in early if family_of(own) == "option"] if len(early) > 1 else []
-    for own in (own for own in (*early, *options, *ordered[len(early) :]) if own not in parts):
-        part = next(variations_of(call, [own]), None)
+    early = [variation_id for variation_id in ordered if family_of(variation_id) in BEFORE_VALUES]
+    options = [variation_id for variation_id in early if family_of(variation_id) == "option"] if len(early) > 1 else []
+    for variation_id in (each for each in (*early, *options, *ordered[len(early) :]) if each not in parts):
+        part = next(variations_of(call, [variation_id]), None)
         if part and (made := if_possible(part.make)):
             call = made
-            parts[own] = part._replace(make=partial(lambda made: made, made))
+            parts[variation_id] = part._replace(make=partial(lambda made: made, made))
     return [*parts.values()]
 
 

@@ -77,7 +77,7 @@ def lengths_in(call: Call) -> list[int]:
 def partitions_in(call: Call) -> dict[str, tuple[Meaning, int]]:
     """The arguments that are counts or offsets, each with the length that it divides."""
     meanings = {name: meaning_of(call, name) for name in call.arguments}
-    return {name: own for name, own in meanings.items() if own[0] in (Meaning.COUNTS, Meaning.OFFSETS)}
+    return {name: meaning for name, meaning in meanings.items() if meaning[0] in (Meaning.COUNTS, Meaning.OFFSETS)}
 
 
 def is_sorted(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from peat_lightning.ops.op import BuiltinOp
 from peat_lightning.ops.running import run
 from peat_lightning.support.tensors import is_real, same_bits
 from peat_lightning.verdict.case import Breach, Outcome
-from peat_lightning.verdict.run import Attempt, once
+from peat_lightning.verdict.run import KernelRun, once
 from peat_lightning.verdict.variations.variation import Variation, accepted, free_tensors
 
 #: Where in the tensor it is put, as shares of the length. The first place that any result depends on is taken.
@@ -53,7 +53,7 @@ class _Nan:
                 return poisoned
         return None
 
-    def follow(self, attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
+    def follow(self, attempt: KernelRun, another: Callable[[Call], KernelRun]) -> None:
         try:
             once(attempt, another)
         finally:  # they have no answers

@@ -51,7 +51,7 @@ def _shapes(call: Call) -> list[tuple[int, ...]]:
     """Those of the tensors that the reference reads or makes, with any of their axes left out."""
     with as_written(), OpLog() as log:
         accepted(call.but(grad_outputs={}))
-    made = (own for _, _, results in log.calls for own in results if isinstance(own, torch.Size))
+    made = (result for _, _, results in log.calls for result in results if isinstance(result, torch.Size))
     whole = dict.fromkeys(
         tuple(shape) for shape in (*(t.shape for t in call.tensors.values()), *made) if len(shape) < 6
     )
@@ -64,7 +64,7 @@ def _guesses(name: str, shapes: list[tuple[int, ...]]) -> list[tuple[str, tuple[
         return [("whole", shape) for shape in shapes if len(shape) == 1]
     if not _MASK.search(name):
         return [("float", shape) for shape in sorted(shapes, key=math.prod, reverse=True)]
-    shared = [own for b, _, q, k in (s for s in shapes if len(s) == 4) for own in ((b, 1, q, k), (b, 1, 1, k))]
+    shared = [shape for b, _, q, k in (s for s in shapes if len(s) == 4) for shape in ((b, 1, q, k), (b, 1, 1, k))]
     ranked = sorted(dict.fromkeys([*shapes, *shared]), key=math.prod, reverse=True)
     return [(kind, shape) for shape in ranked for kind in ("boolean", "additive")]
 
@@ -91,8 +91,8 @@ def _with_tensor(call: Call, name: str, kind: str, shape: tuple[int, ...]) -> Ca
     values, before = _values(call, kind, shape), accepted(call).outputs
     optional = call.but(known=call.known._replace(optional=call.known.optional | {name}))
     wanting = optional.but(requires_grad=call.requires_grad | {name})
-    for own in (wanting, call) if kind == "float" and call.grad_outputs else (call,):
-        if found := if_possible(if_it_matters, own, name, values):
+    for base in (wanting, call) if kind == "float" and call.grad_outputs else (call,):
+        if found := if_possible(if_it_matters, base, name, values):
             if kind == "float" and _is_used_in_part(found, name):
                 return None
             after = accepted(found).outputs

@@ -28,14 +28,14 @@ def partitions(call: Call) -> Iterator[Variation]:
             "zero_ends": (f"no first or last part in {name}", [0, *shares[1:-1], 0] if count > 2 else [0, 1]),
             "single": (f"a part of length 1 in {name}", [others[0], sum(others) / max(total - 1, 1), *others[1:]]),
         }
-        for key, (label, own) in same_count.items() if count > 1 else ():
+        for key, (label, sizes) in same_count.items() if count > 1 else ():
             pairing = Pairing.LEAD if key in ("uneven", "zero") else Pairing.RANDOM
-            yield Variation(f"value.{key}[{name}]", label, partial(_divided, call, twins, own), pairing=pairing)
+            yield Variation(f"value.{key}[{name}]", label, partial(_divided, call, twins, sizes), pairing=pairing)
         short = [(1, 3, 2, 2)[index % 4] for index in range(min(total // 2, _MOST_PARTS))]
-        for key, label, own in (("short_parts", "many short parts", short), ("one_part", "one part", [1])):
-            if own and len(own) != count:
-                make = partial(if_possible, _divided, call, twins, own)
-                pairing = Pairing.LEAD if own is short else Pairing.RANDOM
+        for key, label, sizes in (("short_parts", "many short parts", short), ("one_part", "one part", [1])):
+            if sizes and len(sizes) != count:
+                make = partial(if_possible, _divided, call, twins, sizes)
+                pairing = Pairing.LEAD if sizes is short else Pairing.RANDOM
                 yield Variation(f"value.{key}[{name}]", f"{label} in {name}", make, pairing=pairing)
         for seed in range(_DRAWS):
             random = Random(seed)

@@ -36,7 +36,7 @@ def _reshaped(call: Call, change: Callable[[Tensor], Tensor], leading: torch.Siz
     batched = [n for n, t in call.tensors.items() if t.shape[: len(leading)] == leading and n not in call.parameters]
     first = [name for name in batched if call[name] is call.input][:1]
     others, before = [name for name in batched if name not in first], accepted(call).outputs
-    subsets = (own for size in range(len(others), -1, -1) for own in combinations(others, size))
+    subsets = (subset for size in range(len(others), -1, -1) for subset in combinations(others, size))
     for names in islice(subsets, _MOST_TRIALS) if first and before else ():
         changed = call.replace({name: change(call[name]).contiguous() for name in (*first, *names)})
         after = ran.outputs if (ran := if_possible(accepted, changed)) else {}

@@ -64,9 +64,9 @@ def resized(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | Non
     if (changed := _with_tensors(call, lengths, only)) is None:
         return None
     geometry = {"stride", "padding", "dilation"} if isinstance(call.op, Conv) else set()
-    own = [name for name in call.arguments.keys() - call.tensors.keys() - geometry if changed[name] is call[name]]
-    named = [name for name in own if _A_LENGTH.search(name) and not _A_TILE.search(name) and only is None]
-    for names in dict.fromkeys(map(frozenset, (named, (), own))):
+    unchanged = [name for name in call.arguments.keys() - call.tensors.keys() - geometry if changed[name] is call[name]]
+    named = [name for name in unchanged if _A_LENGTH.search(name) and not _A_TILE.search(name) and only is None]
+    for names in dict.fromkeys(map(frozenset, (named, (), unchanged))):
         followed = changed.replace({name: _following(call[name], lengths) for name in names})
         if _is_accepted(followed, call):
             return followed
@@ -94,7 +94,7 @@ class _Broadcasts(DispatchMode):
             shapes = ((place, arg.shape) for place, arg in enumerate(args) if isinstance(arg, Tensor))
             for place, shape in shapes:
                 axes = enumerate(zip(shape[::-1], result.shape[::-1], strict=False))
-                self.found |= {(_caller(), op, place, axis) for axis, (own, whole) in axes if own == 1 < whole}
+                self.found |= {(_caller(), op, place, axis) for axis, (size, whole) in axes if size == 1 < whole}
         return result
 
 
@@ -117,14 +117,14 @@ def with_length(call: Call, length: int, new: int) -> Call | None:
     if length in call.known.fixed:
         return resized(call, {length: new}, batch_axes(call, length))
     offsets = {name for name, (meaning, _) in integers.partitions_in(call).items() if meaning is Meaning.OFFSETS}
-    known = {own for name, tensor in call.tensors.items() if name not in offsets for own in tensor.shape}
+    known = {size for name, tensor in call.tensors.items() if name not in offsets for size in tensor.shape}
     is_function, allowed = not isinstance(call.op, BuiltinOp), resizable_lengths(call)
-    near = {own: own - length + new for own in _tied_to(length, known - call.known.fixed, call) if is_function}
-    if any(own < 1 for own in near.values()):
+    near = {size: size - length + new for size in _tied_to(length, known - call.known.fixed, call) if is_function}
+    if any(size < 1 for size in near.values()):
         return None
-    multiples = {own: own // length * new for own in allowed if own % length == 0 and length < own <= 8 * length}
-    sums = [{own: own - length + new} for own in allowed if own - length in known - {length}]
-    choices = [near, {}, *({own: multiples[own]} for own in multiples), multiples, *sums]
+    multiples = {size: size // length * new for size in allowed if size % length == 0 and length < size <= 8 * length}
+    sums = [{size: size - length + new} for size in allowed if size - length in known - {length}]
+    choices = [near, {}, *({multiple: multiples[multiple]} for multiple in multiples), multiples, *sums]
     distinct = (dict(items) for items in dict.fromkeys(tuple(choice.items()) for choice in choices))
     return next(filter(None, (resized(call, {length: new, **others}) for others in distinct)), None)
 
@@ -132,13 +132,13 @@ def with_length(call: Call, length: int, new: int) -> Call | None:
 def _tied_to(length: int, known: set[int], call: Call) -> Iterator[int]:
     """Its neighbours, and theirs. A batch's length lies next to another by chance."""
     shapes = [tensor.shape for tensor in call.tensors.values()]
-    batches = {shape[0] for shape in shapes if len(shape) > 1} - {own for shape in shapes for own in shape[1:]}
+    batches = {shape[0] for shape in shapes if len(shape) > 1} - {size for shape in shapes for size in shape[1:]}
     for step in (-1, 1):
-        own = length
-        while (own := own + step) in known and own > 1:
-            if (pair := {own, own - step}) & batches and any(pair <= {*shape} for shape in shapes):
+        tied = length
+        while (tied := tied + step) in known and tied > 1:
+            if (pair := {tied, tied - step}) & batches and any(pair <= {*shape} for shape in shapes):
                 break
-            yield own
+            yield tied
 
 
 def divided(call: Call, names: Sequence[str], shares: Sequence[float]) -> Call | None:
@@ -153,7 +153,7 @@ def divided(call: Call, names: Sequence[str], shares: Sequence[float]) -> Call |
             return None
         for name, value in call.arguments.items():
             if isinstance(value, Tensor):
-                shape = [len(shares) if own == count else own for own in value.shape]
+                shape = [len(shares) if size == count else size for size in value.shape]
                 changed[name] = _with_shape(value, shape, is_free=name in free)
             elif _A_LENGTH.search(name) and not _A_TILE.search(name):
                 changed[name] = _following(value, {count: len(shares)})
@@ -166,7 +166,8 @@ def _with_longest_parts(call: Call, changed: Mapping[str, Any]) -> Call:
     longest: dict[int, int] = {}
     for name, (meaning, _) in integers.partitions_in(call).items():
         old, new = (
-            max(integers.sizes_of_parts(own, meaning), default=0) for own in (call[name], changed.get(name, call[name]))
+            max(integers.sizes_of_parts(value, meaning), default=0)
+            for value in (call[name], changed.get(name, call[name]))
         )
         longest[old] = max(new, longest.get(old, 0))
     bounds = {name: value for name, value in call.arguments.items() if type(value) is int and "max" in name}
@@ -193,11 +194,11 @@ def _with_tensors(call: Call, lengths: Mapping[int, int], only: Collection[Axis]
         if meaning is Meaning.PERMUTATION:
             changed[name] = changed[name].argsort(stable=True).argsort().to(value.dtype) if name in changed else value
         elif meaning is not Meaning.OTHER:
-            own = changed.get(name, value)
-            if meaning is Meaning.OFFSETS and len(own) != len(value):
+            current = changed.get(name, value)
+            if meaning is Meaning.OFFSETS and len(current) != len(value):
                 return None
             changed[name] = integers.shared_out(
-                own, meaning, integers.sizes_of_parts(own, meaning), lengths.get(total, total)
+                current, meaning, integers.sizes_of_parts(current, meaning), lengths.get(total, total)
             )
         elif isinstance(value, Tensor) and is_integral(value) and value.numel() and integers.holds_lengths(name):
             whole = min((length for length in known if length >= int(value.max())), default=0)
@@ -277,7 +278,9 @@ def work_of(call: Call) -> int:
     with OpLog() as log:
         Pass(copies)
     made = (results for op, _, results in log.calls if not op.is_view)
-    work = sum(_CALL_COST + sum(own.numel() for own in results if isinstance(own, torch.Size)) for results in made)
+    work = sum(
+        _CALL_COST + sum(result.numel() for result in results if isinstance(result, torch.Size)) for results in made
+    )
     # Attention's scores are never written out.
     work += sum(4 * given[0][:-1].numel() * given[1][-2] for op, given, _ in log.calls if "attention" in str(op))
     return work + sum(tensor.numel() for tensor in call.tensors.values())

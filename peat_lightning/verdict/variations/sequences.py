@@ -7,7 +7,7 @@ from peat_lightning.ops.call import Call
 from peat_lightning.support.tensors import is_real, like, same_bits, uniform_noise
 from peat_lightning.verdict.case import Breach
 from peat_lightning.verdict.judge.measure import measure
-from peat_lightning.verdict.run import Attempt, overwritten
+from peat_lightning.verdict.run import KernelRun, overwritten
 from peat_lightning.verdict.variations.variation import Pairing, Variation, accepted, free_tensors, groups, varied
 
 INTERLEAVED, REFILLED = "sequence.interleaved", "sequence.refilled"
@@ -51,7 +51,7 @@ def _with_a_second(call: Call) -> Call:
     return call
 
 
-def _interleaved(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
+def _interleaved(attempt: KernelRun, another: Callable[[Call], KernelRun]) -> None:
     """As two layers with one kernel run. Scratch space that they share is written over before it is read."""
     second = another(other_values(attempt.call))
     attempt.forward()
@@ -62,7 +62,7 @@ def _interleaved(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
     attempt.backward()
 
 
-def _refilled(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
+def _refilled(attempt: KernelRun, another: Callable[[Call], KernelRun]) -> None:
     """As after an optimizer's step. A cached copy of a weight is stale."""
     call = attempt.call
     attempt.refill(other_values(call))
@@ -75,7 +75,7 @@ def _refilled(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
     attempt.backward()
 
 
-def _backward_twice(attempt: Attempt, another: Callable[[Call], Attempt]) -> None:
+def _backward_twice(attempt: KernelRun, another: Callable[[Call], KernelRun]) -> None:
     """Few loops keep the graph, and many good kernels use up what they saved. So this only ever gives a note."""
     attempt.forward()
     try:

@@ -37,8 +37,8 @@ def settings(call: Call) -> Iterator[Variation]:
 
 def never_given(call: Call) -> list[str]:
     """The reference's optional arguments that are None, and that nothing suggests a value for."""
-    own = settings_of(call).items() if isinstance(call.op, FunctionOp) else ()
-    return [name for name, (value, kind) in own if value is None and not any(_others(call, name, value, kind))]
+    settings = settings_of(call).items() if isinstance(call.op, FunctionOp) else ()
+    return [name for name, (value, kind) in settings if value is None and not any(_others(call, name, value, kind))]
 
 
 def settings_of(call: Call) -> dict[str, tuple[Any, Any]]:

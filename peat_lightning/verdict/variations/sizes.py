@@ -70,7 +70,9 @@ def sizes(call: Call) -> Iterator[Variation]:
         name, dim = (batch_axes(call, length) if length in call.known.fixed else axes)[0]
         key, words = f"[{name}:{dim}]", f"axis {dim} of {name}"
         variation = partial(Variation, factor=key)
-        hiding, partner = (own if rank < _MOST_PAIRED else Pairing.RANDOM for own in (Pairing.HIDING, Pairing.PARTNER))
+        hiding, partner = (
+            pairing if rank < _MOST_PAIRED else Pairing.RANDOM for pairing in (Pairing.HIDING, Pairing.PARTNER)
+        )
         if length % 2 == 0:
             odd = length - 1 if length > 2 else 3
             make = partial(_resized, call, length, odd)
@@ -179,7 +181,7 @@ def _for_each_sample(call: Call, names: list[str], samples: int) -> Call | None:
 
 
 def _axes_of(call: Call, length: int) -> list[Axis]:
-    return [(name, dim) for name, t in call.tensors.items() for dim, own in enumerate(t.shape) if own == length]
+    return [(name, dim) for name, t in call.tensors.items() for dim, size in enumerate(t.shape) if size == length]
 
 
 def _shared_by_groups(call: Call, length: int) -> Iterator[Variation]:

@@ -89,7 +89,7 @@ def can_be_scaled(tensor: Tensor, is_free: bool) -> bool:
     wide = tensor.float()
     is_whole = bool(((wide == wide.round()) | wide.isinf()).all())
     sums = (rows.sum(-1) for rows in (wide, wide.exp()))
-    is_normalised = tensor.dim() > 0 and any(bool(((own - 1).abs() < 0.02).all()) for own in sums)
+    is_normalised = tensor.dim() > 0 and any(bool(((total - 1).abs() < 0.02).all()) for total in sums)
     return tensor.dim() > 0 and not is_whole and not is_normalised and float(wide.abs().max()) < 1e4
 
 

@@ -54,7 +54,7 @@ class _Watcher(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         name, given = name_of(op).removesuffix("_"), arguments_of(op, args, kwargs or {})
-        first, made = args[0] if args else None, [own for own in tree_leaves(result) if isinstance(own, Tensor)]
+        first, made = args[0] if args else None, [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         self._alive += made
         self._note_constants(name, given, first)
         self._note_indices(name, given, first)

@@ -14,7 +14,7 @@ from peat_lightning.checks.model.port.tracing import Node
 _LOOSEST = 0.02
 
 
-class Trace(NamedTuple):
+class TensorGraph(NamedTuple):
     nodes: Sequence[Node]
     #: Those of the outputs that are compared.
     ends: Sequence[Node]
@@ -27,7 +27,7 @@ class Trace(NamedTuple):
 
 
 def twins_of(
-    original: Trace, draws: Sequence[Trace], port: Trace, step: float, margin: float = NOISE_MARGIN
+    original: TensorGraph, draws: Sequence[TensorGraph], port: TensorGraph, step: float, margin: float = NOISE_MARGIN
 ) -> dict[Node, Node]:
     """Both ways. `draws` are the original with other roundings, and `step` is the least that a tensor may differ by."""
     pool: dict[int, list[Node]] = defaultdict(list)
@@ -37,13 +37,15 @@ def twins_of(
     for index, node in ((index, node) for index, node in enumerate(original.nodes) if node.size):
         moved = (node.distance(draw[index]) for draw in usable if draw[index].size == node.size)
         limit = min(margin * max([step, *moved]), _LOOSEST)
-        for other in (own for own in pool[node.size] if abs(own.norm - node.norm) <= limit * node.norm):
+        for other in (
+            candidate for candidate in pool[node.size] if abs(candidate.norm - node.norm) <= limit * node.norm
+        ):
             if node.distance(other) <= limit:
                 twins |= {node: other, other: node}
     return twins
 
 
-def first_unaccounted(trace: Trace, twins: dict[Node, Node]) -> Node | None:
+def first_unaccounted(trace: TensorGraph, twins: dict[Node, Node]) -> Node | None:
     accounted = set[Node]()
     for node in reversed(trace.nodes):
         if node in twins or node in accounted:
@@ -51,7 +53,9 @@ def first_unaccounted(trace: Trace, twins: dict[Node, Node]) -> Node | None:
     return next((node for node in trace.needed() if node.size and node not in accounted), None)
 
 
-def parting_of(original: Trace, draws: Sequence[Trace], port: Trace, step: float) -> tuple[Node | None, Node | None]:
+def difference_of(
+    original: TensorGraph, draws: Sequence[TensorGraph], port: TensorGraph, step: float
+) -> tuple[Node | None, Node | None]:
     """A mistake that is hardly above rounding leaves twins behind it. So the margin is narrowed until it shows."""
     for margin in (NOISE_MARGIN, NOISE_MARGIN / 4, NOISE_MARGIN / 8):
         twins = twins_of(original, draws, port, step, margin)
@@ -60,7 +64,7 @@ def parting_of(original: Trace, draws: Sequence[Trace], port: Trace, step: float
     return places
 
 
-def matches_along(original: Trace, twins: dict[Node, Node]) -> dict[str, tuple[int, int]]:
+def matches_along(original: TensorGraph, twins: dict[Node, Node]) -> dict[str, tuple[int, int]]:
     """For each module in turn: how many of its tensors have a twin, and how many it has."""
     counts: dict[str, tuple[int, int]] = {}
     for node in (node for node in original.needed() if node.size):

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from peat_lightning.checks.model.calling import HALF, half_dtype_of, in_eval_mode, placed, tables_in
-from peat_lightning.checks.model.port.comparison import Batch, Comparison
-from peat_lightning.checks.model.sides import is_compiled
+from peat_lightning.checks.model.model_pair import is_compiled
+from peat_lightning.checks.model.port.comparison import Batch, PortComparison
 from peat_lightning.step.patching import replaced_item
 from peat_lightning.step.snapshot import Copies
 from peat_lightning.support.messages import PeatError
@@ -22,13 +22,13 @@ def check_port(original: nn.Module, port: nn.Module, batch: Batch, device: torch
     """First in FP32 and as it is written, where a mistake shows best. Then as it really runs."""
     half = half_dtype_of(port) or half_dtype_of(original)
     # A cast of a whole model rounds its tables too, and widening does not bring them back.
-    tables = (own.dtype for model in (original, port) for own in tables_in(model) if own.dtype in HALF)
+    tables = (table.dtype for model in (original, port) for table in tables_in(model) if table.dtype in HALF)
     table_step = max((torch.finfo(dtype).eps for dtype in tables), default=0.0)
 
     def compared(*, widens: bool, seals: bool = False) -> tuple[Verdict | None, bool]:
         """Also whether the port has weights whose values the original lacks."""
         with _copies(original, port, device, widens=widens, seals=seals) as models:
-            comparison = Comparison(models, placed(batch, device, widens=widens), device, table_step)
+            comparison = PortComparison(models, placed(batch, device, widens=widens), device, table_step)
             verdict = comparison.verdict(may_raise=bool(half and widens))
             return verdict, bool(half and not verdict and comparison.has_other_weights)
 
@@ -57,10 +57,12 @@ def check_port(original: nn.Module, port: nn.Module, batch: Batch, device: torch
 def _and_then(first: Verdict, second: Verdict, how: str) -> Verdict:
     if second.status == "fail":
         return replace(second, title=f"{how.partition(',')[0]}, {second.title}")
-    own = first.coverage
+    coverage = first.coverage
     if second:
-        return replace(first, coverage=replace(own, scope=(*own.scope, f"again {how}")))
-    return replace(first, coverage=replace(own, left_out=(*own.left_out, f"how it runs {how} (lost in rounding)")))
+        return replace(first, coverage=replace(coverage, scope=(*coverage.scope, f"again {how}")))
+    return replace(
+        first, coverage=replace(coverage, left_out=(*coverage.left_out, f"how it runs {how} (lost in rounding)"))
+    )
 
 
 @contextmanager
@@ -74,15 +76,17 @@ def _copies(
         except PeatError:
             models = [_copy(original, device), _Sealed(port, undo)]
         if half := half_dtype_of(port) or half_dtype_of(original):
-            for weight in (own for model in models if not half_dtype_of(model) for own in model.state_dict().values()):
+            for weight in (
+                tensor for model in models if not half_dtype_of(model) for tensor in model.state_dict().values()
+            ):
                 weight.copy_(weight.to(half)) if weight.is_floating_point() else None
         yield [model.float() if widens and half_dtype_of(model) else model for model in models]
 
 
 def _copy(model: nn.Module, device: torch.device) -> nn.Module:
     copy = in_eval_mode(model, device, widens=False)
-    for own, copied in zip(model.parameters(), copy.parameters(), strict=True):
-        copy_gradient_hooks(own, copied)
+    for parameter, copied in zip(model.parameters(), copy.parameters(), strict=True):
+        copy_gradient_hooks(parameter, copied)
     return copy
 
 

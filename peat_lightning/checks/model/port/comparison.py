@@ -15,12 +15,12 @@ from peat_lightning.checks.model.calling import (
     outputs_of,
     real_positions,
 )
-from peat_lightning.checks.model.port.aligning import Trace, matches_along, parting_of, twins_of
-from peat_lightning.checks.model.port.gradients import Gradients, Judged, RaisesInBackward
+from peat_lightning.checks.model.module_calls import OUTPUT
+from peat_lightning.checks.model.port.aligning import TensorGraph, difference_of, matches_along, twins_of
+from peat_lightning.checks.model.port.gradients import JudgedGradient, PortGradients, RaisesInBackward
 from peat_lightning.checks.model.port.outputs import Link, distance, links_between
 from peat_lightning.checks.model.port.tracing import Node, Tracer
 from peat_lightning.checks.model.port.weights import Key, Matching, match
-from peat_lightning.checks.model.visits import OUTPUT
 from peat_lightning.checks.training.trace import Noise
 from peat_lightning.ops.trees import map_leaves, named_tensors
 from peat_lightning.step.state import has_drawn_since, random_state
@@ -34,17 +34,17 @@ Batch = tuple[tuple[Any, ...], dict[str, Any]]
 _FP32 = torch.finfo(torch.float32).eps
 
 
-class Comparison:
+class PortComparison:
     def __init__(self, models: Sequence[nn.Module], batch: Batch, device: torch.device, table_step: float) -> None:
         self._models, self._batch, self._device, self._table_step = models, batch, device, table_step
         self._name = type(models[0]).__name__
         self._links: list[Link] = []
         self._whole_numbers: list[str] = []
-        self._step = max([_FP32, *(torch.finfo(own).eps for own in map(half_dtype_of, models) if own)])
+        self._step = max([_FP32, *(torch.finfo(dtype).eps for dtype in map(half_dtype_of, models) if dtype)])
 
     def _outputs(self, side: int) -> dict[str, Tensor]:
         """Each gets its own copy of the batch, in its own dtype."""
-        dtypes = (own.dtype for own in self._models[side].parameters() if own.is_floating_point())
+        dtypes = (parameter.dtype for parameter in self._models[side].parameters() if parameter.is_floating_point())
         dtype = half_dtype_of(self._models[side]) or next(dtypes, None)
 
         def fitted(_: str, leaf: Any) -> Any:
@@ -55,7 +55,7 @@ class Comparison:
         args, kwargs = map_leaves(fitted, self._batch, "")
         returned = self._models[side](*args, **kwargs)
         self._whole_numbers = [
-            name for name, own in named_tensors(returned, OUTPUT).items() if not own.is_floating_point()
+            name for name, tensor in named_tensors(returned, OUTPUT).items() if not tensor.is_floating_point()
         ]
         return outputs_of(returned)
 
@@ -63,12 +63,14 @@ class Comparison:
         outputs = self._outputs(side)
         return [link.cuts[side](outputs[link.names[side]]) for link in self._links]
 
-    def traced(self, side: int, noise: Noise | None = None) -> tuple[Trace, list[Tensor]]:
+    def traced(self, side: int, noise: Noise | None = None) -> tuple[TensorGraph, list[Tensor]]:
         tracer = Tracer(self._models[side], self._batch, noise, self._table_step)
         with tracer.tracing():
             outputs = self._outputs(side)
         ends = [node for link in self._links for node in tracer.nodes_of(outputs[link.names[side]])]
-        return Trace(tracer.nodes, ends), [link.cuts[side](outputs[link.names[side]]).detach() for link in self._links]
+        return TensorGraph(tracer.nodes, ends), [
+            link.cuts[side](outputs[link.names[side]]).detach() for link in self._links
+        ]
 
     def verdict(self, *, may_raise: bool) -> Verdict | None:
         """None if a side raises, and may."""
@@ -86,14 +88,14 @@ class Comparison:
                 return self._ended(
                     "unjudged", "inconclusive", f"{who} draws random numbers in eval mode too; turn that off"
                 )
-        if not outputs[0] or any(own.isnan().any() for own in outputs[0].values()):
+        if not outputs[0] or any(output.isnan().any() for output in outputs[0].values()):
             return self._ended("unjudged", "inconclusive", "the original's outputs hold a NaN, or no real number")
         self._links = links_between(
             outputs[0], outputs[1], real_positions(named_arguments(self._models[0], *self._batch))
         )
         if not self._links:
             ours, theirs = (
-                listing((tuple(own.shape) for own in side.values()), most=3) or "nothing" for side in outputs
+                listing((tuple(tensor.shape) for tensor in side.values()), most=3) or "nothing" for side in outputs
             )
             return self._ended(
                 "shape", "fail", f"the original returns {ours}, and the port {theirs}; return one of those"
@@ -134,7 +136,8 @@ class Comparison:
         draws = [self.traced(0, Noise(seed, least_step=self._step)) for seed in (1, 2)]
         twins = twins_of(original, [trace for trace, _ in draws], port, self._step)
         limits = [
-            NOISE_MARGIN * max(self._step, min(distance(own, d[i]) for _, d in draws)) for i, own in enumerate(ours)
+            NOISE_MARGIN * max(self._step, min(distance(output, d[i]) for _, d in draws))
+            for i, output in enumerate(ours)
         ]
         apart = [distance(*pair) for pair in zip(ours, theirs, strict=True)]
         used, worst = max((apart[i] / limit, i) for i, limit in enumerate(limits))
@@ -144,29 +147,29 @@ class Comparison:
         if used > 1:
             message = f"{self._links[worst].names[0]} is off by {apart[worst]:.2g} of its norm"
             message += f", which is {used:.3g} times the limit"
-            places = parting_of(original, [trace for trace, _ in draws], port, self._step)
+            places = difference_of(original, [trace for trace, _ in draws], port, self._step)
             title = (
-                _parting("the two part", *places)
+                _difference("the two part", *places)
                 if twins
                 else "the outputs differ, and the port's insides cannot be seen"
             )
             layer = places[0].module if places[0] and twins else None
             findings = [Label(layer=layer).finding("mismatch", "fail", message, "fwd", self._links[worst].names[0])]
             findings += self._never_arrived(original, port, places)
-        elif not any(own.requires_grad for own in self._models[1].parameters()):
+        elif not any(parameter.requires_grad for parameter in self._models[1].parameters()):
             findings, gaps = [], [*gaps, "the gradients (the port shows no weights that train)"]
         else:
             doing("the gradients")
-            judged = Gradients(
+            judged = PortGradients(
                 self._models, self._batch, self._compared, self._matching, (self._step, self._table_step)
             ).judged()
-            title, findings = self._of_gradients([own for own in judged if own.used > 1], original, port)
+            title, findings = self._of_gradients([result for result in judged if result.used > 1], original, port)
             used, names = (
-                max([used, *(own.used for own in judged)]),
-                {name for own in judged for side, name in own.keys if not side}
+                max([used, *(result.used for result in judged)]),
+                {name for result in judged for side, name in result.keys if not side}
                 & dict(self._models[0].named_parameters()).keys(),
             )
-            trained = [name for name, own in self._models[0].named_parameters() if own.requires_grad]
+            trained = [name for name, parameter in self._models[0].named_parameters() if parameter.requires_grad]
             scope.append(f"the gradients of {len(names)} of {counted(len(trained), 'parameter')}")
             if lone := [name for name in trained if name not in names or (0, name) in self._matching.lone]:
                 gaps = [*gaps, f"the gradients of {listing(lone, most=3)} (the port does not train those values)"]
@@ -194,18 +197,22 @@ class Comparison:
             self._name, findings, coverage, title, _drawings={MATCHES: matches_along(original, twins)} if twins else {}
         )
 
-    def _never_arrived(self, original: Trace, port: Trace, places: Sequence[Node | None]) -> Iterator[Finding]:
+    def _never_arrived(
+        self, original: TensorGraph, port: TensorGraph, places: Sequence[Node | None]
+    ) -> Iterator[Finding]:
         """Weights elsewhere may lack a match because they are scaled or folded on purpose."""
         lone: list[list[str]] = []
         for side, (trace, place) in enumerate(zip((original, port), places, strict=True)):
             read = {name for node in trace.nodes if place and node.module == place.module for name in node.weights}
-            lone.append([name for own, name in self._matching.lone if own == side and name in read])
+            lone.append([name for its_side, name in self._matching.lone if its_side == side and name in read])
         if lone[0] and next(self._models[1].parameters(), None) is not None:
             message = f"{listing(lone[0], most=3)} never arrived: no weight of the port's has all those values"
             message += f", and {listing(lone[1], most=3)} has values that the original lacks" * bool(lone[1])
             yield Label(layer=lone[0][0].rpartition(".")[0]).finding("weight_lost", "fail", message)
 
-    def _of_gradients(self, wrong: Sequence[Judged], original: Trace, port: Trace) -> tuple[str, list[Finding]]:
+    def _of_gradients(
+        self, wrong: Sequence[JudgedGradient], original: TensorGraph, port: TensorGraph
+    ) -> tuple[str, list[Finding]]:
         """The backward pass meets the last of them first."""
         if not wrong:
             return "", []
@@ -215,7 +222,9 @@ class Comparison:
                 readers |= {(side, name): (index, node) for name in node.weights if (side, name) not in readers}
         last = max(
             wrong,
-            key=lambda own: max((readers[key][0] for key in own.keys if key in readers and not key[0]), default=0),
+            key=lambda result: max(
+                (readers[key][0] for key in result.keys if key in readers and not key[0]), default=0
+            ),
         )
         places: list[Node | None] = [
             next((readers[key][1] for key in last.keys[::-1] if key in readers and key[0] == side), None)
@@ -232,7 +241,7 @@ class Comparison:
         if cut := self._stray_cut():
             places[1], message = cut, f"{message}; the port detaches a tensor" + f" at {cut.line}" * bool(cut.line)
         finding = Label(layer=places[0] and places[0].module).finding("mismatch", "fail", message, "weight_grad")  # type: ignore[arg-type]
-        return _parting("the gradients part", *places), [finding]
+        return _difference("the gradients part", *places), [finding]
 
     def _stray_cut(self) -> Node | None:
         with torch.enable_grad(), suppress(Exception):
@@ -243,7 +252,7 @@ class Comparison:
     def _untied(self) -> Iterator[Finding]:
         weights = [dict(model.named_parameters()) for model in self._models]
         for group in self._matching.groups:
-            ours, theirs = ([name for own, name in group if own == side] for side in (0, 1))
+            ours, theirs = ([name for its_side, name in group if its_side == side] for side in (0, 1))
             is_whole = not any(key in self._matching.masks for key in group)
             sizes = [weights[side][name].numel() for side, name in group]
             if is_whole and len(ours) != len(theirs) and max(sizes) < 1.5 * min(sizes):
@@ -253,7 +262,7 @@ class Comparison:
                 )
 
 
-def _parting(what: str, original: Node | None, port: Node | None) -> str:
+def _difference(what: str, original: Node | None, port: Node | None) -> str:
     def place(node: Node) -> str:
         return (node.module or "the root") + f" ({node.line})" * bool(node.line)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from peat_lightning.checks.model.shaking import finite
+from peat_lightning.checks.model.rounding_noise import finite
 
 #: Tensors that differ by more than this share are not one quantity.
 _CLOSE = 1 / 8
@@ -41,15 +41,15 @@ def _cuts(original: Tensor, port: Tensor, real: Tensor | None) -> tuple[Cut, Cut
     if original.numel() == port.numel() and (
         shape[-1:] == port.shape[-1:] or original.squeeze().shape == port.squeeze().shape
     ):
-        return kept, lambda own: kept(own.reshape(shape))
+        return kept, lambda tensor: kept(tensor.reshape(shape))
     if (
         len(shape) > 1
         and shape[:-1] == port.shape[:-1]
         and 0 < port.shape[-1] - shape[-1] < min(_MOST_PADDED, shape[-1])
     ):
-        return kept, lambda own: kept(own[..., : shape[-1]])
+        return kept, lambda tensor: kept(tensor[..., : shape[-1]])
     if len(shape) == 3 and port.shape == (shape[0], 1, shape[2]):
-        return lambda own: own[:, -1:], lambda own: own
+        return lambda tensor: tensor[:, -1:], lambda tensor: tensor
     return None
 
 
@@ -61,10 +61,10 @@ def _field(name: str) -> str:
 def links_between(original: Mapping[str, Tensor], port: Mapping[str, Tensor], real: Tensor | None) -> list[Link]:
     """The original's main output has a partner if any fits. Another needs one that has its name, or that is close."""
     links, fallback = list[Link](), list[Link]()
-    main = next((name for name, own in original.items() if own.dim()), None)
-    for name, own in original.items():
-        fitting = [Link((name, key), cuts) for key, other in port.items() if (cuts := _cuts(own, other, real))]
-        apart = [distance(link.cuts[0](own), link.cuts[1](port[link.names[1]])) for link in fitting]
+    main = next((name for name, tensor in original.items() if tensor.dim()), None)
+    for name, output in original.items():
+        fitting = [Link((name, key), cuts) for key, other in port.items() if (cuts := _cuts(output, other, real))]
+        apart = [distance(link.cuts[0](output), link.cuts[1](port[link.names[1]])) for link in fitting]
         if fitting:
             least, best = min(
                 zip(apart, fitting, strict=True),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from peat_lightning.checks.model.shaking import Shaking, finite, name_of
+from peat_lightning.checks.model.rounding_noise import RoundingNoiseMode, finite, name_of
 from peat_lightning.checks.training.trace import Noise
 from peat_lightning.support.torch_names import OpOverload, storage_address
 
@@ -47,12 +47,14 @@ class Node:
         return max(abs(self.norm - other.norm) / self.norm, *sums)
 
 
-class Tracer(Shaking):
+class Tracer(RoundingNoiseMode):
     def __init__(self, model: nn.Module, batch: Any, noise: Noise | None, table_step: float) -> None:
         super().__init__(model, [batch], noise, table_step)
         self.nodes: list[Node] = []
         self._model, self._modules = model, [""]
-        self._weights = {storage_address(own): name for name, own in model.named_parameters() if own.numel()}
+        self._weights = {
+            storage_address(parameter): name for name, parameter in model.named_parameters() if parameter.numel()
+        }
         self._of_tensor = WeakIdKeyDictionary()
         #: By its address, what last wrote to each storage.
         self._of_storage: dict[int, Node] = {}
@@ -79,7 +81,7 @@ class Tracer(Shaking):
 
     def after(self, op: OpOverload, given: list[Tensor], results: list[Tensor], *, is_live: bool) -> None:
         parents = [node for tensor in given for node in self.nodes_of(tensor)]
-        weights = [self._weights[own] for own in map(storage_address, given) if own in self._weights]
+        weights = [self._weights[address] for address in map(storage_address, given) if address in self._weights]
         line, is_a_cut = _line(), name_of(op) == "detach" and any(tensor.requires_grad for tensor in given)
         for tensor in results:
             node = Node(name_of(op), self._modules[-1], line, parents, is_a_cut=is_a_cut, weights=weights)
@@ -106,7 +108,9 @@ def _note_values(node: Node, tensor: Tensor) -> None:
         # A power of two, since any other scale would be rounded, and would move all elements one way.
         values = values * 2.0 ** -round(torch.tensor(norm / root, device="cpu").log2().item() + 0.17)
         node.size, node.norm = len(values), norm
-        node.sums = tuple(float((values * own).sin_().sum(dtype=torch.float64)) / own / root for own in _FREQUENCIES)
+        node.sums = tuple(
+            float((values * frequency).sin_().sum(dtype=torch.float64)) / frequency / root for frequency in _FREQUENCIES
+        )
 
 
 def _line() -> str:

@@ -50,20 +50,23 @@ class Matching(NamedTuple):
 
 def match(original: Mapping[str, Tensor], port: Mapping[str, Tensor]) -> Matching:
     every = {
-        (side, name): own for side, table in enumerate((original, port)) for name, own in table.items() if own.numel()
+        (side, name): weight
+        for side, table in enumerate((original, port))
+        for name, weight in table.items()
+        if weight.numel()
     }
-    constant = [key for key, own in every.items() if is_constant(own)]
-    weights, links = {key: own for key, own in every.items() if key not in constant}, list[list[Key]]()
+    constant = [key for key, weight in every.items() if is_constant(weight)]
+    weights, links = {key: weight for key, weight in every.items() if key not in constant}, list[list[Key]]()
     wholes = defaultdict(list)
-    for key, own in weights.items():
-        wholes[own.numel(), int(_hashed(own).sum())].append(key)
+    for key, weight in weights.items():
+        wholes[weight.numel(), int(_hashed(weight).sum())].append(key)
     links += [keys for keys in wholes.values() if len({side for side, _ in keys}) == 2]
-    rest = {key: own for key, own in weights.items() if not any(key in keys for keys in links)}
+    rest = {key: weight for key, weight in weights.items() if not any(key in keys for keys in links)}
     masks, lone = {}, []
-    lines = {key: [*_lines(own)] for key, own in rest.items()}
+    lines = {key: [*_lines(weight)] for key, weight in rest.items()}
     owners: dict[tuple[int, int], set[Key]] = defaultdict(set)
     for key, ways in lines.items():
-        for checksum in {own for sums, varies in ways for own in sums[varies].tolist()}:
+        for checksum in {line_sum for sums, varies in ways for line_sum in sums[varies].tolist()}:
             owners[key[0], checksum].add(key)
     for key, ways in lines.items():
         found = [
@@ -71,7 +74,7 @@ def match(original: Mapping[str, Tensor], port: Mapping[str, Tensor]) -> Matchin
                 sums,
                 varies,
                 torch.tensor(
-                    [(1 - key[0], own) in owners for own in sums.flatten().tolist()], device=sums.device
+                    [(1 - key[0], line_sum) in owners for line_sum in sums.flatten().tolist()], device=sums.device
                 ).view_as(sums)
                 & varies,
             )
@@ -81,29 +84,37 @@ def match(original: Mapping[str, Tensor], port: Mapping[str, Tensor]) -> Matchin
             lone.append(key)
             continue
         masks[key] = best[2]
-        links.append([key, *{other for own in best[0][best[2]].tolist() for other in owners[1 - key[0], own]}])
+        links.append(
+            [key, *{other for line_sum in best[0][best[2]].tolist() for other in owners[1 - key[0], line_sum]}]
+        )
         lone += [key] * bool((best[1] & ~best[2]).any())
     for key in [key for key in lone if key not in masks and lines[key]]:  # a padded copy of a tied weight
         checksums = torch.cat([sums.flatten() for sums, _ in lines[key]])
-        for other in (own for own in weights if own[0] != key[0] and own not in rest and weights[own].dim() == 2):
+        for other in (
+            weight for weight in weights if weight[0] != key[0] and weight not in rest and weights[weight].dim() == 2
+        ):
             is_near = 1 < weights[key].numel() / weights[other].numel() < 1.5
             if is_near and torch.isin(_hashed(weights[other]).sum(1), checksums).all():
                 links.append([key, other])
-                lone = [own for own in lone if own != key]
+                lone = [other for other in lone if other != key]
     for key, parts in _fused_vectors(
         {key: rest[key] for key in lone if key not in masks and rest[key].squeeze().dim() <= 1}
     ):
         links.append([key, *parts])
-        lone = [own for own in lone if own not in links[-1]]
+        lone = [lone_key for lone_key in lone if lone_key not in links[-1]]
     return Matching(_joined(links), masks, lone, constant)
 
 
 def _fused_vectors(vectors: Mapping[Key, Tensor]) -> Iterator[tuple[Key, list[Key]]]:
     """A vector has no rows. So it must hold all the values of some of the other side's, and nothing else."""
     for key, fused in vectors.items():
-        smaller = ((other, own) for other, own in vectors.items() if other[0] != key[0] and own.numel() < fused.numel())
-        parts = {other: own for other, own in smaller if torch.isin(own.float(), fused.float()).all()}
-        if parts and sum(int(_hashed(own).sum()) for own in parts.values()) == int(_hashed(fused).sum()):
+        smaller = (
+            (other, vector)
+            for other, vector in vectors.items()
+            if other[0] != key[0] and vector.numel() < fused.numel()
+        )
+        parts = {other: vector for other, vector in smaller if torch.isin(vector.float(), fused.float()).all()}
+        if parts and sum(int(_hashed(part).sum()) for part in parts.values()) == int(_hashed(fused).sum()):
             yield key, list(parts)
 
 
@@ -119,6 +130,6 @@ def sketch_of(gradient: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
     """It is linear, so the parts of a fused weight add up, and it keeps the norm of a difference."""
     gradient = (gradient if mask is None else gradient * mask).reshape(-1)
     sums = torch.zeros(2 * _BINS, dtype=torch.float64, device="cpu")
-    for values, own in zip(gradient.split(_AT_ONCE), weight.detach().reshape(-1).split(_AT_ONCE), strict=True):
-        sums += torch.bincount((_hashed(own) & (2 * _BINS - 1)).cpu(), values.cpu().double(), 2 * _BINS)
+    for values, weights in zip(gradient.split(_AT_ONCE), weight.detach().reshape(-1).split(_AT_ONCE), strict=True):
+        sums += torch.bincount((_hashed(weights) & (2 * _BINS - 1)).cpu(), values.cpu().double(), 2 * _BINS)
     return sums[:_BINS] - sums[_BINS:]

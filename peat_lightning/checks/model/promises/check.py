@@ -10,12 +10,12 @@ from torch import nn
 
 from peat_lightning.checks.model.calling import HALF, half_dtype_of, in_eval_mode, outputs_of, placed, where_written
 from peat_lightning.checks.model.constants import constant_parameters, moved
-from peat_lightning.checks.model.promises.outputs import Breach, Judge, leak_map
-from peat_lightning.checks.model.promises.pairs import Pair, Untried
-from peat_lightning.checks.model.promises.subject import Batch, Subject
+from peat_lightning.checks.model.model_pair import Side
+from peat_lightning.checks.model.promises.outputs import Judge, OutputMismatch, leak_map
+from peat_lightning.checks.model.promises.pairs import CallPair, Untried
+from peat_lightning.checks.model.promises.subject import Batch, ModelUnderTest
 from peat_lightning.checks.model.promises.table import LOSS, PROMISES, Promise
 from peat_lightning.checks.model.promises.training import Result, checkpointing_of, loss_of
-from peat_lightning.checks.model.sides import Side
 from peat_lightning.step.state import has_drawn_since, random_state
 from peat_lightning.support.messages import PeatError, counted, one_line
 from peat_lightning.support.progress import doing
@@ -31,7 +31,7 @@ class _Outcome(NamedTuple):
     #: None if no part of it could be tried.
     result: Result | None
     untried: str = ""
-    pair: Pair | None = None
+    pair: CallPair | None = None
 
 
 def check_promises(
@@ -45,8 +45,8 @@ def check_promises(
     """In FP32 if the model can, since half precision would hide a small leak."""
     with torch.no_grad(), without_autocast(), as_written():
         for widens in (True, False):
-            own_args, own_kwargs = placed((args, kwargs), device, widens=widens)
-            subject = Subject(in_eval_mode(model, device, widens=widens), own_args, own_kwargs, causal)
+            module_args, module_kwargs = placed((args, kwargs), device, widens=widens)
+            subject = ModelUnderTest(in_eval_mode(model, device, widens=widens), module_args, module_kwargs, causal)
             try:
                 batch = _batch_of(subject)
             except PeatError:
@@ -54,15 +54,15 @@ def check_promises(
                     raise
             else:
                 break
-        steps = (torch.finfo(own.dtype).eps for own in model.buffers() if own.dtype in HALF)
+        steps = (torch.finfo(buffer.dtype).eps for buffer in model.buffers() if buffer.dtype in HALF)
         subject.table_step = max(steps, default=0.0)
         side = Side(subject.model, as_written)
-        side.trained = {name for name, own in side.tensors.items() if own.requires_grad}
+        side.trained = {name for name, tensor in side.tensors.items() if tensor.requires_grad}
         with moved(constant_parameters(side, side), side, side):
             return _verdict(subject, batch, allow, type(getattr(model, "_orig_mod", model)).__name__, device)
 
 
-def _batch_of(subject: Subject) -> Batch:
+def _batch_of(subject: ModelUnderTest) -> Batch:
     """The longest that the model takes."""
     try:
         subject(subject.given)
@@ -79,7 +79,7 @@ def _batch_of(subject: Subject) -> Batch:
     return subject.given
 
 
-def _verdict(subject: Subject, batch: Batch, allow: tuple[str, ...], name: str, device: torch.device) -> Verdict:
+def _verdict(subject: ModelUnderTest, batch: Batch, allow: tuple[str, ...], name: str, device: torch.device) -> Verdict:
     state, outputs = random_state(device), outputs_of(subject(batch))
     if has_drawn_since(state, device) and not all(
         map(torch.equal, outputs.values(), outputs_of(subject(batch)).values())
@@ -87,26 +87,26 @@ def _verdict(subject: Subject, batch: Batch, allow: tuple[str, ...], name: str, 
         return _unjudged(
             name, "it draws random numbers in eval mode too; turn that off, or pass the noise as an argument"
         )
-    if not outputs or any(own.isnan().any() for own in outputs.values()):
+    if not outputs or any(output.isnan().any() for output in outputs.values()):
         return _unjudged(name, "its outputs hold a NaN, or no real number; fix the model or the batch")
     judge = Judge(subject, batch)
     outcomes = {promise: _tried(promise, subject, batch, judge) for promise in PROMISES}
-    results = {promise: own.result for promise, own in outcomes.items() if own.result is not None}
-    gaps = [f"{promise.name} ({own.untried})" for promise, own in outcomes.items() if own.untried]
+    results = {promise: outcome.result for promise, outcome in outcomes.items() if outcome.result is not None}
+    gaps = [f"{promise.name} ({outcome.untried})" for promise, outcome in outcomes.items() if outcome.untried]
     length = batch[subject.stream].shape[1] if subject.is_causal else None
     gaps += [
-        f"what lies past a window of {own} (give longer rows)"
-        for own in subject.windows[-1:]
-        if length and own >= length
+        f"what lies past a window of {window} (give longer rows)"
+        for window in subject.windows[-1:]
+        if length and window >= length
     ]
-    if subject.is_causal and not subject.is_hugging_faces and not any(own.name == "causality" for own in results):
-        why = next(own for own in gaps if own.startswith("causality"))
+    if subject.is_causal and not subject.is_hugging_faces and not any(result.name == "causality" for result in results):
+        why = next(gap for gap in gaps if gap.startswith("causality"))
         return _unjudged(name, f"causal=True was given, and this could not be tried: {why}")
     if not results:
         return _unjudged(name, f"no promise could be tried: {'; '.join(gaps)}")
     broken = {promise: result for promise, result in results.items() if result.used > 1}
     findings = sorted(
-        (_finding(*item, subject.model, allow) for item in broken.items()), key=lambda own: own.severity == NOTE
+        (_finding(*item, subject.model, allow) for item in broken.items()), key=lambda finding: finding.severity == NOTE
     )
     dtype = str(half_dtype_of(subject.model) or "float32").removeprefix("torch.")
     shape = " by ".join(map(str, batch[subject.stream].shape))
@@ -116,16 +116,18 @@ def _verdict(subject: Subject, batch: Batch, allow: tuple[str, ...], name: str, 
         dtypes=(dtype,),
         device=device.type,
         allowed=allow,
-        budget_used=max((own.used for promise, own in results.items() if promise not in broken), default=0.0),
+        budget_used=max((result.used for promise, result in results.items() if promise not in broken), default=0.0),
         stages=tuple(promise.name for promise in results),
         scope=(", ".join(promise.name for promise in results), f"on inputs of {shape}, in {dtype} on {device.type}"),
         left_out=tuple(gaps),
     )
     leaks = (
-        own.pair.leaking for promise, own in outcomes.items() if promise in broken and own.pair and own.pair.leaking
+        outcome.pair.leaking
+        for promise, outcome in outcomes.items()
+        if promise in broken and outcome.pair and outcome.pair.leaking
     )
     moves = dict(leak_map(subject, *leaking)) if (leaking := next(leaks, None)) else {}
-    is_a_pass = all(own.severity == NOTE for own in findings)
+    is_a_pass = all(finding.severity == NOTE for finding in findings)
     title = name if is_a_pass else f"{name} breaks {len(broken)} of {counted(len(results), 'promise')}"
     reason = f"it keeps {counted(len(results) - len(broken), 'promise')}" * is_a_pass
     return Verdict(name, findings, coverage, title, reason=reason, _drawings={LEAK: moves} if moves else {})
@@ -145,7 +147,7 @@ def _finding(promise: Promise, result: Result, model: nn.Module, allow: tuple[st
     return replace(Label(layer=result.module).finding(promise.name, "fail", message), waivers=(promise.name,))
 
 
-def _tried(promise: Promise, subject: Subject, batch: Batch, judge: Judge) -> _Outcome:
+def _tried(promise: Promise, subject: ModelUnderTest, batch: Batch, judge: Judge) -> _Outcome:
     """What a model refuses is no broken promise."""
     doing(promise.name)
     judge.table_step = subject.table_step * (promise.name == "cache")  # one token and a chunk have other tables
@@ -165,7 +167,7 @@ def _tried(promise: Promise, subject: Subject, batch: Batch, judge: Judge) -> _O
     except Exception as error:
         reasons.append(_why(error))
     return _Outcome(
-        Result(max(used)) if used else None, "".join(f"{'in part: ' * bool(used)}{own}" for own in reasons[:1])
+        Result(max(used)) if used else None, "".join(f"{'in part: ' * bool(used)}{reason}" for reason in reasons[:1])
     )
 
 
@@ -173,7 +175,7 @@ def _why(error: Exception) -> str:
     return str(error) if isinstance(error, Untried) else f"it raised {one_line(error)[:120]}"
 
 
-def _in_words(pair: Pair, breach: Breach) -> str:
+def _in_words(pair: CallPair, breach: OutputMismatch) -> str:
     places = [*_positions(pair, breach)]
     where = (
         f" at position {places[0]}"
@@ -185,7 +187,7 @@ def _in_words(pair: Pair, breach: Breach) -> str:
     return f"when {pair.words}, {breach.output}{where} moves by up to {breach.share:.2g} of its norm"
 
 
-def _positions(pair: Pair, breach: Breach) -> Iterator[int]:
+def _positions(pair: CallPair, breach: OutputMismatch) -> Iterator[int]:
     masks = list(pair.first.view.masks.values())
     if (
         len(masks) == 1

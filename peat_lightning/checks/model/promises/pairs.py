@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from peat_lightning.checks.model.calling import outputs_of
-from peat_lightning.checks.model.shaking import finite
+from peat_lightning.checks.model.rounding_noise import finite
 
 
 class Untried(Exception):
@@ -31,7 +31,7 @@ class View(NamedTuple):
                 return finite(picked).reshape(len(picked), -1)
         # A prompt that the model puts in front gives its outputs another length, and padding among them.
         has_other_length = tensor.dim() > 2 and not all(
-            own.all() or not own[-1].any() or not own[0].any() for own in self.masks.values()
+            mask.all() or not mask[-1].any() or not mask[0].any() for mask in self.masks.values()
         )
         if self.whole_rows is not None and tensor.shape[:1] == (self.rows,) and not has_other_length:
             return finite(tensor[self.whole_rows]).reshape(len(self.whole_rows), -1)
@@ -44,7 +44,7 @@ def span(rows: int, length: int, start: int = 0, stop: int | None = None, *, row
     return View(rows, {length: mask})
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     run: Callable[[], Any]
     view: View
     #: Where it calls the model several times: the view of the last of those, and of the other call for that one.
@@ -53,13 +53,13 @@ class Call(NamedTuple):
     def outputs(self, returned: Any = None) -> dict[str, Tensor]:
         """`returned` is what it gave before."""
         every = outputs_of(self.run() if returned is None else returned)
-        picked = ((name, self.view.of(own)) for name, own in every.items())
-        return {name: own for name, own in picked if own is not None and len(own)}
+        picked = ((name, self.view.of(tensor)) for name, tensor in every.items())
+        return {name: tensor for name, tensor in picked if tensor is not None and len(tensor)}
 
 
-class Pair(NamedTuple):
-    first: Call
-    second: Call
+class CallPair(NamedTuple):
+    first: ModelCall
+    second: ModelCall
     #: What is done in the second, as in "when the tokens from position 5 on change".
     words: str
     #: The batch in whose first row a leak can be drawn, and the input that leaks.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from peat_lightning.checks.model.calling import MASKS, named_arguments, outputs_of, parameters_of_forward
 from peat_lightning.checks.training.watching.samples import first_document
 from peat_lightning.support.messages import PeatError
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 
 Batch = dict[str, Any]
 DECODER = "decoder_input_ids"
@@ -22,14 +22,14 @@ _A_WINDOW = re.compile(r"window|chunk_size|chunk_length|block_size|segment")
 _LEAST_LENGTH, _LONGEST, _PAST, _ROWS = 72, 640, 8, 2
 
 
-class Subject:
+class ModelUnderTest:
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: Batch, causal: bool | None) -> None:
         self.model, self.given = model, named_arguments(model, args, kwargs)
         self.is_hugging_faces = hasattr(model, "config") and hasattr(model, "main_input_name")
         self.config: Any = getattr(model, "config", None) if self.is_hugging_faces else None
         self._positional = [] if self.is_hugging_faces else list(self.given)[: len(args)]
         self.takes = parameters_of_forward(model)
-        tensors = [name for name, own in self.given.items() if isinstance(own, Tensor) and own.dim()]
+        tensors = [name for name, value in self.given.items() if isinstance(value, Tensor) and value.dim()]
         if not tensors:
             raise PeatError("the batch holds no tensor with rows; give it in args or kwargs, as the model takes it")
         usual = ("input_ids", "inputs_embeds", getattr(model, "main_input_name", ""))
@@ -41,13 +41,13 @@ class Subject:
         masks = (name for name in MASKS if name in self.given or (self.is_hugging_faces and name in self.takes))
         is_of_tokens = not self.is_hugging_faces or self.source in usual[:2]
         self.mask = next(masks, None) if is_of_tokens and self.given[self.source].dim() > 1 else None
-        self._generator = own_generator()
+        self._generator = private_generator()
         self._special = {
-            own
+            token
             for name, value in self._settings()
             if name.endswith(("token_id", "token_index"))
-            for own in (value if isinstance(value, list) else [value])
-            if isinstance(own, int)
+            for token in (value if isinstance(value, list) else [value])
+            if isinstance(token, int)
         }
         self.windows = sorted(
             {value for name, value in self._settings() if _A_WINDOW.search(name) and type(value) is int and value > 1}
@@ -67,21 +67,23 @@ class Subject:
         if isinstance(stated := vars(self.config).get("causal"), bool):
             return stated
         inner = getattr(self.model, "get_base_model", lambda: self.model)()
-        flags = [own for part in self.model.modules() if isinstance(own := vars(part).get("is_causal"), bool)]
+        flags = [flag for part in self.model.modules() if isinstance(flag := vars(part).get("is_causal"), bool)]
         is_named = any(re.search("ForCausalLM|LMHeadModel", kind.__name__) for kind in type(inner).__mro__)
         return self.has_decoder or is_named or (bool(flags) and all(flags))
 
     def __call__(self, batch: Batch, **more: Any) -> Any:
         """The model may write over its inputs."""
-        own = {name: value.clone() if isinstance(value, Tensor) else value for name, value in batch.items()}
-        own |= {"use_cache": False} if self.is_hugging_faces and "use_cache" in self.takes else {}
-        return self.model(*[own.pop(name) for name in self._positional], **own | more)
+        arguments = {name: value.clone() if isinstance(value, Tensor) else value for name, value in batch.items()}
+        arguments |= {"use_cache": False} if self.is_hugging_faces and "use_cache" in self.takes else {}
+        return self.model(*[arguments.pop(name) for name in self._positional], **arguments | more)
 
     def _plain_batch(self) -> Batch:
         """Two rows, with no padding, no packing and no labels."""
         batch, rows = dict(self.given), len(self.given[self.source])
         if self.is_hugging_faces:
-            batch = {n: own for n, own in batch.items() if not (_OF_PACKING.fullmatch(n) or _OF_THE_LOSS.fullmatch(n))}
+            batch = {
+                n: value for n, value in batch.items() if not (_OF_PACKING.fullmatch(n) or _OF_THE_LOSS.fullmatch(n))
+            }
         if self.has_decoder and DECODER not in batch:
             length = self.given["labels"].shape[1] if "labels" in self.given else 2 * _PAST
             batch[DECODER] = self._other_tokens(
@@ -93,7 +95,7 @@ class Subject:
                 self.changed(batch, self.source, is_padding, moves_special=True), torch.zeros_like(is_padding)
             )
         if (
-            len({len(own) for own in batch.values() if isinstance(own, Tensor) and own.dim()}) > 1
+            len({len(value) for value in batch.values() if isinstance(value, Tensor) and value.dim()}) > 1
             and self.is_hugging_faces
         ):
             return batch  # as the patches of pictures, some have no row for each sample
@@ -105,7 +107,9 @@ class Subject:
         every = outputs_of(self(batch))
         with suppress(Exception):
             alone = outputs_of(self(self.rows(batch, [0])))
-            return {name for name, own in every.items() if name in alone and alone[name].shape != (1, *own.shape[1:])}
+            return {
+                name for name, tensor in every.items() if name in alone and alone[name].shape != (1, *tensor.shape[1:])
+            }
         return set()
 
     def lengthened(self) -> Batch:
@@ -113,8 +117,8 @@ class Subject:
         lengths = (
             value for name, value in self._settings() if re.search(r"max_(\w+_)?(positions?|seq_len)|n_positions", name)
         )
-        most = min([_LONGEST, *(own - 2 for own in lengths if type(own) is int and own > 2)])
-        wanted = min(max([_LEAST_LENGTH, *(own + _PAST for own in self.windows if own + _PAST <= most)]), most)
+        most = min([_LONGEST, *(length - 2 for length in lengths if type(length) is int and length > 2)])
+        wanted = min(max([_LEAST_LENGTH, *(window + _PAST for window in self.windows if window + _PAST <= most)]), most)
         length = self.batch[self.stream].shape[1]
         wanted -= self.has_decoder and self.batch[self.source].shape[1:2] == (wanted,)  # or the two could be mixed up
         if wanted <= length or self.batch[self.stream].is_floating_point():
@@ -125,7 +129,8 @@ class Subject:
     def rows(self, batch: Batch, index: Any) -> Batch:
         count = len(batch[self.source])
         return {
-            n: own[index] if isinstance(own, Tensor) and own.shape[:1] == (count,) else own for n, own in batch.items()
+            n: value[index] if isinstance(value, Tensor) and value.shape[:1] == (count,) else value
+            for n, value in batch.items()
         }
 
     def positions(self, batch: Batch, name: str, index: Any) -> Batch:
@@ -135,7 +140,7 @@ class Subject:
             is_alike = isinstance(value, Tensor) and value.shape[:2] == batch[name].shape[:2]
             return is_alike and (not self.has_decoder or other.startswith("decoder") == name.startswith("decoder"))
 
-        return {other: own[:, index] if goes_with_it(other, own) else own for other, own in batch.items()}
+        return {other: value[:, index] if goes_with_it(other, value) else value for other, value in batch.items()}
 
     def with_padding(self, batch: Batch, is_padding: Tensor) -> Batch:
         assert self.mask
@@ -146,23 +151,23 @@ class Subject:
 
     def changed(self, batch: Batch, name: str, where: Any, *, moves_special: bool = False) -> Batch:
         """With other contents there. A special token stays, since it may stand for a picture."""
-        own = batch[name].clone()
-        if own.is_floating_point():
-            draws = torch.randn(own.shape, generator=self._generator, device="cpu").to(own)
-            own[where] = (own.mean() + draws * (own.std().nan_to_num() or 1))[where]
+        changed = batch[name].clone()
+        if changed.is_floating_point():
+            draws = torch.randn(changed.shape, generator=self._generator, device="cpu").to(changed)
+            changed[where] = (changed.mean() + draws * (changed.std().nan_to_num() or 1))[where]
         else:
-            stays = torch.isin(own, own.new_tensor([*self._special])) & (not moves_special)
-            own[where] = own.where(stays, self._other_tokens(own, name))[where]
-        return batch | {name: own}
+            stays = torch.isin(changed, changed.new_tensor([*self._special])) & (not moves_special)
+            changed[where] = changed.where(stays, self._other_tokens(changed, name))[where]
+        return batch | {name: changed}
 
     def _other_tokens(self, tokens: Tensor, name: str) -> Tensor:
         """Among those of the batch, since others may not be valid."""
-        known = [own for own in self.given.get(name, tokens).unique().tolist() if own not in self._special]
+        known = [token for token in self.given.get(name, tokens).unique().tolist() if token not in self._special]
         if len(known) < _PAST and self.is_hugging_faces:
             known = [
-                own
-                for own in range(min(self.config.get_text_config(decoder=name == DECODER).vocab_size, 999))
-                if own not in self._special
+                token
+                for token in range(min(self.config.get_text_config(decoder=name == DECODER).vocab_size, 999))
+                if token not in self._special
             ]
         if len(known) < 2:
             raise PeatError(f"{name} holds only one value, so nothing can be put in its place; give a real batch")
@@ -172,4 +177,4 @@ class Subject:
 
     @property
     def special_tokens(self) -> list[int]:
-        return sorted(own for own in self._special if own >= 0)
+        return sorted(token for token in self._special if token >= 0)

@@ -10,12 +10,12 @@ from torch import Tensor
 from peat_lightning.budgets.thresholds import NOISE_MARGIN
 from peat_lightning.checks.model.calling import outputs_of
 from peat_lightning.checks.model.promises.pairs import Untried
-from peat_lightning.checks.model.promises.subject import DECODER, Batch, Subject
-from peat_lightning.checks.model.shaking import Shaking, finite
+from peat_lightning.checks.model.promises.subject import DECODER, Batch, ModelUnderTest
+from peat_lightning.checks.model.rounding_noise import RoundingNoiseMode, finite
 from peat_lightning.checks.training.trace import Noise
 from peat_lightning.step.module_calls import without_checkpointing
 from peat_lightning.step.state import Generators
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 from peat_lightning.support.torch_names import in_backward_pass
 from peat_lightning.verdict.variations.integers import IGNORED
 
@@ -27,7 +27,7 @@ class Result(NamedTuple):
     module: str = ""
 
 
-def loss_of(subject: Subject, batch: Batch) -> Result:
+def loss_of(subject: ModelUnderTest, batch: Batch) -> Result:
     """Its own loss against ours, from its logits. Some labels are ignored, and more in one row than in the other."""
     if not subject.is_hugging_faces or "labels" not in subject.takes:
         raise Untried("it takes no labels")
@@ -42,7 +42,7 @@ def loss_of(subject: Subject, batch: Batch) -> Result:
         raise Untried("it does not predict tokens")
     labels = subject.changed(batch, subject.stream, slice(None), moves_special=True)[subject.stream]
     labels[0, -(labels.shape[1] // 3) :] = IGNORED
-    given = {name: own for name, own in batch.items() if name != DECODER}
+    given = {name: value for name, value in batch.items() if name != DECODER}
     returned = subject(given, labels=labels)
     scores, found = finite(returned.logits).double().where(returned.logits > -1e30, -torch.inf), float(returned.loss)
     if (auxiliary := getattr(returned, "aux_loss", None)) is not None:  # a router's, which is no fault
@@ -64,17 +64,17 @@ def loss_of(subject: Subject, batch: Batch) -> Result:
     return Result(abs(found - ours(shift)) / limit, words)
 
 
-def _sees_its_label(subject: Subject, batch: Batch, labels: Tensor, logits: Tensor) -> bool:
+def _sees_its_label(subject: ModelUnderTest, batch: Batch, labels: Tensor, logits: Tensor) -> bool:
     """The model makes its decoder's input from the labels. A label must move the next position more than its own."""
     other = subject.changed(batch | {DECODER: labels}, DECODER, (slice(None), 1), moves_special=True)[DECODER]
     moves = (finite(subject(batch, labels=other).logits) - finite(logits))[:, :3].norm(dim=(0, 2))
     return bool(moves[1] > max(moves[0], moves[2]))
 
 
-def checkpointing_of(subject: Subject, batch: Batch) -> Result:
+def checkpointing_of(subject: ModelUnderTest, batch: Batch) -> Result:
     """With dropout on, since a block that is computed again must draw the same masks."""
     model: Any = subject.model
-    trained = {name: own for name, own in model.named_parameters() if own.requires_grad}
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     can_switch = subject.is_hugging_faces and getattr(model, "supports_gradient_checkpointing", False)
     device, recomputed = batch[subject.source].device, list[bool]()
 
@@ -82,14 +82,15 @@ def checkpointing_of(subject: Subject, batch: Batch) -> Result:
 
     def gradients(noise: Noise | None = None) -> dict[str, Tensor]:
         generators.put_back()
-        with torch.enable_grad(), Shaking(model, (), noise) if noise else nullcontext():
-            outputs = [own for own in outputs_of(subject(batch)).values() if own.requires_grad][:1]
+        with torch.enable_grad(), RoundingNoiseMode(model, (), noise) if noise else nullcontext():
+            outputs = [output for output in outputs_of(subject(batch)).values() if output.requires_grad][:1]
             if not outputs:
                 raise Untried("no output has a gradient")
-            draws = torch.randn(outputs[0].shape, generator=own_generator(), device="cpu").to(outputs[0])
+            draws = torch.randn(outputs[0].shape, generator=private_generator(), device="cpu").to(outputs[0])
             (outputs[0] * draws).nan_to_num(0, 0, 0).sum().backward()
         found = {
-            name: torch.zeros_like(own) if own.grad is None else own.grad.to_dense() for name, own in trained.items()
+            name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            for name, parameter in trained.items()
         }
         model.zero_grad()
         return found
@@ -115,20 +116,23 @@ def checkpointing_of(subject: Subject, batch: Batch) -> Result:
                 ours = gradients()
             if any(recomputed):
                 raise Untried("its checkpointing cannot be turned off")
-            apart = {name: float((theirs.pop(name) - own).norm().nan_to_num(torch.inf)) for name, own in ours.items()}
+            apart = {
+                name: float((theirs.pop(name) - gradient).norm().nan_to_num(torch.inf))
+                for name, gradient in ours.items()
+            }
             if not any(apart.values()):
                 return Result(0.0)
-            shaken = gradients(Noise(1))
+            with_noise = gradients(Noise(1))
     finally:
         model.eval()
-    floors = {name: torch.finfo(own.dtype).eps * float(own.norm()) for name, own in ours.items()}
+    floors = {name: torch.finfo(gradient.dtype).eps * float(gradient.norm()) for name, gradient in ours.items()}
     used = {
-        name: apart[name] / (NOISE_MARGIN * max(float((shaken[name] - own).norm()), floors[name], 1e-30))
-        for name, own in ours.items()
+        name: apart[name] / (NOISE_MARGIN * max(float((with_noise[name] - gradient).norm()), floors[name], 1e-30))
+        for name, gradient in ours.items()
     }
     # The backward pass meets the last of them first.
     name = next((name for name in reversed(used) if used[name] > 1), max(used, key=used.__getitem__))
     share = apart[name] / (float(ours[name].norm()) or 1)
-    words = f"{sum(own > 1 for own in used.values())} of {len(used)} differ"
+    words = f"{sum(share > 1 for share in used.values())} of {len(used)} differ"
     words += f", and that of {name!r} by {share:.2g} of its norm"
     return Result(max(used.values()), words, name.rpartition(".")[0])

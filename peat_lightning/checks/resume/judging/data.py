@@ -10,47 +10,49 @@ import msgspec
 
 from peat_lightning.checks.resume.epochs import epochs_of, has_indices, samples_of
 from peat_lightning.checks.resume.judging.losses import Kind, Lost
-from peat_lightning.checks.resume.trace import Life
+from peat_lightning.checks.resume.trace import ProcessTrace
 from peat_lightning.checks.training.data.records import Seen
 from peat_lightning.support.messages import counted
 
 _LEAST = 4
 
 
-def seen_by(ranks: Sequence[Life]) -> list[Seen]:
+def seen_by(ranks: Sequence[ProcessTrace]) -> list[Seen]:
     """All ranks' samples of each step. Where nothing shares one data set out, each rank may count in its own."""
     is_shared, steps = ranks[0].setup.trainer or any(step.seen.order_seed is not None for step in ranks[0].steps), []
-    for own in zip(*([step.seen for step in life.steps] for life in ranks), strict=False):
-        joined = {name: [item for seen in own for item in getattr(seen, name)] for name in ("rows", "inputs", "parts")}
-        places = ((rank, index) for rank, seen in enumerate(own) for index in seen.indices)
-        indices = [index if is_shared else index * len(own) + rank for rank, index in places]
-        steps.append(msgspec.structs.replace(own[0], indices=indices * has_indices(own), **joined))
+    for by_rank in zip(*([step.seen for step in life.steps] for life in ranks), strict=False):
+        joined = {
+            name: [item for seen in by_rank for item in getattr(seen, name)] for name in ("rows", "inputs", "parts")
+        }
+        places = ((rank, index) for rank, seen in enumerate(by_rank) for index in seen.indices)
+        indices = [index if is_shared else index * len(by_rank) + rank for rank, index in places]
+        steps.append(msgspec.structs.replace(by_rank[0], indices=indices * has_indices(by_rank), **joined))
     return steps
 
 
 def data_lost(whole: Sequence[Seen], resumed: Sequence[Seen], at: int) -> Iterator[Lost]:
     run, by_index = [*whole[:at], *resumed], has_indices(whole) and has_indices(resumed)
-    ours, theirs = (samples_of(own, by_index=by_index) for own in (run, whole))
+    ours, theirs = (samples_of(steps, by_index=by_index) for steps in (run, whole))
     steps = range(at, min(len(run), len(whole)))
     moved = next((step for step in steps if ours[step] != theirs[step]), None)
     changed = next((step for step in steps if run[step].parts != whole[step].parts and run[step].parts), None)
     if by_index and changed is not None and (moved is None or changed < moved):
         yield Lost(Kind.DATA, f"step {changed} has the same samples, with other values", changed)
     if moved is not None:
-        parting = _Parting(whole, run, moved, by_index=by_index)
-        yield parting.as_a_known_batch() or parting.as_other_samples() or parting.as_another_order()
+        difference = _Difference(whole, run, moved, by_index=by_index)
+        yield difference.as_a_known_batch() or difference.as_other_samples() or difference.as_another_order()
 
 
-class _Parting:
+class _Difference:
     """The first step with other samples, and its epoch."""
 
     def __init__(self, whole: Sequence[Seen], run: Sequence[Seen], step: int, *, by_index: bool) -> None:
-        self._ours, self._theirs = (samples_of(own, by_index=by_index) for own in (run, whole))
+        self._ours, self._theirs = (samples_of(steps, by_index=by_index) for steps in (run, whole))
         self._step, self._by_index, (self._starts, self._replaces) = step, by_index, epochs_of(whole)
         self._epoch = self._epoch_of(step)
         #: An end is None if it was not seen.
         self._begin, self._end = self._starts[self._epoch], [*self._starts, None][self._epoch + 1]
-        own_starts = (own for own in range(step + 1, len(run)) if run[own].begins_epoch)
+        own_starts = (index for index in range(step + 1, len(run)) if run[index].begins_epoch)
         self._own_end = self._end if whole[0].dataset is None else next(own_starts, None)
         wanted = Counter(chain(*self._theirs[self._begin : self._end]))
         got = Counter(chain(*self._ours[self._begin : self._own_end]))
@@ -70,10 +72,10 @@ class _Parting:
         step, epoch = self._step, self._epoch
         # A batch of one or two samples comes again by chance.
         coming = self._ours[step:][: math.ceil(_LEAST / max(len(self._ours[step]), 1))]
-        sources = [own for own in range(len(self._theirs)) if self._theirs[own:][: len(coming)] == coming]
+        sources = [start for start in range(len(self._theirs)) if self._theirs[start:][: len(coming)] == coming]
         if not sources:
             return None
-        source = min(sources, key=lambda own: (self._epoch_of(own) != epoch, abs(own - step)))
+        source = min(sources, key=lambda index: (self._epoch_of(index) != epoch, abs(index - step)))
         if source > step and (self._epoch_of(source) == epoch or source == self._end):
             skipped = counted(sum(map(len, self._theirs[step:source])), "sample")
             return Lost(Kind.PLACE, f"step {step} has the batch of step {source}, so it skips {skipped}", step)

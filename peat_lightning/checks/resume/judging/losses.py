@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import NamedTuple
 
-from peat_lightning.checks.training.judging import alone
+from peat_lightning.checks.training.judging import single_run
 
 
 class Kind(Enum):
@@ -37,7 +37,7 @@ class Kind(Enum):
 
 OF_THE_DATA = Kind.ORDER, Kind.PLACE, Kind.REPLAY, Kind.DATA
 OF_CHANCE = Kind.RANDOM, Kind.SHUFFLE
-WAIVERS = (Kind.RANDOM.key, *alone.WAIVERS)
+WAIVERS = (Kind.RANDOM.key, *single_run.WAIVERS)
 
 
 class Lost(NamedTuple):

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 
 from peat_lightning.budgets.thresholds import RESUME_MARGIN, RESUME_REPEATS, RESUME_ROUNDINGS
-from peat_lightning.checks.resume.trace import BUFFERS, GRADIENT, LOSS, WEIGHTS, Life, Step
+from peat_lightning.checks.resume.trace import BUFFERS, GRADIENT, LOSS, WEIGHTS, ProcessTrace, ResumeStep
 
 _FP32 = torch.finfo(torch.float32).eps
 #: A difference may come a little sooner in one run than in the repeats.
 _AHEAD = 2
 
 
-class Parting(NamedTuple):
+class ResumeDifference(NamedTuple):
     step: int
     rank: int
     #: What differs first, and by which share of its norm.
@@ -26,35 +26,37 @@ class Parting(NamedTuple):
     is_rounding: bool
 
 
-def distances(ours: Step, theirs: Step, names: Sequence[str]) -> Iterator[tuple[str, float]]:
+def distances(ours: ResumeStep, theirs: ResumeStep, names: Sequence[str]) -> Iterator[tuple[str, float]]:
     for name in names:
         # A model is known once it has been called, so a new process may not have met them all yet.
         if name in ours.values and name in theirs.values and ours.values[name].count == theirs.values[name].count:
             yield name, ours.values[name].distance(theirs.values[name])
 
 
-class Spread:
+class RerunSpread:
     """How far the whole run lies from itself when it runs again. It is measured only if that is in question."""
 
-    def __init__(self, whole: Sequence[Life], averages: Sequence[str], repeat: Callable[[int], Sequence[Life]]) -> None:
+    def __init__(
+        self, whole: Sequence[ProcessTrace], averages: Sequence[str], repeat: Callable[[int], Sequence[ProcessTrace]]
+    ) -> None:
         self._whole, self._repeat = whole, repeat
         self.names = (WEIGHTS, *averages, BUFFERS, LOSS, GRADIENT)
         self.used = 0.0
 
-    def is_alike(self, ranks: Sequence[Life]) -> bool:
+    def is_alike(self, ranks: Sequence[ProcessTrace]) -> bool:
         """Of a run that began at the start."""
         pairs = (
             pair
-            for own, other in zip(ranks, self._whole, strict=False)
-            for pair in zip(own.steps, other.steps, strict=False)
+            for life, other in zip(ranks, self._whole, strict=False)
+            for pair in zip(life.steps, other.steps, strict=False)
         )
         return all(
-            own.weights == other.weights and not any(d for _, d in distances(own, other, self.names))
-            for own, other in pairs
+            step.weights == other.weights and not any(d for _, d in distances(step, other, self.names))
+            for step, other in pairs
         )
 
     @cached_property
-    def repeats(self) -> list[Sequence[Life]]:
+    def repeats(self) -> list[Sequence[ProcessTrace]]:
         """None if the run repeats itself."""
         if self.is_alike(first := self._repeat(1)) and not self.has_differed:
             return []
@@ -71,25 +73,27 @@ class Spread:
     def limits(self) -> dict[str, list[float]]:
         furthest = {name: [0.0] * (len(self._whole[0].steps) + _AHEAD) for name in self.names}
         for ranks in self.repeats:
-            for own, other in zip(ranks, self._whole, strict=False):
-                for step, pair in enumerate(zip(own.steps, other.steps, strict=False)):
+            for life, other in zip(ranks, self._whole, strict=False):
+                for step, pair in enumerate(zip(life.steps, other.steps, strict=False)):
                     for name, distance in distances(*pair, self.names):
                         furthest[name][step] = max(furthest[name][step], distance)
-        return {name: [RESUME_MARGIN * far for far in accumulate(own, max)][_AHEAD:] for name, own in furthest.items()}
+        return {
+            name: [RESUME_MARGIN * far for far in accumulate(series, max)][_AHEAD:] for name, series in furthest.items()
+        }
 
-    def first_parting(self, resumed: Sequence[Life], at: int) -> Parting | None:
+    def first_difference(self, resumed: Sequence[ProcessTrace], at: int) -> ResumeDifference | None:
         for index in range(min(len(resumed[0].steps), len(self._whole[0].steps) - at)):
-            found: list[Parting] = []
+            found: list[ResumeDifference] = []
             for life, whole in zip(resumed, self._whole, strict=True):
                 if index < len(life.steps) and at + index < len(whole.steps):
-                    found += self._partings(life.steps[index], whole.steps[at + index], at + index, life.rank)
+                    found += self._differences(life.steps[index], whole.steps[at + index], at + index, life.rank)
             if found:
-                return min(found, key=lambda own: (own.is_rounding, self.names.index(own.what)))
+                return min(found, key=lambda difference: (difference.is_rounding, self.names.index(difference.what)))
         return None
 
-    def _partings(self, ours: Step, theirs: Step, step: int, rank: int) -> Iterator[Parting]:
-        has_same_buffers = len(self._whole) == 1 and [own[0] for own in ours.buffers.values()] == [
-            own[0] for own in theirs.buffers.values()
+    def _differences(self, ours: ResumeStep, theirs: ResumeStep, step: int, rank: int) -> Iterator[ResumeDifference]:
+        has_same_buffers = len(self._whole) == 1 and [buffer[0] for buffer in ours.buffers.values()] == [
+            buffer[0] for buffer in theirs.buffers.values()
         ]
         for name, distance in distances(ours, theirs, [n for n in self.names if n != BUFFERS or has_same_buffers]):
             # Three ranks or more may add their gradients in another order.
@@ -98,4 +102,4 @@ class Spread:
             if distance and self.repeats and distance <= (limit := self.limits[name][step] + rounding):
                 self.used = max(self.used, distance / limit if math.isfinite(limit) else 0)
             elif distance:
-                yield Parting(step, rank, name, distance, distance <= rounding)
+                yield ResumeDifference(step, rank, name, distance, distance <= rounding)

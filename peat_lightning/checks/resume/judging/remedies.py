@@ -1,7 +1,7 @@
 """What to do about each loss, in each trainer. Where a trainer should have kept it by itself, there is no advice."""
 
 from peat_lightning.checks.resume.judging.losses import OF_CHANCE, Kind
-from peat_lightning.checks.resume.trace import ACCELERATE, Life, Option
+from peat_lightning.checks.resume.trace import ACCELERATE, Option, ProcessTrace
 from peat_lightning.checks.training.trace import HUGGING_FACE, LIGHTNING
 
 _LOADER = "use ResumableLoader and the callback KeepPlace, which are in peat_lightning.recipes.resumable"
@@ -50,7 +50,7 @@ _REMEDIES = {
 _OF_A_CHECKPOINT = (Kind.OPTIMIZER, Kind.SCHEDULE, Kind.SCALE, Kind.RANDOM)
 
 
-def remedy_for(kind: Kind, life: Life) -> str | None:
+def remedy_for(kind: Kind, life: ProcessTrace) -> str | None:
     trainer = life.setup.trainer
     if Option.NO_CHECKPOINT in life.options:
         argument = "trainer.fit(..., ckpt_path=" if trainer == LIGHTNING else "trainer.train(resume_from_checkpoint="
@@ -59,7 +59,7 @@ def remedy_for(kind: Kind, life: Life) -> str | None:
         return "set save_only_model=False"
     if Option.IGNORES_THE_DATA in life.options and kind in (Kind.PLACE, Kind.LENGTH, Kind.RANDOM):
         return "set ignore_data_skip=False"
-    if trainer == HUGGING_FACE and kind is Kind.RANDOM and not any(own.draws for own in life.fetches):
+    if trainer == HUGGING_FACE and kind is Kind.RANDOM and not any(fetch.draws for fetch in life.fetches):
         # An evaluation's loader draws a seed after the checkpoint of an epoch's last step.
         return "give eval_strategy and save_strategy one value" if Option.EVALUATES_LATER in life.options else None
     return _REMEDIES[trainer].get(kind) or _ANYWHERE.get(kind)

@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from peat_lightning.checks.resume.trace import BUFFERS, WEIGHTS, Mirror, Step, Update, Values
+from peat_lightning.checks.resume.trace import BUFFERS, WEIGHTS, ResumeStep, Update, Values, WeightCopyDigest
 from peat_lightning.checks.training.data.records import digest_of
 from peat_lightning.checks.training.reachable import Found, generators_held_by, variables_in
 from peat_lightning.checks.training.watching.averages import Averages, is_a_keeper, keepers_of
 from peat_lightning.checks.training.watching.models import owner_of, tensors_of
 from peat_lightning.checks.training.watching.schedules import coming_rates
-from peat_lightning.checks.training.watching.watcher import KERNEL_OPTIONS
+from peat_lightning.checks.training.watching.tracer import KERNEL_OPTIONS
 from peat_lightning.step.distributed import local
 from peat_lightning.step.generators import global_generators, is_generator
 from peat_lightning.support.code import is_installed
@@ -87,14 +87,17 @@ class Inventory:
         self.device = self.device or next(root.parameters()).device
         return root
 
-    def note_models(self, step: Step) -> None:
+    def note_models(self, step: ResumeStep) -> None:
         """What the step has of them already is kept."""
         parameters, buffers = dict[str, Tensor](), dict[str, Tensor]()
         self._names = {}
         for root, prefix in self._roots.items():
             reshard(root) if not step.weights else None
-            own, places = tensors_of(root)
-            for table, tensors in ((parameters, own), (buffers, {n: getattr(*place) for n, place in places.items()})):
+            weights, places = tensors_of(root)
+            for table, tensors in (
+                (parameters, weights),
+                (buffers, {n: getattr(*place) for n, place in places.items()}),
+            ):
                 for name, tensor in tensors.items():
                     table |= (
                         {prefix + name: tensor}
@@ -116,18 +119,20 @@ class Inventory:
         step.values[WEIGHTS] = values_of(trained.values())
         step.values.setdefault(BUFFERS, values_of(t for t in buffers.values() if t.is_floating_point()))
 
-    def note_mirrors(self, step: Step, objects: Sequence[Found], *, with_buffers: bool) -> None:
+    def note_mirrors(self, step: ResumeStep, objects: Sequence[Found], *, with_buffers: bool) -> None:
         for mirror in self._averages.find(objects):
             name, holder = _shown(mirror.found.name), mirror.found.value
-            digests = {own: digest_of(shard_of(tensor)) for own, tensor in mirror.tensors.items()}
+            digests = {key: digest_of(shard_of(tensor)) for key, tensor in mirror.tensors.items()}
             buffers = holder.buffers() if with_buffers and isinstance(holder, nn.Module) else ()
             digest = hash((*digests.values(), *(digest_of(shard_of(t)) for t in buffers if t.is_floating_point())))
             inside = [self._names[id(t)] for t in mirror.tensors.values() if id(t) in self._names]
-            is_a_copy = all(own in self._past[n] for n, own in digests.items())
-            step.mirrors[name] = Mirror(digest, is_a_copy, bool(keepers_of(mirror.found)), next(iter(digests)), inside)
+            is_a_copy = all(digest in self._past[n] for n, digest in digests.items())
+            step.mirrors[name] = WeightCopyDigest(
+                digest, is_a_copy, bool(keepers_of(mirror.found)), next(iter(digests)), inside
+            )
             step.values[name] = values_of(mirror.tensors.values())
 
-    def note_update(self, step: Step, optimizer: Optimizer) -> list[Tensor]:
+    def note_update(self, step: ResumeStep, optimizer: Optimizer) -> list[Tensor]:
         """Returns the gradients. A tensor in no model is a master copy, and so is a part of the state."""
         gradients = []
         for group in optimizer.param_groups:
@@ -147,10 +152,16 @@ class Inventory:
         return gradients
 
     def generators(self, objects: Sequence[Found]) -> dict[str, Any]:
-        data = {_shown(own.name): own.value for own in objects if issubclass(type(own.value), DataLoader | Dataset)}
-        found = {_shown(own.name): own.value for own in objects if is_generator(own.value)} | generators_held_by(data)
+        data = {_shown(held.name): held.value for held in objects if issubclass(type(held.value), DataLoader | Dataset)}
+        found = {_shown(held.name): held.value for held in objects if is_generator(held.value)} | generators_held_by(
+            data
+        )
         common = global_generators(self.device)
-        return common | {name: own for name, own in found.items() if all(own is not other for other in common.values())}
+        return common | {
+            name: generator
+            for name, generator in found.items()
+            if all(generator is not other for other in common.values())
+        }
 
 
 def _shown(name: str) -> str:
@@ -158,7 +169,7 @@ def _shown(name: str) -> str:
 
 
 def schedules_among(objects: Sequence[Found]) -> dict[str, list[float]]:
-    schedulers = [own.value for own in objects if issubclass(type(own.value), LRScheduler)]
+    schedulers = [held.value for held in objects if issubclass(type(held.value), LRScheduler)]
     found = {}
     for index, scheduler in enumerate(schedulers):
         with suppress(Exception):  # not every one can be copied. Its rates in the steps that follow are still compared
@@ -199,24 +210,24 @@ def _variables(frames: Sequence[FrameType], objects: Sequence[Found]) -> Iterato
         if name != "self"
     }
     users = {
-        id(own.value)
-        for own in objects
-        if issubclass(type(own.value), nn.Module)
-        or is_a_keeper(own.value)
-        or not is_installed(type(own.value).__module__)
+        id(held.value)
+        for held in objects
+        if issubclass(type(held.value), nn.Module)
+        or is_a_keeper(held.value)
+        or not is_installed(type(held.value).__module__)
     }
-    for own in objects:
-        name = names.get(id(own.value), own.name)
-        if id(own.value) in users:
+    for held in objects:
+        name = names.get(id(held.value), held.name)
+        if id(held.value) in users:
             yield from (
-                (f"{name}.{key}", value) for key, value in _attributes_of(own.value).items() if key != "training"
+                (f"{name}.{key}", value) for key, value in _attributes_of(held.value).items() if key != "training"
             )
         elif (
-            type(own.value) in (dict, list)
-            and len(own.value) <= _MOST_ITEMS
-            and (id(own.value) in names or (own.holder and id(own.holder.value) in users))
+            type(held.value) in (dict, list)
+            and len(held.value) <= _MOST_ITEMS
+            and (id(held.value) in names or (held.holder and id(held.holder.value) in users))
         ):
-            items = own.value.items() if type(own.value) is dict else enumerate(own.value)
+            items = held.value.items() if type(held.value) is dict else enumerate(held.value)
             yield from ((f"{name}[{key!r}]", value) for key, value in items)
     for frame in own_frames:
         yield from variables_in(frame).items()

@@ -15,8 +15,8 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from peat_lightning.checks.resume.trace import Option
-from peat_lightning.checks.resume.watching.watcher import Watcher
-from peat_lightning.checks.training.data.seeing import samplers_in
+from peat_lightning.checks.resume.watching.tracer import ResumeTracer
+from peat_lightning.checks.training.data.sample_tracker import samplers_in
 from peat_lightning.checks.training.derived.hugging_face import on_one_gpu, without_trackers
 from peat_lightning.checks.training.trace import HUGGING_FACE, LIGHTNING
 from peat_lightning.step.outside_patches import once_imported
@@ -29,17 +29,17 @@ _SHORT_EPOCH = 8
 
 
 @contextmanager
-def in_trainers(watcher: Watcher) -> Iterator[None]:
+def in_trainers(tracer: ResumeTracer) -> Iterator[None]:
     with ExitStack() as inside:
-        inside.enter_context(once_imported("transformers.trainer", partial(_in_hugging_face, watcher)))
+        inside.enter_context(once_imported("transformers.trainer", partial(_in_hugging_face, tracer)))
         for package in ("lightning.pytorch", "pytorch_lightning"):
-            inside.enter_context(once_imported(package, partial(_in_lightning, watcher)))
+            inside.enter_context(once_imported(package, partial(_in_lightning, tracer)))
         yield
 
 
-def _checkpoint(watcher: Watcher, given: Any) -> Any:
+def _checkpoint(tracer: ResumeTracer, given: Any) -> Any:
     """Code that finds its latest checkpoint for itself is left to do so."""
-    plan, life = watcher.plan, watcher.life
+    plan, life = tracer.plan, tracer.life
     life.argument = str(given) if given else None
     finds_it = given in (True, "last", "hpc") or life.argument != plan.first_argument
     chosen = plan.checkpoint if plan.resumes_trainer and plan.deaths and not finds_it else given
@@ -47,37 +47,37 @@ def _checkpoint(watcher: Watcher, given: Any) -> Any:
     return chosen
 
 
-def _spare_steps(watcher: Watcher, steps: int) -> int:
+def _spare_steps(tracer: ResumeTracer, steps: int) -> int:
     """Whole steps are cut, so that an epoch keeps its short last batch and its short last window."""
-    if steps <= _SHORT_EPOCH or not watcher.plan.run.terms.shortens:
+    if steps <= _SHORT_EPOCH or not tracer.plan.run.terms.shortens:
         return 0
     return steps - _EPOCH
 
 
 @contextmanager
-def _in_lightning(watcher: Watcher, package: Any) -> Iterator[None]:
-    life, signature = watcher.life, inspect.signature(package.Trainer.fit)
+def _in_lightning(tracer: ResumeTracer, package: Any) -> Iterator[None]:
+    life, signature = tracer.life, inspect.signature(package.Trainer.fit)
 
     def fit(fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         life.setup.trainer, call = LIGHTNING, signature.bind(trainer, *args, **kwargs)
-        if trainer.strategy.launcher is not None and watcher.plan.processes > 1:
+        if trainer.strategy.launcher is not None and tracer.plan.processes > 1:
             trainer.strategy._launcher = None
         elif trainer.strategy.launcher is not None and trainer.num_devices * trainer.num_nodes > 1:
             life.wants_ranks = trainer.num_devices
             life.obstacle = (
                 f"the Trainer wants {trainer.num_nodes} nodes; check it on one" if trainer.num_nodes > 1 else None
             )
-            watcher.end()
-        call.arguments["ckpt_path"] = _checkpoint(watcher, call.arguments.get("ckpt_path"))
+            tracer.end()
+        call.arguments["ckpt_path"] = _checkpoint(tracer, call.arguments.get("ckpt_path"))
         return fit(*call.args, **call.kwargs)
 
     def attach(attach: Callable[..., None], connector: Any) -> None:
         """The module may bring callbacks of its own."""
         attach(connector)
-        _save_sooner(watcher, connector.trainer)
+        _save_sooner(tracer, connector.trainer)
 
     def process(process: Callable[..., Any], trainer: Any, *args: Any) -> Any:
-        _shorten_in_lightning(watcher, trainer, loader := process(trainer, *args))
+        _shorten_in_lightning(tracer, trainer, loader := process(trainer, *args))
         return loader
 
     def after_batch(save: Callable[..., None], callback: Any, trainer: Any, module: Any, *args: Any) -> None:
@@ -103,12 +103,16 @@ def _in_lightning(watcher: Watcher, package: Any) -> Iterator[None]:
         yield
 
 
-def _save_sooner(watcher: Watcher, trainer: Any) -> None:
-    callbacks = [own for own in trainer.checkpoint_callbacks if hasattr(own, "_every_n_train_steps")]
-    watcher.life.is_brought_forward = bool(callbacks)
-    watcher.life.options |= set() if trainer.checkpoint_callbacks else {Option.SAVES_NOTHING}
-    if callbacks and all(own.save_weights_only for own in callbacks):
-        watcher.life.options.add(Option.SAVES_ONLY_THE_MODEL)
+def _save_sooner(tracer: ResumeTracer, trainer: Any) -> None:
+    callbacks = [
+        checkpoint_callback
+        for checkpoint_callback in trainer.checkpoint_callbacks
+        if hasattr(checkpoint_callback, "_every_n_train_steps")
+    ]
+    tracer.life.is_brought_forward = bool(callbacks)
+    tracer.life.options |= set() if trainer.checkpoint_callbacks else {Option.SAVES_NOTHING}
+    if callbacks and all(callback.save_weights_only for callback in callbacks):
+        tracer.life.options.add(Option.SAVES_ONLY_THE_MODEL)
     for callback in callbacks:
         # Each keeps the name that its state is saved under, or two might get the same one.
         kept = {"state_key": callback.state_key, "goes_by_time": bool(callback._train_time_interval)}
@@ -116,7 +120,7 @@ def _save_sooner(watcher: Watcher, trainer: Any) -> None:
         if callback._every_n_train_steps or callback._train_time_interval:
             callback._every_n_train_steps, callback._train_time_interval = 1, None
         callback._every_n_epochs = min(callback._every_n_epochs, 1)
-    if watcher.plan.run.terms.shortens:
+    if tracer.plan.run.terms.shortens:
         trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1
         limit, interval = trainer.limit_val_batches, trainer.val_check_interval
         trainer.limit_val_batches = limit and (min(limit, _VALIDATION) if isinstance(limit, int) else _VALIDATION)
@@ -129,21 +133,21 @@ def _sooner(batches: int, accumulation: int) -> int:
     return min(batches, _INTERVAL * accumulation + batches % accumulation)
 
 
-def _shorten_in_lightning(watcher: Watcher, trainer: Any, loader: Any) -> None:
+def _shorten_in_lightning(tracer: ResumeTracer, trainer: Any, loader: Any) -> None:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return
     count, limit = trainer.accumulate_grad_batches, trainer.limit_train_batches
     batches = min(len(loader), limit) if isinstance(limit, int) else int(len(loader) * limit)
-    if not (spare := _spare_steps(watcher, batches // count) * count):
+    if not (spare := _spare_steps(tracer, batches // count) * count):
         return
     if batches < len(loader) or not _cut(loader, spare):
         if hasattr(loader, "state_dict"):  # it would save a place inside its epoch at the end of ours
             return
         trainer.limit_train_batches = batches - spare
-    watcher.life.real_epoch = math.ceil(batches / count)
+    tracer.life.real_epoch = math.ceil(batches / count)
     if isinstance(share := trainer.val_check_interval, float) and share < 1:
         trainer.val_check_interval = _sooner(max(int(batches * share), 1), count)
-    if 0 <= trainer.max_steps <= watcher.life.real_epoch:  # the real run has no second epoch
+    if 0 <= trainer.max_steps <= tracer.life.real_epoch:  # the real run has no second epoch
         trainer.fit_loop.max_epochs = 1
 
 
@@ -152,19 +156,26 @@ def _cut(loader: DataLoader, batches: int) -> bool:
     sampler, samples = [*samplers_in(loader.batch_sampler)][-1:], batches * (loader.batch_size or 0)
     if not samples:
         return False
-    if isinstance(own := sampler[0], DistributedSampler) and own.dataset is loader.dataset:
-        own.dataset = range(len(own.dataset) - samples * own.num_replicas)  # type: ignore[assignment, arg-type]
-        own.num_samples, own.total_size = own.num_samples - samples, own.total_size - samples * own.num_replicas
+    if isinstance(inner := sampler[0], DistributedSampler) and inner.dataset is loader.dataset:
+        inner.dataset = range(len(inner.dataset) - samples * inner.num_replicas)  # type: ignore[assignment, arg-type]
+        inner.num_samples, inner.total_size = (
+            inner.num_samples - samples,
+            inner.total_size - samples * inner.num_replicas,
+        )
         return True
-    if type(own).__module__.startswith("torch") and hasattr(own, "data_source") and len(own) == len(own.data_source):
-        vars(own).update(data_source=range(len(own) - samples), _num_samples=None)
+    if (
+        type(inner).__module__.startswith("torch")
+        and hasattr(inner, "data_source")
+        and len(inner) == len(inner.data_source)
+    ):
+        vars(inner).update(data_source=range(len(inner) - samples), _num_samples=None)
         return True
     return False
 
 
 @contextmanager
-def _in_hugging_face(watcher: Watcher, module: Any) -> Iterator[None]:
-    life = watcher.life
+def _in_hugging_face(tracer: ResumeTracer, module: Any) -> Iterator[None]:
+    life = tracer.life
 
     def train(
         train: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
@@ -181,8 +192,8 @@ def _in_hugging_face(watcher: Watcher, module: Any) -> Iterator[None]:
             Option.IGNORES_THE_DATA: arguments.ignore_data_skip,
         }
         life.options |= {option for option, holds in told.items() if holds}
-        _shorten_in_hugging_face(watcher, trainer)
-        return train(trainer, _checkpoint(watcher, resume_from_checkpoint), *args, **kwargs)
+        _shorten_in_hugging_face(tracer, trainer)
+        return train(trainer, _checkpoint(tracer, resume_from_checkpoint), *args, **kwargs)
 
     def after_step(
         call: Callable[..., Any], handler: Any, arguments: Any, state: Any, *args: Any, **kwargs: Any
@@ -214,19 +225,19 @@ def _in_hugging_face(watcher: Watcher, module: Any) -> Iterator[None]:
         yield
 
 
-def _shorten_in_hugging_face(watcher: Watcher, trainer: Any) -> None:
+def _shorten_in_hugging_face(tracer: ResumeTracer, trainer: Any) -> None:
     arguments, dataset = trainer.args, trainer.train_dataset
-    if watcher.plan.run.terms.shortens:
+    if tracer.plan.run.terms.shortens:
         trainer.eval_dataset = _first(
             trainer.eval_dataset, _VALIDATION * arguments.eval_batch_size * arguments.world_size
         )
     size = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
-    if _has_indices(dataset) and (spare := _spare_steps(watcher, len(dataset) // size)):
-        trainer.train_dataset, watcher.life.real_epoch = (
+    if _has_indices(dataset) and (spare := _spare_steps(tracer, len(dataset) // size)):
+        trainer.train_dataset, tracer.life.real_epoch = (
             _first(dataset, len(dataset) - spare * size),
             math.ceil(len(dataset) / size),
         )
-        if 0 < arguments.max_steps <= watcher.life.real_epoch:  # the real run has no second epoch
+        if 0 < arguments.max_steps <= tracer.life.real_epoch:  # the real run has no second epoch
             arguments.max_steps = min(arguments.max_steps, _EPOCH)
         elif arguments.num_train_epochs < 1:
             arguments.num_train_epochs = 1
@@ -238,7 +249,7 @@ def _has_indices(dataset: Any) -> bool:
 
 def _first(dataset: Any, count: int) -> Any:
     if isinstance(dataset, dict):
-        return type(dataset)({name: _first(own, count) for name, own in dataset.items()})
+        return type(dataset)({name: _first(split, count) for name, split in dataset.items()})
     if not _has_indices(dataset) or len(dataset) <= count:
         return dataset
     return dataset.select(range(count)) if hasattr(dataset, "select") else Subset(dataset, range(count))

@@ -35,8 +35,8 @@ class _Fetcher:
     def __init__(self, fetcher: Any, epoch: tuple[int, int]) -> None:
         dataset = fetcher.dataset
         code = {name: getattr(type(dataset), name, None) for name in ("__getitem__", "__iter__")}
-        own = generators_held_by({"the data set": dataset, "collate_fn": fetcher.collate_fn} | code)
-        self.generators, self.epoch, self.count = global_generators() | own, epoch, 0
+        held = generators_held_by({"the data set": dataset, "collate_fn": fetcher.collate_fn} | code)
+        self.generators, self.epoch, self.count = global_generators() | held, epoch, 0
 
 
 class _SeededBySample:
@@ -78,20 +78,20 @@ class Fetching:
         if fetcher not in self._fetchers:
             self._epochs += 1
             self._fetchers[fetcher] = _Fetcher(fetcher, (self._iterators, self._epochs))
-        own, indices = self._fetchers[fetcher], index if isinstance(index, list | tuple) else [index]
+        fetching, indices = self._fetchers[fetcher], index if isinstance(index, list | tuple) else [index]
         indices = [*map(int, indices)] if all(isinstance(each, Integral) for each in indices) else []
-        own.count += 1
+        fetching.count += 1
         if self._seeding is Seeding.CONSTANT:
-            reseed(own.generators.values(), 0)
-        if own.count > _MOST_NOTED and self._seeding is not Seeding.BY_SAMPLE:
+            reseed(fetching.generators.values(), 0)
+        if fetching.count > _MOST_NOTED and self._seeding is not Seeding.BY_SAMPLE:
             return fetch(fetcher, index)
-        before = {name: state_digest(generator) for name, generator in own.generators.items()}
+        before = {name: state_digest(generator) for name, generator in fetching.generators.items()}
         batch = fetch(fetcher, index)
-        after = {name: state_digest(generator) for name, generator in own.generators.items()}
+        after = {name: state_digest(generator) for name, generator in fetching.generators.items()}
         draws = {name: hash((before[name], after[name])) for name in before if before[name] != after[name]}
-        self._note(fetcher.dataset, own.epoch, indices, batch, draws)
+        self._note(fetcher.dataset, fetching.epoch, indices, batch, draws)
         if draws and indices and self._seeding is Seeding.BY_SAMPLE:
-            generators = list(own.generators.values())
+            generators = list(fetching.generators.values())
             with put_back(generators), replaced(fetcher, "dataset", _SeededBySample(fetcher.dataset, generators)):
                 return fetch(fetcher, index)
         return batch
@@ -114,6 +114,8 @@ def _unlabelled(batch: Any, tensors: list[Tensor]) -> int:
     labels = (
         [batch["labels"]] if isinstance(batch, Mapping) and isinstance(batch.get("labels"), Tensor) else tensors[1:]
     )
-    ignored = [(own == _IGNORED).reshape(len(own), -1) for own in labels if own.dtype == torch.int64 and own.dim()]
-    counts = [int(own.all(1).sum()) for own in ignored if own.any()]
+    ignored = [
+        (label == _IGNORED).reshape(len(label), -1) for label in labels if label.dtype == torch.int64 and label.dim()
+    ]
+    counts = [int(mask.all(1).sum()) for mask in ignored if mask.any()]
     return min(counts, default=0)

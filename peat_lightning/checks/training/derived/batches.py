@@ -21,14 +21,14 @@ from peat_lightning.verdict.variations.integers import IGNORED
 Collate = Callable[[list[Any]], Any]
 
 
-class Part(NamedTuple):
+class CollatedBatch(NamedTuple):
     """A micro-batch, and what its collator was given, if that is known."""
 
     batch: Any
     samples: list[Any]
 
 
-class Window(NamedTuple):
+class AccumulationWindow(NamedTuple):
     #: For each rank, its micro-batches.
     parts: list[list[Any]]
     #: Or one for each rank, if the plain run has ranks too.
@@ -60,15 +60,15 @@ class Collector:
             self._given.append(copy.deepcopy(samples))
             return collate(samples)
 
-        own = vars(loader)
+        attributes = vars(loader)
         with (
-            replaced_item(own, "num_workers", 0),
-            replaced_item(own, "timeout", 0),
-            replaced_item(own, "collate_fn", noted),
+            replaced_item(attributes, "num_workers", 0),
+            replaced_item(attributes, "timeout", 0),
+            replaced_item(attributes, "collate_fn", noted),
         ):
             return get(loader)
 
-    def windows(self, epoch: Callable[[], Iterable[Any]], sizes: Sequence[int]) -> list[list[Part]]:
+    def windows(self, epoch: Callable[[], Iterable[Any]], sizes: Sequence[int]) -> list[list[CollatedBatch]]:
         """An epoch that runs out is begun again, so that its last and smaller batch joins no other epoch's."""
         windows, stream = [], self._parts(epoch)
         for size in sizes:
@@ -79,10 +79,10 @@ class Collector:
             windows.append((window * size)[:size])
         return windows
 
-    def _parts(self, epoch: Callable[[], Iterable[Any]]) -> Iterator[Part]:
+    def _parts(self, epoch: Callable[[], Iterable[Any]]) -> Iterator[CollatedBatch]:
         self._given.clear()
         for batch in epoch():
-            yield Part(
+            yield CollatedBatch(
                 _each_tensor(batch, lambda tensor: tensor.detach().cpu()), self._given.pop(0) if self._given else []
             )
 
@@ -92,9 +92,9 @@ def _seeds(start: Callable[..., Any]) -> bool:
     return getattr(start, "__name__", "") in ("seed_worker", "pl_worker_init_function")
 
 
-def window_of(ranks: Sequence[Sequence[Part]], collate: Collate | None, padding: int) -> Window:
+def window_of(ranks: Sequence[Sequence[CollatedBatch]], collate: Collate | None, padding: int) -> AccumulationWindow:
     """A collator that draws, as for masked words, would draw otherwise. Then its own micro-batches are joined."""
-    parts, own = [part for rank in ranks for part in rank], [[part.batch for part in rank] for rank in ranks]
+    parts, by_rank = [part for rank in ranks for part in rank], [[part.batch for part in rank] for rank in ranks]
     samples = [sample for part in parts for sample in part.samples]
     if len(parts) == 1:
         whole = parts[0].batch
@@ -104,19 +104,21 @@ def window_of(ranks: Sequence[Sequence[Part]], collate: Collate | None, padding:
         whole = collate(copy.deepcopy(samples))
     else:
         whole = _joined([part.batch for part in parts], "", padding)
-    return Window(own, whole, [], _first_document(whole, samples) if len(parts[0].samples) > 1 else None)
+    return AccumulationWindow(
+        by_rank, whole, [], _first_document(whole, samples) if len(parts[0].samples) > 1 else None
+    )
 
 
-def dealt_anew(window: Window, padding: int) -> Window:
+def dealt_anew(window: AccumulationWindow, padding: int) -> AccumulationWindow:
     """Each rank's whole is made of the micro-batches of several, so that a weight for each rank shows."""
     ranks = len(window.parts)
     shares = [[window.parts[(rank + i) % ranks][i] for i in range(len(window.parts[0]))] for rank in range(ranks)]
-    return window._replace(whole=[_joined(own, "", padding) for own in shares], document=None)
+    return window._replace(whole=[_joined(share, "", padding) for share in shares], document=None)
 
 
 def _first_document(batch: Any, samples: list[Any]) -> tuple[int, int] | None:
     tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    lengths = [len(own["input_ids"]) for own in samples if isinstance(own, Mapping) and "input_ids" in own]
+    lengths = [len(sample["input_ids"]) for sample in samples if isinstance(sample, Mapping) and "input_ids" in sample]
     return (0, lengths[0]) if isinstance(tokens, Tensor) and lengths[1:] and tokens.shape == (1, sum(lengths)) else None
 
 
@@ -144,39 +146,45 @@ def _tensors_in(value: Any) -> list[Tensor]:
 def are_equal(first: Any, second: Any) -> bool:
     ours, theirs = _tensors_in(first), _tensors_in(second)
     if not ours:  # a batch of a class of its own
-        ours, theirs = (_tensors_in(tree_leaves(getattr(own, "__dict__", ()))) for own in (first, second))
+        ours, theirs = (_tensors_in(tree_leaves(getattr(item, "__dict__", ()))) for item in (first, second))
     return len(ours) == len(theirs) and all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(ours, theirs, strict=True))
 
 
 def _joined(values: list[Any], name: str, padding: int) -> Any:
     first = values[0]
     if isinstance(first, Mapping):
-        return _like(first, {key: _joined([own[key] for own in values], str(key), padding) for key in first})
+        return _like(first, {key: _joined([value[key] for value in values], str(key), padding) for key in first})
     if isinstance(first, list | tuple):
         # The fields of a batch have one length, and what is listed for each sample mostly has not.
         has_fields = not name or (
             len({tensor.shape[:1] for tensor in _tensors_in(first)}) == 1 and len({*map(len, values)}) == 1
         )
         if has_fields:
-            return _like(first, [_joined(list(own), name or "field", padding) for own in zip(*values, strict=True)])
-        return _like(first, [item for own in values for item in own])
+            return _like(
+                first, [_joined(list(column), name or "field", padding) for column in zip(*values, strict=True)]
+            )
+        return _like(first, [item for value in values for item in value])
     if any(map(_tensors_in, getattr(first, "__dict__", {}).values())) and not isinstance(first, Tensor):
-        vars(made := copy.copy(first)).update(_joined([vars(own) for own in values], name, padding))
+        vars(made := copy.copy(first)).update(_joined([vars(value) for value in values], name, padding))
         return made
     if isinstance(first, np.ndarray) and first.ndim:
         return np.concatenate(values)
     if not isinstance(first, Tensor) or not first.dim():
         return first
-    is_labels = "label" in name or any(not own.is_floating_point() and (own.long() == IGNORED).any() for own in values)
+    is_labels = "label" in name or any(
+        not value.is_floating_point() and (value.long() == IGNORED).any() for value in values
+    )
     fill = IGNORED if is_labels else padding * ("_ids" in name and "type" not in name and "position" not in name)
-    shape = [max(sizes) for sizes in zip(*(own.shape[1:] for own in values), strict=True)]
+    shape = [max(sizes) for sizes in zip(*(value.shape[1:] for value in values), strict=True)]
 
     def padded(tensor: Tensor) -> Tensor:
         """A prompt ends where its completion begins."""
         missing = [want - have for have, want in zip(tensor.shape[:0:-1], shape[::-1], strict=True)]
-        return F.pad(tensor, [n for own in missing for n in ((own, 0) if "prompt" in name else (0, own))], value=fill)
+        return F.pad(
+            tensor, [n for count in missing for n in ((count, 0) if "prompt" in name else (0, count))], value=fill
+        )
 
-    return torch.cat([padded(own) for own in values])
+    return torch.cat([padded(value) for value in values])
 
 
 def _place_of_labels(batch: Any) -> Any:
@@ -184,13 +192,15 @@ def _place_of_labels(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         place: Any = "labels" if "labels" in batch else None
     else:
-        is_pair = isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(own, Tensor) for own in batch)
+        is_pair = (
+            isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(item, Tensor) for item in batch)
+        )
         place = 1 if is_pair and batch[0].shape == batch[1].shape and batch[0].dtype == batch[1].dtype else None
     labels = None if place is None else batch[place]
     return place if isinstance(labels, Tensor) and labels.dim() == 2 and labels.dtype == torch.int64 else None
 
 
-def with_uneven_labels(window: Window) -> Window:
+def with_uneven_labels(window: AccumulationWindow) -> AccumulationWindow:
     """The first micro-batch loses two thirds of its labels. They are counted in order, so padding changes nothing."""
     batches = [*(batch for rank in window.parts for batch in rank), window.whole]
     if len(batches) < 3 or None in (places := [_place_of_labels(batch) for batch in batches]):
@@ -206,6 +216,6 @@ def with_uneven_labels(window: Window) -> Window:
         return _like(batch, {"labels": labels} if isinstance(batch, Mapping) else [batch[0], labels])
 
     (first, *rest), *others = window.parts
-    return Window(
+    return AccumulationWindow(
         [[thinned(first), *rest], *others], thinned(window.whole), [UNEVEN, *window.triggers], window.document
     )

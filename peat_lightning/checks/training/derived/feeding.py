@@ -9,15 +9,15 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from peat_lightning.checks.training.derived.batches import (
+    AccumulationWindow,
+    CollatedBatch,
     Collector,
-    Part,
-    Window,
     dealt_anew,
     window_of,
     with_uneven_labels,
 )
 from peat_lightning.checks.training.trace import REFERENCE, SHORT, UNEVEN, Against, Derivation, Purpose, Sizes
-from peat_lightning.checks.training.watching.watcher import Watcher
+from peat_lightning.checks.training.watching.tracer import TrainingTracer
 
 
 class Source(NamedTuple):
@@ -36,7 +36,7 @@ class Source(NamedTuple):
 
 
 class Feeding:
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: TrainingTracer) -> None:
         self.watcher, self._plan = watcher, watcher.plan
         purpose = self._plan.run.purpose
         self.is_collecting = purpose is Purpose.BATCHES
@@ -52,43 +52,43 @@ class Feeding:
         self.watcher.is_paused = self.watcher.has_begun = True
         series, rank, collector = self._plan.run.series, self.watcher.trace.rank, Collector()
         with collector.noting():
-            own = source()
-            counts = [own.accumulation] * series.steps
-            if SHORT in series.triggers and own.short and (series.steps > 1 or not own.has_full):
-                counts = [*counts[1:], own.short] if own.has_full else [own.short]
-            ranks = _of_all_ranks(collector.windows(own.epoch, counts))
-        windows = [window_of(parts, collector.collate, own.padding) for parts in zip(*ranks, strict=True)]
-        windows[-1].triggers.extend([SHORT] * (counts[-1] != own.accumulation))
-        if UNEVEN in series.triggers and own.can_lose_labels:
+            collected = source()
+            counts = [collected.accumulation] * series.steps
+            if SHORT in series.triggers and collected.short and (series.steps > 1 or not collected.has_full):
+                counts = [*counts[1:], collected.short] if collected.has_full else [collected.short]
+            ranks = _of_all_ranks(collector.windows(collected.epoch, counts))
+        windows = [window_of(parts, collector.collate, collected.padding) for parts in zip(*ranks, strict=True)]
+        windows[-1].triggers.extend([SHORT] * (counts[-1] != collected.accumulation))
+        if UNEVEN in series.triggers and collected.can_lose_labels:
             windows[1:2] = map(with_uneven_labels, windows[1:2])
         if self._plan.mode.shares_ranks:
-            windows = [dealt_anew(window, own.padding) for window in windows]
+            windows = [dealt_anew(window, collected.padding) for window in windows]
         if not rank:
-            self._plan.batches_path.write_bytes(cloudpickle.dumps((windows, own.notes)))
-        is_split = own.accumulation * len(ranks) > 1
+            self._plan.batches_path.write_bytes(cloudpickle.dumps((windows, collected.notes)))
+        is_split = collected.accumulation * len(ranks) > 1
         self.watcher.trace.derivation = Derivation(
-            [window.triggers for window in windows], own.accumulation, is_split, [*left_out], sizes
+            [window.triggers for window in windows], collected.accumulation, is_split, [*left_out], sizes
         )
         self.watcher.stop()
 
     def loader(self) -> tuple[DataLoader, Any]:
         """Also the source's notes."""
-        windows: list[Window]
+        windows: list[AccumulationWindow]
         windows, notes = cloudpickle.loads(self._plan.batches_path.read_bytes())
         self.watcher.samples.known_document = windows[0].document if self.is_plain else None
         batches = list(self._batches(windows))
         return DataLoader(batches, batch_size=None, collate_fn=copy.deepcopy), notes  # type: ignore[arg-type]
 
-    def _batches(self, windows: list[Window]) -> Iterator[Any]:
+    def _batches(self, windows: list[AccumulationWindow]) -> Iterator[Any]:
         for window in windows:
             rank = self.watcher.trace.rank % len(window.parts)
             whole = window.whole[rank] if self._plan.mode.shares_ranks else window.whole
             yield from [whole] if self.is_plain else window.parts[rank]
 
 
-def _of_all_ranks(own: list[list[Part]]) -> list[list[list[Part]]]:
+def _of_all_ranks(parts: list[list[CollatedBatch]]) -> list[list[list[CollatedBatch]]]:
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        return [own]
+        return [parts]
     gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, cloudpickle.dumps(own))
+    dist.all_gather_object(gathered, cloudpickle.dumps(parts))
     return [cloudpickle.loads(each) for each in gathered]

@@ -65,9 +65,9 @@ def train_a_copy(original: Any, *args: Any, **kwargs: Any) -> Any:
     trainer.create_accelerator_and_postprocess()
     trainer.callback_handler = handler = copy.copy(original.callback_handler)
     kinds = [type(callback) for callback in handler.callbacks]
-    handler.callbacks = [own for own in handler.callbacks if type(own).__name__ == "DefaultFlowCallback"]
+    handler.callbacks = [callback for callback in handler.callbacks if type(callback).__name__ == "DefaultFlowCallback"]
     vars(trainer)[_OWN] = [
-        own.__name__ for own in kinds if not own.__module__.startswith(("transformers.", "peat_lightning."))
+        kind.__name__ for kind in kinds if not kind.__module__.startswith(("transformers.", "peat_lightning."))
     ]
     return trainer.train(*args, **kwargs)
 
@@ -88,7 +88,9 @@ def on_one_gpu(arguments: Any) -> None:
 def without_trackers(trainer: Any) -> None:
     handler = trainer.callback_handler
     handler.callbacks = [
-        own for own in handler.callbacks if not type(own).__module__.startswith("transformers.integrations")
+        callback
+        for callback in handler.callbacks
+        if not type(callback).__module__.startswith("transformers.integrations")
     ]
 
 
@@ -150,8 +152,10 @@ def _derive(trainer: Any, feeding: Feeding, base: Any) -> None:
     loader, (total_steps, counts) = feeding.loader()
     real, trainer.get_train_dataloader = cache(trainer.get_train_dataloader), lambda: loader
     handler = trainer.callback_handler
-    handler.callbacks = [own for own in handler.callbacks if type(own).__name__ != "EarlyStoppingCallback"]
-    if any(not type(own).__module__.startswith("transformers.") for own in handler.callbacks):
+    handler.callbacks = [
+        callback for callback in handler.callbacks if type(callback).__name__ != "EarlyStoppingCallback"
+    ]
+    if any(not type(callback).__module__.startswith("transformers.") for callback in handler.callbacks):
         begin = handler.on_train_begin
 
         def with_the_real_loader(*args: Any, **kwargs: Any) -> Any:
@@ -188,9 +192,10 @@ def _make_plain(trainer: Any, *, keeps_checkpointing: bool) -> None:
         arguments, "steps_per_generation"
     ):  # its loss is divided by the share of one generation that a step takes
         arguments.steps_per_generation /= arguments.gradient_accumulation_steps
-    is_checkpointed = any(vars(arguments).get(f"{own}_checkpointing") for own in ("activation", "gradient"))
+    is_checkpointed = any(vars(arguments).get(f"{kind}_checkpointing") for kind in ("activation", "gradient"))
     _set(
-        arguments, {name: own for name, own in _PLAIN.items() if not (keeps_checkpointing and "checkpointing" in name)}
+        arguments,
+        {name: value for name, value in _PLAIN.items() if not (keeps_checkpointing and "checkpointing" in name)},
     )
     if settings := _deepspeeds_settings(arguments):
         settings |= {
@@ -226,8 +231,8 @@ def _generated(trainer: Any, loader: Any, counts: list[tuple[Any, Any]]) -> Iter
     batches, size, device = iter(loader), trainer.args.gradient_accumulation_steps, trainer.args.device
     trainer.model.train()
     while len((window := trainer.get_batch_samples(batches, size, device))[0]) == size:
-        distinct = [own for i, own in enumerate(window[0]) if not any(are_equal(own, b) for b in window[0][:i])]
-        usual, once = (trainer._get_num_items_in_batch(own, device) for own in (window[0], distinct))
+        distinct = [batch for i, batch in enumerate(window[0]) if not any(are_equal(batch, b) for b in window[0][:i])]
+        usual, once = (trainer._get_num_items_in_batch(batches, device) for batches in (window[0], distinct))
         counts.append((window[1], once if window[1] == usual else window[1]))  # an heir may count in its own way
         for batch in window[0]:
             step = getattr(trainer, "_step", 0)

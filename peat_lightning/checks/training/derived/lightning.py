@@ -35,8 +35,8 @@ def patched(feeding: Feeding, package: Any) -> Iterator[None]:
         if feeding.is_on:
             trainer.num_sanity_val_steps = trainer.limit_val_batches = 0
         # The side may close over the model, which would keep our Trainer.
-        own = vars(getattr(model, "_orig_mod", model))
-        with replaced_item(own, "_trainer", own.get("_trainer")):
+        attributes = vars(getattr(model, "_orig_mod", model))
+        with replaced_item(attributes, "_trainer", attributes.get("_trainer")):
             return fit(trainer, model, *args, **kwargs)
 
     def run(run: Callable[..., Any], loop: Any) -> Any:
@@ -63,7 +63,7 @@ def patched(feeding: Feeding, package: Any) -> Iterator[None]:
         replaced(
             package.Trainer,
             "train_dataloader",
-            property(lambda own: loaders[own] if own in loaders else given.fget(own)),
+            property(lambda loop: loaders[loop] if loop in loaders else given.fget(loop)),
         ),
         around(package.Trainer, "__init__", build),
         around(package.Trainer, "fit", fit),
@@ -104,7 +104,7 @@ def _choose_processes(trainer: Any, feeding: Feeding) -> None:
 
 def _derive(loop: Any, feeding: Feeding) -> None:
     trainer = loop.trainer
-    for scheduler in [own for own in trainer.callbacks if hasattr(own, "get_accumulate_grad_batches")]:
+    for scheduler in [callback for callback in trainer.callbacks if hasattr(callback, "get_accumulate_grad_batches")]:
         trainer.callbacks.remove(scheduler)
         trainer.accumulate_grad_batches = max(scheduler.scheduling.values())
     if feeding.is_collecting:

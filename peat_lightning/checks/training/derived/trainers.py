@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from peat_lightning.checks.training.derived import hugging_face, lightning
 from peat_lightning.checks.training.derived.feeding import Feeding
-from peat_lightning.checks.training.launching.seats import LOOPBACK_INTERFACE
-from peat_lightning.checks.training.watching.watcher import Watcher
+from peat_lightning.checks.training.launching.rank_slots import LOOPBACK_INTERFACE
+from peat_lightning.checks.training.watching.tracer import TrainingTracer
 from peat_lightning.step.outside_patches import everywhere, once_imported
 from peat_lightning.support.torch_names import as_written
 
@@ -26,7 +26,7 @@ _OF_CHECKPOINT = ("use_reentrant", "preserve_rng_state", "context_fn", "determin
 
 
 @contextmanager
-def in_trainers(watcher: Watcher) -> Iterator[None]:
+def in_trainers(watcher: TrainingTracer) -> Iterator[None]:
     """The environment is put back with the rest of the process."""
     feeding = Feeding(watcher)
     for name in list(os.environ) if feeding.is_plain else ():

@@ -20,14 +20,14 @@ _MOST_STORED, _HIGHEST = 2048, "highest"
 _BUCKETS = 32
 
 
-class Parting(Enum):
+class FirstDifference(Enum):
     #: The last layer's rows differ; they are the same, and each micro-batch has a weight of its own; each row has;
     #: their gradients are the same too, but for one factor; or those rows were not seen.
     FORWARD, WEIGHTS, LOSS, BACKWARD, UNKNOWN = auto(), auto(), auto(), auto(), auto()
 
 
 class Head(NamedTuple):
-    parting: Parting
+    difference: FirstDifference
     #: For each micro-batch of each rank: the rows with a gradient, and their weight against the reference's.
     counts: list[int] = []
     weights: list[float] = []
@@ -43,31 +43,35 @@ class Head(NamedTuple):
         return self._goes_with_the_counts(1)
 
     def _goes_with_the_counts(self, power: int) -> bool:
-        if self.parting is not Parting.WEIGHTS or min(self.counts) < 4 or max(self.counts) < 1.15 * min(self.counts):
+        if (
+            self.difference is not FirstDifference.WEIGHTS
+            or min(self.counts) < 4
+            or max(self.counts) < 1.15 * min(self.counts)
+        ):
             return False
         shares = [weight / count**power for count, weight in zip(self.counts, self.weights, strict=True)]
         return max(shares) < 1.05 * min(shares)
 
 
-class Evidence:
+class StepEvidence:
     def __init__(self, reference: Trace, ranks: Sequence[Trace], step: int) -> None:
         ends = holding_the_ends(ranks, list(reference.shapes))
         self._theirs = load(reference.steps[step].sketches)
-        self._first, self._last = ([load(trace.steps[step].sketches) for trace in own] for own in ends)
+        self._first, self._last = ([load(trace.steps[step].sketches) for trace in end] for end in ends)
         self._rounding = max(step_of(trace.setup.precision) for trace in (reference, *ranks))
 
     def _parts(self, place: str) -> tuple[Tensor | None, list[Tensor]]:
         return self._theirs.get(place), [
-            own[place] for own in (self._last if place == HEAD else self._first) if place in own
+            sketches[place] for sketches in (self._last if place == HEAD else self._first) if place in sketches
         ]
 
     def saw_other_samples(self) -> bool:
         """Ranks that split a layer, and not the batch, all see the same rows."""
         answers = []
         for theirs, ours in map(self._parts, PLACES):
-            kinds = {own.is_floating_point() for own in ours}
+            kinds = {tensor.is_floating_point() for tensor in ours}
             if theirs is not None and kinds == {theirs.is_floating_point()}:
-                answers.append(any(self._are_alike(torch.cat(own), theirs) for own in (ours, _distinct(ours))))
+                answers.append(any(self._are_alike(torch.cat(tensors), theirs) for tensors in (ours, _distinct(ours))))
         return bool(answers) and not any(answers)
 
     def _are_alike(self, ours: Tensor, theirs: Tensor) -> bool:
@@ -75,8 +79,8 @@ class Evidence:
         if ours.dtype == torch.uint8:
             return int((ours != theirs).sum()) <= (2 if theirs.count_nonzero() > 12 else 1)
         if not ours.is_floating_point():  # padding and packing change the counts of one or two tokens
-            own, other = Counter(ours.tolist()), Counter(theirs.tolist())
-            return len((own - other) + (other - own)) <= (2 if len(other) > 16 else 1)
+            counts, other = Counter(ours.tolist()), Counter(theirs.tolist())
+            return len((counts - other) + (other - counts)) <= (2 if len(other) > 16 else 1)
         if len(ours) != len(theirs) or not len(ours):
             return len(ours) == len(theirs)
         apart = (ours.sort().values - theirs.sort().values).abs().max()
@@ -85,8 +89,8 @@ class Evidence:
     def counts(self) -> list[int]:
         return [
             count
-            for own in _distinct(self._parts(HEAD)[1])
-            for count in own[:, 0].unique(return_counts=True)[1].tolist()
+            for part in _distinct(self._parts(HEAD)[1])
+            for count in part[:, 0].unique(return_counts=True)[1].tolist()
         ]
 
     def are_coupled(self) -> bool | None:
@@ -107,26 +111,26 @@ class Evidence:
 
     def head(self) -> Head:
         theirs, ours = self._parts(HEAD)
-        batches = [own[own[:, 0] == index] for own in ours for index in own[:, 0].unique()]
+        batches = [part[part[:, 0] == index] for part in ours for index in part[:, 0].unique()]
         if theirs is None or not len(theirs) or not batches:
-            return Head(Parting.UNKNOWN)
+            return Head(FirstDifference.UNKNOWN)
         most = max(_MOST_QUERIES // len(batches), 8)
         near, size, ratios = [], theirs[:, 2:].std(0, correction=0).norm(), []
-        kept = [own[own[:, 2] <= self._theirs.get(_HIGHEST, torch.inf)] for own in batches]
+        kept = [batch[batch[:, 2] <= self._theirs.get(_HIGHEST, torch.inf)] for batch in batches]
         if not all(map(len, kept)):
-            return Head(Parting.UNKNOWN)
-        for rows in (own[:: len(own) // most + 1] for own in kept):
+            return Head(FirstDifference.UNKNOWN)
+        for rows in (part[:: len(part) // most + 1] for part in kept):
             nearest = _distances(rows, theirs).min(1)
             near.append(nearest.values <= max(1e-3, 8 * self._rounding) * size)
             ratios.append(rows[:, 1] / theirs[nearest.indices, 1])
         if torch.cat(near).float().mean() < 0.8:
-            return Head(Parting.FORWARD)
-        weights, close = [float(own.median()) for own in ratios], self.resolution
-        deviations = torch.cat([own / weight - 1 for own, weight in zip(ratios, weights, strict=True)]).abs()
+            return Head(FirstDifference.FORWARD)
+        weights, close = [float(ratio.median()) for ratio in ratios], self.resolution
+        deviations = torch.cat([ratio / weight - 1 for ratio, weight in zip(ratios, weights, strict=True)]).abs()
         if (deviations > close).float().mean() > 0.3:
-            return Head(Parting.LOSS)
+            return Head(FirstDifference.LOSS)
         is_even = max(weights) <= (1 + close) * min(weights)
-        return Head(Parting.BACKWARD if is_even else Parting.WEIGHTS, list(map(len, batches)), weights)
+        return Head(FirstDifference.BACKWARD if is_even else FirstDifference.WEIGHTS, list(map(len, batches)), weights)
 
 
 def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -134,7 +138,7 @@ def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def _distinct(parts: list[Tensor]) -> list[Tensor]:
-    return [own for index, own in enumerate(parts) if not any(torch.equal(own, other) for other in parts[:index])]
+    return [part for index, part in enumerate(parts) if not any(torch.equal(part, other) for other in parts[:index])]
 
 
 def _fingerprint(samples: Tensor) -> Tensor:
@@ -145,12 +149,12 @@ def _fingerprint(samples: Tensor) -> Tensor:
     buckets = [0] * _BUCKETS
     for token, count in Counter(samples.tolist()).items():
         buckets[xxhash.xxh64_intdigest(b"%d" % token) % _BUCKETS] += xxhash.xxh64_intdigest(b"%d %d" % (token, count))
-    return torch.tensor([own % 256 for own in buckets], dtype=torch.uint8, device="cpu")
+    return torch.tensor([bucket % 256 for bucket in buckets], dtype=torch.uint8, device="cpu")
 
 
 def without_samples(sketches: bytes) -> bytes:
     """For a baseline, from which no sample can be read."""
-    parts = {place: own if place == HEAD else _fingerprint(own) for place, own in load(sketches).items()}
+    parts = {place: tensor if place == HEAD else _fingerprint(tensor) for place, tensor in load(sketches).items()}
     if HEAD in parts:
         parts[HEAD] = rows = parts[HEAD][parts[HEAD][:, 2].argsort()]
         parts |= (

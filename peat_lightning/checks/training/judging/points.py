@@ -22,7 +22,7 @@ class Unseen(str):
 Point = Finding | Hint | Unseen
 
 
-class Cause(NamedTuple):
+class LikelyCause(NamedTuple):
     kind: str
     message: str
     remedy: str = ""

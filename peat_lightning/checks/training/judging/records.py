@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from peat_lightning.budgets.thresholds import FURTHER, TRAINING_DRAWS
 from peat_lightning.checks.training.joining import joined
-from peat_lightning.checks.training.judging import alone
+from peat_lightning.checks.training.judging import single_run
 from peat_lightning.checks.training.judging.limits import Spread
 from peat_lightning.checks.training.trace import (
     CANDIDATE,
@@ -17,29 +17,29 @@ from peat_lightning.checks.training.trace import (
     Mode,
     Noise,
     Purpose,
-    Run,
     Series,
     Trace,
+    TrainingRun,
 )
 from peat_lightning.checks.training.watching.rounding_noise import step_of
 
 PRECISIONS = ("tf32", "bf16", "fp16")
 #: What a derived check adds to the user's batches, with the waiver that leaves it out.
 TRIGGERS = {UNEVEN: "uneven_labels", SHORT: "short_window"}
-WAIVERS = ("batch_norm", "buffers", "lost_updates", *TRIGGERS.values(), *alone.WAIVERS, *PRECISIONS)
+WAIVERS = ("batch_norm", "buffers", "lost_updates", *TRIGGERS.values(), *single_run.WAIVERS, *PRECISIONS)
 
 
 class Missing(BaseException):
     """No `Exception`, since it is no error."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TrainingRun) -> None:
         self.run = run
 
 
 class Stopped(BaseException):
     """A run that the verdict needs raised or hung."""
 
-    def __init__(self, run: Run, trace: Trace) -> None:
+    def __init__(self, run: TrainingRun, trace: Trace) -> None:
         self.run, self.trace = run, trace
 
 
@@ -49,7 +49,7 @@ class OtherDraws(BaseException):
 
 class Records(NamedTuple):
     #: For each run, the trace of each of its ranks.
-    traces: Mapping[Run, Sequence[Trace]]
+    traces: Mapping[TrainingRun, Sequence[Trace]]
     steps: int
     allow: tuple[str, ...]
     mode: Mode
@@ -70,11 +70,11 @@ class Records(NamedTuple):
         """A baseline holds no other."""
         return self.is_stored or self.mode.saves
 
-    def with_traces(self, traces: Mapping[Run, Sequence[Trace]]) -> "Records":
-        has_ranks = self.has_ranks or any(len(own) > 1 for own in traces.values())
+    def with_traces(self, traces: Mapping[TrainingRun, Sequence[Trace]]) -> "Records":
+        has_ranks = self.has_ranks or any(len(trace) > 1 for trace in traces.values())
         return self._replace(traces={**self.traces, **traces}, has_ranks=has_ranks)
 
-    def __call__(self, run: Run) -> Sequence[Trace]:
+    def __call__(self, run: TrainingRun) -> Sequence[Trace]:
         if run not in self.traces:
             raise Missing(run)
         if failed := next((trace for trace in self.traces[run] if trace.failure), None):
@@ -82,14 +82,14 @@ class Records(NamedTuple):
         return self.traces[run]
 
 
-class Pair(NamedTuple):
+class TracePair(NamedTuple):
     """The two sides, on the terms of one series."""
 
     records: Records
     series: Series
 
     def traces(self, side: str, purpose: Purpose = Purpose.JUDGED, noise: Noise | None = None) -> Sequence[Trace]:
-        traces = self.records(run := Run(self.series, side, purpose, noise))
+        traces = self.records(run := TrainingRun(self.series, side, purpose, noise))
         if self.series.is_as_written and not run.is_the_reference and purpose in (Purpose.JUDGED, Purpose.ROUNDING):
             draws = self.reference.randomness.draws
             if any(trace.randomness.draws != draws for trace in traces) or (draws and len(traces) > 1):
@@ -112,7 +112,7 @@ class Pair(NamedTuple):
     def scouts(self) -> Sequence[Trace]:
         """Of the run that collected the first batches of the candidate's Trainer."""
         series = self.series._replace(is_as_written=True, freezes_batch_norm=False)
-        return self.records(Run(series, CANDIDATE, Purpose.BATCHES))
+        return self.records(TrainingRun(series, CANDIDATE, Purpose.BATCHES))
 
     @property
     def derivation(self) -> Derivation | None:
@@ -121,12 +121,14 @@ class Pair(NamedTuple):
     @property
     def precision(self) -> str:
         """The one that is judged."""
-        allowed = (own for own in self.records.allow if own in PRECISIONS)
+        allowed = (waiver for waiver in self.records.allow if waiver in PRECISIONS)
         return max([self.reference.setup.precision, *allowed], key=step_of)
 
     def again(self, purpose: Purpose, noise: Noise | None = None) -> Trace:
         """The candidate makes the runs that a baseline lacks."""
-        is_lacking = self.records.is_stored and Run(self.series, REFERENCE, purpose, noise) not in self.records.traces
+        is_lacking = (
+            self.records.is_stored and TrainingRun(self.series, REFERENCE, purpose, noise) not in self.records.traces
+        )
         return joined(self.traces(CANDIDATE if is_lacking else REFERENCE, purpose, noise))
 
     def spread(self, precision: str) -> Spread:

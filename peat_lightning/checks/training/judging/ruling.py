@@ -6,17 +6,26 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from peat_lightning.checks.training.judging import modules
-from peat_lightning.checks.training.judging.alone import Alone, of_training, what_one_run_shows
 from peat_lightning.checks.training.judging.averages import averages
 from peat_lightning.checks.training.judging.causes import BATCH_NORM, PACKING_REMEDY
 from peat_lightning.checks.training.judging.dropout import dropout_rates, recomputed_masks
-from peat_lightning.checks.training.judging.later import forecasts, later_settings, lengths
-from peat_lightning.checks.training.judging.limits import Judged
-from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Unseen, doubt
-from peat_lightning.checks.training.judging.records import TRIGGERS, OtherDraws, Pair, Records, Stopped
-from peat_lightning.checks.training.judging.starts import first_values, ranks_at_the_start, stages_with_one_name
+from peat_lightning.checks.training.judging.initial_values import first_values, ranks_at_the_start, stages_with_one_name
+from peat_lightning.checks.training.judging.later_steps import forecasts, later_settings, lengths
+from peat_lightning.checks.training.judging.limits import JudgedTensor
+from peat_lightning.checks.training.judging.points import Hint, LikelyCause, Point, Unseen, doubt
+from peat_lightning.checks.training.judging.records import TRIGGERS, OtherDraws, Records, Stopped, TracePair
+from peat_lightning.checks.training.judging.single_run import Alone, of_training, what_one_run_shows
 from peat_lightning.checks.training.judging.steps import Steps, obstacle_in
-from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, UPDATE, Against, Purpose, Run, Series, Trace
+from peat_lightning.checks.training.trace import (
+    CANDIDATE,
+    REFERENCE,
+    UPDATE,
+    Against,
+    Purpose,
+    Series,
+    Trace,
+    TrainingRun,
+)
 from peat_lightning.support.messages import PeatError
 from peat_lightning.verdict.findings import NOTE, SEVERITIES, Finding
 
@@ -25,17 +34,18 @@ class NoTrainer(PeatError):
     """No plain run can be derived."""
 
 
-class Ruling(NamedTuple):
-    pair: Pair
+class TrainingRuling(NamedTuple):
+    pair: TracePair
     points: list[Point]
-    judged: Sequence[Judged] = ()
+    judged: Sequence[JudgedTensor] = ()
     #: Those of the points that the candidate shows with no reference.
     alone: Sequence[Point] = ()
 
     @property
     def findings(self) -> list[Finding]:
         return sorted(
-            (own for own in self.points if isinstance(own, Finding)), key=lambda own: SEVERITIES.index(own.severity)
+            (point for point in self.points if isinstance(point, Finding)),
+            key=lambda finding: SEVERITIES.index(finding.severity),
         )
 
     @property
@@ -46,18 +56,18 @@ class Ruling(NamedTuple):
     def is_in_doubt(self) -> bool:
         return not self.is_a_pass and self.findings[0].severity == "inconclusive"
 
-    def plus(self, *points: Point) -> "Ruling":
+    def plus(self, *points: Point) -> "TrainingRuling":
         return self._replace(points=[*self.points, *points])
 
-    def waived_by(self, waivers: tuple[str, ...]) -> "Ruling":
+    def waived_by(self, waivers: tuple[str, ...]) -> "TrainingRuling":
         return self._replace(
-            points=[replace(own, waivers=waivers) if isinstance(own, Finding) else own for own in self.points]
+            points=[replace(point, waivers=waivers) if isinstance(point, Finding) else point for point in self.points]
         )
 
 
-def rule(records: Records) -> Ruling:
+def rule(records: Records) -> TrainingRuling:
     triggers = tuple(trigger for trigger, waiver in TRIGGERS.items() if records.derives and waiver not in records.allow)
-    pair = Pair(records, Series(records.steps, False, "batch_norm" in records.allow, triggers))
+    pair = TracePair(records, Series(records.steps, False, "batch_norm" in records.allow, triggers))
     if records.splits_batch_norm and _is_known_to_split(pair):
         pair = pair._replace(series=pair.series._replace(freezes_batch_norm=True))
     ruling = _with_what_fits(pair)
@@ -67,12 +77,12 @@ def rule(records: Records) -> Ruling:
     return ruling.plus(*alone)._replace(alone=alone)
 
 
-def _alone(ruling: Ruling) -> Alone:
+def _alone(ruling: TrainingRuling) -> Alone:
     """A derived check reads the user's loaders only once, to collect their batches."""
     pair, ours = ruling.pair, ruling.pair.candidate
     steps = [[step.seen for step in (*trace.steps, *trace.later)] for trace in pair.ranks]
-    fetches = [of_training(trace.fetches, own) for trace, own in zip(pair.ranks, steps, strict=True)]
-    moved = {name for step in ours.steps for name, own in step.stages[UPDATE].items() if not own.is_zero}
+    fetches = [of_training(trace.fetches, seen) for trace, seen in zip(pair.ranks, steps, strict=True)]
+    moved = {name for step in ours.steps for name, update in step.stages[UPDATE].items() if not update.is_zero}
     idle = [name for name in ours.shapes if name not in {*moved, *ours.frozen, *ours.ties}]
     has_gradient = {name for step in ours.steps for name in step.with_gradient}
     return Alone(
@@ -88,7 +98,7 @@ def _alone(ruling: Ruling) -> Alone:
     )
 
 
-def _with_what_fits(pair: Pair) -> Ruling:
+def _with_what_fits(pair: TracePair) -> TrainingRuling:
     """Not every loss can ignore a label, and some Trainers carry a short window over into the next epoch."""
     ruling = _as_written_first(pair)
     if ruling.is_in_doubt and (misfits := _triggers_at(pair, ruling.findings[0].step)):
@@ -98,42 +108,42 @@ def _with_what_fits(pair: Pair) -> Ruling:
     return ruling
 
 
-def _triggers_at(pair: Pair, step: int | None) -> list[str]:
+def _triggers_at(pair: TracePair, step: int | None) -> list[str]:
     if step is None or not pair.derivation:
         return []
     return pair.derivation.triggers[step % len(pair.derivation.triggers)]  # a short epoch comes again
 
 
-def _as_written_first(pair: Pair) -> Ruling:
+def _as_written_first(pair: TracePair) -> TrainingRuling:
     """Dropout and shuffling are switched off only if the sides cannot draw alike, or to name a difference."""
     written = None
     with suppress(OtherDraws):
         if not (pair.records.has_ranks or pair.records.has_one_series or _is_known_to_split(pair)):
-            written = _ruling(own := pair._replace(series=pair.series._replace(is_as_written=True)))
-            if written.is_a_pass or not written.judged or not own.reference.randomness.draws:
+            written = _ruling(unchanged := pair._replace(series=pair.series._replace(is_as_written=True)))
+            if written.is_a_pass or not written.judged or not unchanged.reference.randomness.draws:
                 return written
-    steady = _ruling(pair)
-    if written and steady.is_a_pass and not written.is_in_doubt:
+    deterministic = _ruling(pair)
+    if written and deterministic.is_a_pass and not written.is_in_doubt:
         return written.plus(
             Hint("with dropout and shuffling off they agree, so look at where each of those is applied")
         )
-    return steady
+    return deterministic
 
 
-def _is_known_to_split(pair: Pair) -> bool:
+def _is_known_to_split(pair: TracePair) -> bool:
     with suppress(Stopped):
         return bool(pair.derivation and pair.derivation.is_split)
     return False
 
 
-def _ruling(pair: Pair) -> Ruling:
+def _ruling(pair: TracePair) -> TrainingRuling:
     try:
         if obstacles := list(_underivable(pair)) or list(obstacle_in(pair.reference, REFERENCE)):
-            return Ruling(pair, obstacles)
+            return TrainingRuling(pair, obstacles)
         if obstacles := [point for trace in pair.ranks for point in obstacle_in(trace, CANDIDATE)]:
-            return Ruling(pair, obstacles[:1])
+            return TrainingRuling(pair, obstacles[:1])
         steps, points = Steps(pair), list[Point]()
-        rules: list[Callable[[Pair], Iterator[Point]]] = [
+        rules: list[Callable[[TracePair], Iterator[Point]]] = [
             stages_with_one_name,
             ranks_at_the_start,
             first_values,
@@ -149,15 +159,15 @@ def _ruling(pair: Pair) -> Ruling:
             averages,
             forecasts,
         ]
-        for own in rules:
-            if not Ruling(pair, points := [*points, *own(pair)]).is_a_pass:
+        for rule in rules:
+            if not TrainingRuling(pair, points := [*points, *rule(pair)]).is_a_pass:
                 break
-        return Ruling(pair, [*_packing(pair), *points], steps.judged)
+        return TrainingRuling(pair, [*_packing(pair), *points], steps.judged)
     except Stopped as stopped:
-        return Ruling(pair, list(_crash(pair, stopped.run, stopped.trace)))
+        return TrainingRuling(pair, list(_crash(pair, stopped.run, stopped.trace)))
 
 
-def _underivable(pair: Pair) -> Iterator[Point]:
+def _underivable(pair: TracePair) -> Iterator[Point]:
     if pair.records.derives and pair.scouts[0].obstacle:
         yield doubt(f"in the candidate, {pair.scouts[0].obstacle}")
     elif pair.records.derives and not pair.derivation:
@@ -167,7 +177,7 @@ def _underivable(pair: Pair) -> Iterator[Point]:
         )
 
 
-def _packing(pair: Pair) -> Iterator[Point]:
+def _packing(pair: TracePair) -> Iterator[Point]:
     """A reference that the user gave may be meant to leak too."""
     if any(step.is_packed for step in pair.reference.steps):
         with suppress(Stopped):
@@ -176,7 +186,7 @@ def _packing(pair: Pair) -> Iterator[Point]:
                     "packed documents attend to each other: the later ones' outputs depend on the first one's tokens"
                 )
                 message += "; an attention_mask of all ones turns packing off" * packing.has_full_mask
-                yield from Cause(
+                yield from LikelyCause(
                     "samples_interact",
                     message,
                     PACKING_REMEDY,
@@ -184,21 +194,21 @@ def _packing(pair: Pair) -> Iterator[Point]:
                 ).points(step=0)
 
 
-def _crash(pair: Pair, run: Run, trace: Trace) -> Iterator[Point]:
+def _crash(pair: TracePair, run: TrainingRun, trace: Trace) -> Iterator[Point]:
     """What is raised only under our watch is no fault of the user's."""
     derives = pair.records.derives or pair.records.mode.against is Against.ITSELF
     side = CANDIDATE if derives or pair.records.mode.saves else run.side
     try:
         if not (trace.may_be_ours or (derives and run.side == REFERENCE)):
             raise Stopped(run, trace)
-        pair.records(Run(pair.series, side, Purpose.UNWATCHED))
+        pair.records(TrainingRun(pair.series, side, Purpose.UNWATCHED))
     except Stopped as stopped:
         trace = stopped.trace
         if side == REFERENCE:
             place = trace.stack.rstrip().rpartition('  File "')[2].partition("\n")[0].replace('"', "")
             raise PeatError(f"the reference {trace.failure} (at {place}); it must run, and more than once") from None
         who = "a rank" if trace.rank < 0 else f"rank {trace.rank}" if pair.records.has_ranks else "the candidate"
-        yield from Cause("crash", f"{who} {trace.failure}").points()
+        yield from LikelyCause("crash", f"{who} {trace.failure}").points()
     else:
         what = "the plain run could not be derived: it" if derives else f"while it was watched, the {side}"
         remedy = "pass a reference of your own" if derives else "please report this error of ours"
@@ -207,7 +217,7 @@ def _crash(pair: Pair, run: Run, trace: Trace) -> Iterator[Point]:
     yield from map(Hint, trace.stack.splitlines()[-40:])
 
 
-def _looking_further(ruling: Ruling) -> Ruling:
+def _looking_further(ruling: TrainingRuling) -> TrainingRuling:
     """If a resume or a short window came soon after the judged steps, all steps up to it are judged."""
     pair = ruling.pair
     ours, theirs = pair.ranks[0], pair.reference
@@ -221,21 +231,25 @@ def _looking_further(ruling: Ruling) -> Ruling:
     return ruling if further.is_in_doubt and not reloads else further
 
 
-def _with_waivers(ruling: Ruling) -> Ruling:
+def _with_waivers(ruling: TrainingRuling) -> TrainingRuling:
     """What really depends on the split, or on what we added to the batches, is taken away. Then the rest is judged."""
     pair, worst = ruling.pair, ruling.findings[0]
     if BATCH_NORM in worst.message and not (pair.series.freezes_batch_norm or pair.records.has_one_series):
         rest = _with_waivers_if_needed(pair._replace(series=pair.series._replace(freezes_batch_norm=True)))
         ruling = ruling.waived_by(("batch_norm",))
-        return ruling if rest.is_a_pass else ruling.plus(*(own for own in rest.points if not isinstance(own, Unseen)))
+        return (
+            ruling
+            if rest.is_a_pass
+            else ruling.plus(*(point for point in rest.points if not isinstance(point, Unseen)))
+        )
     if ruling.is_in_doubt or worst.kind == "depends_on_split" or not (triggers := _triggers_at(pair, worst.step)):
         return ruling
     hint = Hint(f"step {worst.step} was given {' and '.join(triggers)}, which your first batches may lack")
-    differing = [_triggers_at(pair, own.step) for own in ruling.judged if own.is_over]
-    waivers = tuple(dict.fromkeys(TRIGGERS[trigger] for own in (triggers, *differing) for trigger in own))
+    differing = [_triggers_at(pair, each.step) for each in ruling.judged if each.is_over]
+    waivers = tuple(dict.fromkeys(TRIGGERS[trigger] for group in (triggers, *differing) for trigger in group))
     return (ruling.waived_by(waivers) if all(differing) and not worst.waivers else ruling).plus(hint)
 
 
-def _with_waivers_if_needed(pair: Pair) -> Ruling:
+def _with_waivers_if_needed(pair: TracePair) -> TrainingRuling:
     ruling = _with_what_fits(pair._replace(series=pair.series._replace(is_as_written=False)))
     return ruling if ruling.is_a_pass else _with_waivers(ruling)

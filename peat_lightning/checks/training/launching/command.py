@@ -57,8 +57,8 @@ class Command(NamedTuple):
     @property
     def is_our_own_python(self) -> bool:
         """Environments may share one binary through links, so the folder tells them apart."""
-        program, own = Path(self.words[0]), Path(sys.executable)
-        is_own = program.absolute().parent.samefile(own.parent) and program.samefile(own)
+        program, python = Path(self.words[0]), Path(sys.executable)
+        is_own = program.absolute().parent.samefile(python.parent) and program.samefile(python)
         is_plain = self.words[1].endswith(".py") or (self.words[1] == "-m" and self.words[2] not in LAUNCHERS)
         return is_own and is_plain and not self.variables
 

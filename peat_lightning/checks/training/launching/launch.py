@@ -23,7 +23,7 @@ from peat_lightning.checks.training.launching import startup
 from peat_lightning.checks.training.launching.agent import LEAVE, Pulse, RemoteHost, post, pulsing
 from peat_lightning.checks.training.launching.command import LAUNCHERS, Command
 from peat_lightning.checks.training.launching.hosts import kill
-from peat_lightning.checks.training.launching.seats import Seat, place_in
+from peat_lightning.checks.training.launching.rank_slots import RankSlot, place_in
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.progress import doing
 
@@ -40,7 +40,7 @@ def _folders_of(*packages: str) -> dict[str, str]:
     return {spec.name: str(Path(spec.origin or "").parents[1]) for spec in specs}
 
 
-class Launch:
+class CommandLaunch:
     def __init__(self, command: Command, shared: Path | None, inside: ExitStack, *, is_second: bool) -> None:
         self._shared, self._inside, self._hosts = shared, inside, list[RemoteHost]()
         self._folder = Path(inside.enter_context(TemporaryDirectory(prefix=".peat-", dir=shared))).resolve()
@@ -48,7 +48,7 @@ class Launch:
         scripts = [name for word in command.words if (name := Path(word).name) not in LAUNCHERS]
         settings = {"ours": _folders_of("peat_lightning"), "lent": _folders_of(*_LENT), "scripts": scripts}
         post(self._folder / startup.SETTINGS, settings | {"needs": " ".join(_COMPILED)})
-        environment = {name: own for name, own in os.environ.items() if name != startup.SERVING}
+        environment = {name: value for name, value in os.environ.items() if name != startup.SERVING}
         environment |= {"PET_MASTER_PORT": "29517"} if is_second else {}  # the first torchrun holds the usual port
         environment |= command.variables
         paths = filter(None, [str(self._folder), environment.get("PYTHONPATH")])
@@ -78,7 +78,7 @@ class Launch:
         job = repr([hello["environment"].get(name) for name in _OF_A_JOB])
         return self._shared / f".peat-{xxhash.xxh64_hexdigest(job.encode())}.json"
 
-    def seats(self, timeout: float) -> list[Seat]:
+    def slots(self, timeout: float) -> list[RankSlot]:
         """Empty on a node that follows, once the leader has its `answer`."""
         deadline, has_called = time.monotonic() + timeout, False
         while True:
@@ -86,7 +86,7 @@ class Launch:
             first = hellos[min(hellos)] if hellos else {"environment": {}}
             size = place_in(first["environment"])[1]
             if len(hellos) == size:
-                return self._seated([hellos[rank] for rank in range(size)])
+                return self._assign_slots([hellos[rank] for rank in range(size)])
             is_elsewhere = self._shared or int(first["environment"].get("LOCAL_WORLD_SIZE", size)) < size
             if is_elsewhere and 0 in hellos and not has_called:
                 post(meeting := self._meeting(first), str(self._folder))
@@ -104,12 +104,12 @@ class Launch:
             doing(f"waiting for the ranks ({len(hellos)} of {size})" if hellos else "starting the command")
             time.sleep(0.05)
 
-    def _seated(self, hellos: list[Hello]) -> list[Seat]:
+    def _assign_slots(self, hellos: list[Hello]) -> list[RankSlot]:
         self._hosts = [RemoteHost(Path(hello["mailbox"]), self._last_words) for hello in hellos]
         self._followers = {Path(hello["mailbox"]).parent for hello in hellos} - {self._folder}
         nodes = (f"{hello['node']} {hello['environment'].get('GROUP_RANK')}" for hello in hellos)
         return [
-            Seat(host, hello["environment"], hello["words"], hello["folder"], node)
+            RankSlot(host, hello["environment"], hello["words"], hello["folder"], node)
             for host, hello, node in zip(self._hosts, hellos, nodes, strict=True)
         ]
 
@@ -158,6 +158,6 @@ class Launch:
 
 
 @contextmanager
-def launched(command: Command, shared: Path | None, *, is_second: bool = False) -> Iterator[Launch]:
+def launched(command: Command, shared: Path | None, *, is_second: bool = False) -> Iterator[CommandLaunch]:
     with ExitStack() as inside:
-        yield Launch(command, shared, inside, is_second=is_second)
+        yield CommandLaunch(command, shared, inside, is_second=is_second)

@@ -21,13 +21,13 @@ import torch.distributed as dist
 
 from peat_lightning.checks.training.launching.command import FOLDER
 from peat_lightning.checks.training.launching.hosts import Host
-from peat_lightning.checks.training.launching.seats import (
+from peat_lightning.checks.training.launching.rank_slots import (
     HAS_A_STORE,
     LOOPBACK,
     LOOPBACK_INTERFACE,
-    Seat,
+    RankSlot,
     as_torchrun_would,
-    own_seat,
+    local_slot,
 )
 from peat_lightning.checks.training.launching.servers import serving
 from peat_lightning.checks.training.trace import USERS_FOLDER, Ending, Kind, Places, load_ending
@@ -66,15 +66,15 @@ def packed(side: Callable[..., object], users: Any = None) -> bytes:
 class Launcher:
     """It runs in the seats that a launcher gave. Any other number of processes is started from the first seat."""
 
-    def __init__(self, seats: Sequence[Seat], processes: int, timeout: float, shared: Path | None = None) -> None:
-        self.seats, self.processes, self.timeout, self._shared = list(seats), processes, timeout, shared
+    def __init__(self, slots: Sequence[RankSlot], processes: int, timeout: float, shared: Path | None = None) -> None:
+        self.slots, self.processes, self.timeout, self._shared = list(slots), processes, timeout, shared
         self._imports: dict[str, None] = {}
         #: Whether each run is shrunk, and what that has taken from the command's launch.
         self.shrinks, self.not_run = False, list[str]()
 
     @property
     def is_a_command(self) -> bool:
-        return bool(self.seats[0].words)
+        return bool(self.slots[0].words)
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
@@ -90,29 +90,29 @@ class Launcher:
         self.processes = ending.wants_ranks or self.processes
         if handover:
             given = {"environment": handover.environment, "words": handover.words, "folder": handover.folder}
-            self.seats = [self.seats[0]._replace(**given)]  # type: ignore[arg-type]
+            self.slots = [self.slots[0]._replace(**given)]  # type: ignore[arg-type]
         return True
 
-    def _seated(self, processes: int, generation: int) -> Iterator[tuple[str, Seat]]:
+    def _assign_slots(self, processes: int, generation: int) -> Iterator[tuple[str, RankSlot]]:
         """Each process has its own order of a set, as those have that are started anew. Each check has the same."""
-        is_as_launched = processes == len(self.seats) and self.is_a_command
+        is_as_launched = processes == len(self.slots) and self.is_a_command
         for rank in range(processes):
-            seat = self.seats[rank * is_as_launched]
-            given = seat.environment if is_as_launched else as_torchrun_would(seat.environment, rank, processes)
+            slot = self.slots[rank * is_as_launched]
+            given = slot.environment if is_as_launched else as_torchrun_would(slot.environment, rank, processes)
             usual = {"PYTHONHASHSEED": str(1 + rank + generation * processes)}
             usual |= {} if self.is_a_command else {"OMP_NUM_THREADS": str(torch.get_num_threads())}
             local = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK_INTERFACE)
-            if is_as_launched and len({own.node for own in self.seats}) > 1:
+            if is_as_launched and len({slot.node for slot in self.slots}) > 1:
                 local = {}
             elif "MASTER_ADDR" in given:
                 local["MASTER_ADDR"] = LOOPBACK
-            yield f"{rank} {processes} {generation}", seat._replace(environment={**usual, **given, **local})
+            yield f"{rank} {processes} {generation}", slot._replace(environment={**usual, **given, **local})
 
     def prepare(self, imports: Iterable[str] = (), *, is_alone: bool = False, generation: int = 0) -> None:
         """`generation` is 0 for a run's first processes, and 1 for those that take their place."""
         self._imports |= dict.fromkeys(imports)
-        seats = self._seated(1 if is_alone else self.processes, generation)
-        _answers(seat.host.ask("prepare", key, seat.environment, [*self._imports]) for key, seat in seats)
+        slots = self._assign_slots(1 if is_alone else self.processes, generation)
+        _answers(slot.host.ask("prepare", key, slot.environment, [*self._imports]) for key, slot in slots)
 
     def run(
         self,
@@ -129,17 +129,17 @@ class Launcher:
         `work` gets the rank, and a function to call at each pass. `patience` is the longest that one op may take.
         """
         self.prepare(is_alone=is_alone, generation=generation)
-        seats, ranks = list(self._seated(1 if is_alone else self.processes, generation)), list[tuple[Host, int]]()
-        for rank, key in ((rank, key) for rank in range(len(seats)) for key in ("trace", "port", "moved", "beat")):
+        slots, ranks = list(self._assign_slots(1 if is_alone else self.processes, generation)), list[tuple[Host, int]]()
+        for rank, key in ((rank, key) for rank in range(len(slots)) for key in ("trace", "port", "moved", "beat")):
             plan.path(rank, key).unlink(missing_ok=True)
         (job := plan.path(0, "job")).write_bytes(cloudpickle.dumps(partial(_be_a_rank, work, plan)))
         (log := plan.path(0, "log")).write_bytes(b"")
         try:
-            for rank, (key, seat) in enumerate(seats):
-                request = {"job": str(job), "log": str(log), "rank": rank, "environment": seat.environment}
-                words = [word.replace(FOLDER, str(plan.folder / USERS_FOLDER)) for word in seat.words]
-                request |= {"words": words, "folder": seat.folder}
-                ranks.append((seat.host, seat.host.ask("start", key, request)()))
+            for rank, (key, slot) in enumerate(slots):
+                request = {"job": str(job), "log": str(log), "rank": rank, "environment": slot.environment}
+                words = [word.replace(FOLDER, str(plan.folder / USERS_FOLDER)) for word in slot.words]
+                request |= {"words": words, "folder": slot.folder}
+                ranks.append((slot.host, slot.host.ask("start", key, request)()))
             endings = _awaited(ranks, plan, kind, self.timeout, patience)
         finally:
             _ask_each(ranks, "end")
@@ -153,9 +153,9 @@ class Launcher:
 
 
 @contextmanager
-def own_launcher(processes: int, timeout: float, words: Sequence[str] = ()) -> Iterator[Launcher]:
+def default_launcher(processes: int, timeout: float, words: Sequence[str] = ()) -> Iterator[Launcher]:
     with serving() as servers:
-        yield Launcher([own_seat(servers, list(words))], processes, timeout)
+        yield Launcher([local_slot(servers, list(words))], processes, timeout)
 
 
 def _answers(asked: Iterable[Callable[[], Any]]) -> list[Any]:

@@ -28,7 +28,9 @@ class _Finder:
 
 
 def _run_the_users_own(here: Path) -> None:
-    if (spec := PathFinder.find_spec("sitecustomize", [own for own in sys.path if own != str(here)])) and spec.loader:
+    if (
+        spec := PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != str(here)])
+    ) and spec.loader:
         spec.loader.exec_module(module_from_spec(spec))
 
 

@@ -18,11 +18,11 @@ from peat_lightning.checks.training.trace import (
     CANDIDATE,
     USERS_FOLDER,
     Mode,
-    Plan,
     Purpose,
-    Run,
     Series,
     Trace,
+    TrainingPlan,
+    TrainingRun,
     save_trace,
 )
 from peat_lightning.support.messages import PeatError
@@ -31,15 +31,15 @@ from peat_lightning.support.progress import doing
 _MOST_RESTARTS, _LARGE = 8, 10**7
 
 
-class Program(NamedTuple):
+class TrainingProgram(NamedTuple):
     """A side, and where it runs. Each run of a command has processes of its own."""
 
     side: Side
     launcher: Launcher
 
 
-class Recorder:
-    def __init__(self, candidate: Program, reference: Program | None, folder: Path, mode: Mode) -> None:
+class TrainingRunner:
+    def __init__(self, candidate: TrainingProgram, reference: TrainingProgram | None, folder: Path, mode: Mode) -> None:
         self._candidate, self._reference, self._folder, self.mode = candidate, reference or candidate, folder, mode
         self._is_alone = not mode.shares_ranks and self._reference.launcher is candidate.launcher
         if candidate.launcher.processes > 1:
@@ -49,15 +49,15 @@ class Recorder:
         #: The series whose reference is on disk.
         self._stored: Series | None = None
 
-    def restore(self, run: Run, reference: Trace) -> None:
-        save_trace(reference, Plan(self._folder, run))
+    def restore(self, run: TrainingRun, reference: Trace) -> None:
+        save_trace(reference, TrainingPlan(self._folder, run))
         self._stored = run.series
 
-    def record(self, run: Run) -> dict[Run, list[Trace]]:
+    def record(self, run: TrainingRun) -> dict[TrainingRun, list[Trace]]:
         """With the runs that it needs first. The reference's ranks come joined."""
-        made: dict[Run, list[Trace]] = {}
+        made: dict[TrainingRun, list[Trace]] = {}
         if run.is_the_reference and self.mode.sketches:  # it must know which of its weights are drawn at random
-            Plan(self._folder, run).path(0, "trace").unlink(missing_ok=True)
+            TrainingPlan(self._folder, run).path(0, "trace").unlink(missing_ok=True)
             first = run._replace(purpose=Purpose.OTHER_SEED)
             made[first] = self._until_it_ran(first)
         elif self._stored != run.series and not (
@@ -66,7 +66,7 @@ class Recorder:
             self.record(run.reference)
         return made | {run: self._until_it_ran(run)}
 
-    def _until_it_ran(self, run: Run) -> list[Trace]:
+    def _until_it_ran(self, run: TrainingRun) -> list[Trace]:
         """A loss scaler begins too high, and skips batches until it is low enough. So it begins again from lower."""
         doing(f"the {run.side}" + f" ({run.purpose.value})" * (run.purpose is not Purpose.JUDGED))
         program = self._candidate if run.side == CANDIDATE else self._reference
@@ -81,11 +81,11 @@ class Recorder:
             self._most_scales[run.side] = min(scales) / 16
         return traces
 
-    def _once(self, run: Run, program: Program) -> list[Trace]:
+    def _once(self, run: TrainingRun, program: TrainingProgram) -> list[Trace]:
         launcher, start = program.launcher, time.monotonic()
         ranks = 1 if run.side != CANDIDATE and self._is_alone else launcher.processes
         most_scale, is_borrowed = self._most_scales.get(run.side, math.inf), ranks == 1 and not launcher.is_a_command
-        plan = Plan(
+        plan = TrainingPlan(
             self._folder,
             run,
             self.mode,
@@ -114,7 +114,7 @@ class Recorder:
             return traces if run.side == CANDIDATE else [whole]
         return traces
 
-    def _launched(self, program: Program, plan: Plan) -> list[Trace]:
+    def _launched(self, program: TrainingProgram, plan: TrainingPlan) -> list[Trace]:
         launcher, is_alone = program.launcher, plan.ranks == 1
         launcher.prepare([__name__], is_alone=is_alone)
         work = partial(_in_its_process, packed(program.side), plan)
@@ -123,7 +123,7 @@ class Recorder:
         return traces
 
 
-def _in_its_process(side: bytes, plan: Plan, rank: int, on_progress: Callable[[], None]) -> None:
+def _in_its_process(side: bytes, plan: TrainingPlan, rank: int, on_progress: Callable[[], None]) -> None:
     try:
         run_side(lambda: cloudpickle.loads(side)(), plan, rank, on_progress)
     except PeatError as error:

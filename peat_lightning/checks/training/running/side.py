@@ -22,18 +22,18 @@ from peat_lightning.checks.training.shrinking.settings import without_a_gpu
 from peat_lightning.checks.training.trace import (
     Ending,
     Places,
-    Plan,
     Purpose,
     Trace,
+    TrainingPlan,
     load_ending,
     load_trace,
     save_trace,
 )
-from peat_lightning.checks.training.watching.taps import Taps
-from peat_lightning.checks.training.watching.watcher import Enough, Watcher
+from peat_lightning.checks.training.watching.hooks import TorchHooks
+from peat_lightning.checks.training.watching.tracer import Enough, TrainingTracer
 from peat_lightning.interpreter.launches import Launches
 from peat_lightning.interpreter.running import launching
-from peat_lightning.step.belongings import given_back
+from peat_lightning.step.closure_state import given_back
 from peat_lightning.step.determinism import seeded
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.step.files.overlay import Overlay
@@ -56,7 +56,7 @@ _OUR_FOLDERS = (
 _OTHER_SEED = 7919
 
 
-def overlay_of(plan: Plan) -> Overlay:
+def overlay_of(plan: TrainingPlan) -> Overlay:
     return Overlay(plan.folder / "files")
 
 
@@ -87,7 +87,7 @@ def contained(ending: Ending, plan: Places, overlay: Overlay, stop: Callable[[],
         inside.enter_context(around(nn.Module, "state_dict", begin))
         inside.enter_context(handing_over(ending, stop))
         inside.enter_context(without_trackers(plan.folder))
-        inside.enter_context(launching(Launches(), pretend=False))
+        inside.enter_context(launching(Launches(), fake_cuda=False))
         loading = partial(standing_in, ending=ending, refuse=refuse, shrinks=plan.shrinks)
         inside.enter_context(once_imported("transformers.modeling_utils", loading))
         if plan.shrinks and not torch.accelerator.is_available():
@@ -95,7 +95,7 @@ def contained(ending: Ending, plan: Places, overlay: Overlay, stop: Callable[[],
         yield
 
 
-def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], object] | None = None) -> Trace:
+def run_side(side: Side, plan: TrainingPlan, rank: int = 0, on_progress: Callable[[], object] | None = None) -> Trace:
     """Each rank gets a seed of its own, as unseeded processes have. Only a process of its own reports its progress."""
     trace, overlay, purpose = Trace(rank), overlay_of(plan), plan.run.purpose
     reference = None if plan.run.is_the_reference or purpose is Purpose.BATCHES else load_trace(plan.reference)
@@ -108,26 +108,26 @@ def run_side(side: Side, plan: Plan, rank: int = 0, on_progress: Callable[[], ob
         on_progress() if on_progress else None
 
     with ExitStack() as undo:
-        watcher = Watcher(plan, trace, reference, undo)
+        tracer = TrainingTracer(plan, trace, reference, undo)
         try:
             with suppress(Enough), ExitStack() as inside:
                 inside.enter_context(process_restored()) if plan.is_borrowed else None
                 inside.enter_context(seeded(rank, _OTHER_SEED * (purpose is Purpose.OTHER_SEED)))
-                inside.enter_context(contained(trace, plan, overlay, watcher.stop))
+                inside.enter_context(contained(trace, plan, overlay, tracer.stop))
                 inside.enter_context(streams_rewound())
                 inside.enter_context(given_back(side))
-                inside.enter_context(in_trainers(watcher))
+                inside.enter_context(in_trainers(tracer))
                 if purpose is not Purpose.UNWATCHED:
                     inside.enter_context(fetching.watching())
                     inside.callback(lambda: trace.fetches.extend(fetching.noted()))
                 if purpose in (Purpose.UNWATCHED, Purpose.BATCHES):
-                    inside.enter_context(listening(_Counter(watcher, on_pass)))
+                    inside.enter_context(listening(_Counter(tracer, on_pass)))
                 elif purpose is not Purpose.FIRST_BATCH:
-                    inside.enter_context(Taps(watcher, on_pass).standing_in())
-                _watched(side, watcher)
+                    inside.enter_context(TorchHooks(tracer, on_pass).standing_in())
+                _watched(side, tracer)
         except Exception as error:
             note_failure(trace, error)
-            trace.may_be_ours = purpose is not Purpose.UNWATCHED and watcher.has_begun
+            trace.may_be_ours = purpose is not Purpose.UNWATCHED and tracer.has_begun
             if isinstance(error, PeatError) and Path(_frames_of(error)[-1].filename).is_relative_to(_OUR_FOLDERS[0]):
                 raise
     if trace.refusal and plan.is_borrowed:
@@ -141,8 +141,10 @@ def _frames_of(error: Exception) -> traceback.StackSummary:
 
 
 def note_failure(trace: Ending, error: Exception) -> None:
-    own = [frame for frame in _frames_of(error) if not any(map(Path(frame.filename).is_relative_to, _OUR_FOLDERS))]
-    trace.failure, trace.stack = f"raised {one_line(error)[:400]}", "".join(traceback.format_list(own))
+    users_frames = [
+        frame for frame in _frames_of(error) if not any(map(Path(frame.filename).is_relative_to, _OUR_FOLDERS))
+    ]
+    trace.failure, trace.stack = f"raised {one_line(error)[:400]}", "".join(traceback.format_list(users_frames))
     if isinstance(exit := error.__cause__, SystemExit):
         trace.failure, trace.has_exited = f"exited with {exit.code!r}", isinstance(exit.code, int)
         sys.stdout.flush()
@@ -156,20 +158,20 @@ def to_its_end(side: Side) -> None:
             raise RuntimeError(f"it exited with {exit.code!r}") from exit
 
 
-def _watched(side: Side, watcher: Watcher) -> None:
+def _watched(side: Side, tracer: TrainingTracer) -> None:
     try:
         to_its_end(side)
     except Exception:
-        watcher.after_an_exception()
+        tracer.after_an_exception()
         raise
-    watcher.after_the_end()
+    tracer.after_the_end()
 
 
 class _Counter(Listener):
     """Stops a run that is otherwise left alone. The watcher only notes what it must put back."""
 
-    def __init__(self, watcher: Watcher, on_pass: Callable[[], object]) -> None:
-        self._watcher, self._on_pass, self._steps = watcher, on_pass, dict[Optimizer, int]()
+    def __init__(self, tracer: TrainingTracer, on_pass: Callable[[], object]) -> None:
+        self._watcher, self._on_pass, self._steps = tracer, on_pass, dict[Optimizer, int]()
 
     def around_forward(self, call: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with suppress(Exception):  # this run must not fail for our sake

@@ -28,26 +28,30 @@ def shrunk(config: Any) -> Any:
 
 def _numbers(config: Any, pattern: str | re.Pattern[str]) -> dict[str, int]:
     items = vars(config).items()
-    return {name: own for name, own in items if type(own) is int and own > 0 and re.fullmatch(pattern, name)}
+    return {name: value for name, value in items if type(value) is int and value > 0 and re.fullmatch(pattern, name)}
 
 
 def _shrink(config: Any) -> None:
-    for part in (own for own in vars(config).values() if hasattr(own, "model_type")):
+    for part in (value for value in vars(config).values() if hasattr(value, "model_type")):
         _shrink(part)
     changes = _fewer_layers(config) | _narrower(config)
     for pattern, most in _MOST.items():
-        changes |= {name: min(own, most) for name, own in _numbers(config, pattern).items()}
+        changes |= {name: min(count, most) for name, count in _numbers(config, pattern).items()}
     vars(config).update(changes)
 
 
 def _fewer_layers(config: Any) -> dict[str, Any]:
     """The first layers, until each kind has come once."""
     counts = _numbers(config, _LAYERS)
-    lists = {name: own for name, own in vars(config).items() if type(own) is list and len(own) in counts.values()}
-    lists = {name: own for name, own in lists.items() if re.search("layer|block|head|window|rope|attention", name)}
-    firsts = (own.index(kind) + 1 for own in lists.values() for kind in own if isinstance(kind, str))
+    lists = {
+        name: value for name, value in vars(config).items() if type(value) is list and len(value) in counts.values()
+    }
+    lists = {name: items for name, items in lists.items() if re.search("layer|block|head|window|rope|attention", name)}
+    firsts = (kinds.index(kind) + 1 for kinds in lists.values() for kind in kinds if isinstance(kind, str))
     depth = min(max(_LEAST_LAYERS, *firsts, 0), _MOST_LAYERS)
-    return {name: min(own, depth) for name, own in counts.items()} | {name: own[:depth] for name, own in lists.items()}
+    return {name: min(count, depth) for name, count in counts.items()} | {
+        name: items[:depth] for name, items in lists.items()
+    }
 
 
 def _narrower(config: Any) -> dict[str, int]:
@@ -58,12 +62,12 @@ def _narrower(config: Any) -> dict[str, int]:
     count = min(old_heads, _HEAD_COUNT)
     rope = vars(config).get("rope_parameters") or vars(config).get("rope_scaling") or {}
     # Such tables have an entry for each pair of a head's channels, and a state-space layer has heads of its own.
-    keeps_heads = any(isinstance(own, list) for own in rope.values()) or _numbers(config, r"qk_rope_head_dim")
+    keeps_heads = any(isinstance(value, list) for value in rope.values()) or _numbers(config, r"qk_rope_head_dim")
     size = old_width // old_heads if keeps_heads else min(old_width // old_heads, _HEAD_SIZE)
     if _numbers(config, r"(n_)?mamba\w*heads?|n_groups"):
         return {}
-    changes = dict.fromkeys(heads, count) | {name: min(own, count * size) for name, own in widths.items()}
+    changes = dict.fromkeys(heads, count) | {name: min(width, count * size) for name, width in widths.items()}
     shared = _numbers(config, _SHARED_HEADS)
-    changes |= {name: count if own == old_heads else min(own, 2 - count % 2) for name, own in shared.items()}
+    changes |= {name: count if heads == old_heads else min(heads, 2 - count % 2) for name, heads in shared.items()}
     of_a_head = {} if keeps_heads else _numbers(config, _OF_A_HEAD)
-    return changes | {name: min(own, size) for name, own in of_a_head.items()}
+    return changes | {name: min(width, size) for name, width in of_a_head.items()}

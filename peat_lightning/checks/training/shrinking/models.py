@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from peat_lightning.checks.training.shrinking.configs import MARK, shrunk
-from peat_lightning.checks.training.sizes import lack_of_room
+from peat_lightning.checks.training.sizes import memory_shortage
 from peat_lightning.checks.training.trace import Ending
 from peat_lightning.step.patching import replaced
 from peat_lightning.support.messages import one_line
@@ -32,7 +32,7 @@ def standing_in(module: Any, ending: Ending, refuse: Callable[[str], NoReturn], 
         if config is None or getattr(config, MARK, False):  # the run has saved this one itself
             return load(kind, pretrained_model_name_or_path, *args, **kwargs)
         if not shrinks:
-            if lack := _lack_of_room(kind, config, kwargs):
+            if lack := _memory_shortage(kind, config, kwargs):
                 refuse(lack)
             return load(kind, pretrained_model_name_or_path, *args, **kwargs)
         if any(map(kwargs.get, _QUANTIZING)) or vars(config).get("quantization_config"):
@@ -52,7 +52,7 @@ def standing_in(module: Any, ending: Ending, refuse: Callable[[str], NoReturn], 
         nonlocal depth
         if not shrinks or depth or getattr(config, MARK, False):  # a model builds its own parts so too
             return build(kind, config, **kwargs)
-        small, kwargs = shrunk(config), {name: own for name, own in kwargs.items() if own not in ("auto", None)}
+        small, kwargs = shrunk(config), {name: value for name, value in kwargs.items() if value not in ("auto", None)}
         vars(small).pop("quantization_config", None)
         attention = str(kwargs.get("attn_implementation") or config._attn_implementation)
         if "flash" in attention and not torch.accelerator.is_available():
@@ -98,10 +98,10 @@ def _elements(kind: Any, config: Any) -> int:
     config = type(config).from_dict(config.to_dict())
     config._attn_implementation = "eager"
     with torch.random.fork_rng([]), torch.device("meta"):
-        return sum(own.numel() for own in kind(config).parameters())
+        return sum(parameter.numel() for parameter in kind(config).parameters())
 
 
-def _lack_of_room(kind: Any, config: Any, kwargs: dict[str, Any]) -> str | None:
+def _memory_shortage(kind: Any, config: Any, kwargs: dict[str, Any]) -> str | None:
     """Only a lone machine's memory is known, and a model that is quantized or offloaded may need far less."""
     is_spared = any(map(kwargs.get, (*_QUANTIZING, "device_map"))) or vars(config).get("quantization_config")
     with suppress(Exception):
@@ -110,5 +110,5 @@ def _lack_of_room(kind: Any, config: Any, kwargs: dict[str, Any]) -> str | None:
             not (is_spared or torch.accelerator.is_available())
             and text.num_hidden_layers * text.hidden_size**2 > _SMALL
         ):
-            return lack_of_room(2 * _elements(kind, config), psutil.virtual_memory().total, 1, "its weights")
+            return memory_shortage(2 * _elements(kind, config), psutil.virtual_memory().total, 1, "its weights")
     return None

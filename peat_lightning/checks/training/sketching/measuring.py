@@ -26,11 +26,11 @@ from peat_lightning.checks.training.trace import (
     READ,
     UPDATE,
     Distance,
-    Plan,
     Purpose,
-    Run,
     Start,
     Trace,
+    TrainingPlan,
+    TrainingRun,
     load_trace,
 )
 from peat_lightning.step import distributed
@@ -41,11 +41,11 @@ def _step_of(dtype: torch.dtype) -> float:
 
 
 class Sketcher:
-    def __init__(self, plan: Plan, reference: Trace | None) -> None:
+    def __init__(self, plan: TrainingPlan, reference: Trace | None) -> None:
         self._reference, self._is_judged, run = reference, plan.run.purpose is Purpose.JUDGED, plan.run
         # Where a baseline lacks a run, the candidate makes it, and is measured against itself.
         stands_in = run.side == CANDIDATE and not self._is_judged
-        self._base = load_trace(plan._replace(run=Run(run.series, CANDIDATE))) if stands_in else reference
+        self._base = load_trace(plan._replace(run=TrainingRun(run.series, CANDIDATE))) if stands_in else reference
         other_seed = plan._replace(run=run._replace(purpose=Purpose.OTHER_SEED))
         self._other_seed = load_trace(other_seed) if run.is_the_reference else None
         self._weights: dict[str, Tensor] = {}
@@ -65,16 +65,16 @@ class Sketcher:
         stages = trace.steps[step].stages[stage] if trace and step < len(trace.steps) else {}
         return stages.get(name) or stages.get(self._name(name))
 
-    def measure(self, step: int, stage: str, name: str, own: Tensor | Sums | None) -> Distance | None:
+    def measure(self, step: int, stage: str, name: str, tensor: Tensor | Sums | None) -> Distance | None:
         """A gradient that is None counts as zeros."""
         known = self._known(self._base, step, stage, name)
         theirs = known.sketch if known else None
-        if own is None:
+        if tensor is None:
             apart, along = difference(None, theirs)
             return known and Distance(known.size, known.step, known.rounded, apart, along, True, known.own_step)
         if self._base and not known and stage == BUFFER:
             return None
-        sums = own if isinstance(own, Sums) else Sums.of(self._name(name), own, masks=stage == BUFFER)
+        sums = tensor if isinstance(tensor, Sums) else Sums.of(self._name(name), tensor, masks=stage == BUFFER)
         (numbers, norm), own_step = sums.of_the_whole(), _step_of(sums.dtype)
         if stage == UPDATE:
             numbers, self._weights[name] = numbers - self._weights.get(name, numbers), numbers
@@ -87,15 +87,15 @@ class Sketcher:
         found.digest, found.sketch = xxhash.xxh3_64_intdigest(sketch.shares), sketch if self._is_judged else None
         return found
 
-    def taken_over(self, step: int, stage: str, name: str, own: Tensor, found: Distance) -> Tensor | None:
+    def taken_over(self, step: int, stage: str, name: str, tensor: Tensor, found: Distance) -> Tensor | None:
         """Half the size of the reference's gradient at most, so that no later clip changes it."""
         if stage not in (GRADIENT, READ):
             return None
         size = (self._known(self._reference, step, READ, name) or found).size
         if not 0 < size < math.inf:
-            return None if size else torch.zeros_like(own)
-        deviation = 2.0 ** math.floor(math.log2(size / math.sqrt(own.numel())) - 1)
-        return stand_in(f"{self._name(name)} in step {step}", own, deviation)
+            return None if size else torch.zeros_like(tensor)
+        deviation = 2.0 ** math.floor(math.log2(size / math.sqrt(tensor.numel())) - 1)
+        return stand_in(f"{self._name(name)} in step {step}", tensor, deviation)
 
     def begin(self, name: str, tensor: Tensor) -> Start:
         (start, numbers), theirs = self._start(name, tensor), self._reference and self._reference.starts.get(name)
@@ -112,7 +112,7 @@ class Sketcher:
             start.factor = factor_between(start.sketch, theirs.sketch, step) if is_apart else None
         if (wanted := theirs or start).is_drawn and (moments := wanted.own_moments) and start.step:
             # In fewer digits, so that ranks whose sums round otherwise agree.
-            deviation, mean = (float(f"{own:.4g}") for own in (moments.deviation, moments.mean))
+            deviation, mean = (float(f"{value:.4g}") for value in (moments.deviation, moments.mean))
             distributed.overwrite(tensor, values := stand_in(self._name(name), self.view(tensor), deviation, mean))
             distributed.overwrite_master(tensor, values)
             after, self._weights[name] = self._start(name, tensor)

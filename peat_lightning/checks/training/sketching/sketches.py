@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peat_lightning.checks.training.trace import Moments, Sketch
+from peat_lightning.checks.training.trace import InitStatistics, Sketch
 from peat_lightning.step import distributed
 from peat_lightning.support.tensors import as_real, fp64_device
 
@@ -37,8 +37,8 @@ class _Matrix:
         if tensor.is_complex():
             shape, places = [*shape, 2], [*places, torch.arange(2, device="cpu")]
         self.rows, self.columns = places[0], torch.zeros(1, dtype=torch.long, device="cpu")
-        for size, own in zip(shape[1:], places[1:], strict=True):
-            self.columns = (self.columns[:, None] * size + own).flatten()
+        for size, indices in zip(shape[1:], places[1:], strict=True):
+            self.columns = (self.columns[:, None] * size + indices).flatten()
         self.shape, self.values = (shape[0], math.prod(shape[1:])), values.reshape(len(self.rows), len(self.columns))
 
     def chunks(self) -> Iterator[slice]:
@@ -114,14 +114,14 @@ def difference(ours: Sketch | None, theirs: Sketch | None) -> tuple[float, float
 
 def factor_between(ours: Sketch, theirs: Sketch, step: float) -> float | None:
     """If one is a multiple of the other, but for rounding. Two numbers or fewer may be so by chance."""
-    own, other = _numbers(ours), _numbers(theirs)
-    if len(own) != len(other) or len(own) < 3 + 5 * (step > 1e-6) or not (own.any() and other.any()):
+    sums, other = _numbers(ours), _numbers(theirs)
+    if len(sums) != len(other) or len(sums) < 3 + 5 * (step > 1e-6) or not (sums.any() and other.any()):
         return None
-    factor = float(own @ other / (other @ other))
-    return factor if np.linalg.norm(own - factor * other) <= 4 * step * np.linalg.norm(own) else None
+    factor = float(sums @ other / (other @ other))
+    return factor if np.linalg.norm(sums - factor * other) <= 4 * step * np.linalg.norm(sums) else None
 
 
-def moments_of(tensor: Tensor) -> Moments:
+def moments_of(tensor: Tensor) -> InitStatistics:
     matrix, count = _Matrix(tensor), max(tensor.numel() * (1 + tensor.is_complex()), 1)
 
     def mean_of(centre: float, power: int) -> float:
@@ -134,14 +134,14 @@ def moments_of(tensor: Tensor) -> Moments:
     deviation, of_squares = math.sqrt(variance), math.sqrt(max(mean_of(mean, 4) - variance**2, 0))
     # Few values show too little of their tails, so they get at least a normal distribution's.
     error = max(of_squares / (2 * deviation or 1), deviation / math.sqrt(2)) / root
-    return Moments(mean, deviation / root, deviation, error)
+    return InitStatistics(mean, deviation / root, deviation, error)
 
 
 def stand_in(key: str, like: Tensor, deviation: float, mean: float = 0.0) -> Tensor:
     """Values that depend only on the key and on their place in the whole tensor, on any device and in any shard."""
     matrix = _Matrix(like)
     rows, columns = (_words(f"{axis} of {key}", size) >> 1 | 1 for axis, size in enumerate(matrix.shape))
-    rows, columns = (own.to(matrix.values.device) for own in (rows[matrix.rows], columns[matrix.columns]))
+    rows, columns = (indices.to(matrix.values.device) for indices in (rows[matrix.rows], columns[matrix.columns]))
     values, spacing = torch.empty_like(matrix.values), deviation * math.sqrt(12) / _LEVELS
     for chunk in matrix.chunks():  # the middle bits of a product are as good as uniform, and exact everywhere
         levels = (rows[chunk, None] * columns).bitwise_right_shift_(8).bitwise_and_(_LEVELS - 1)

@@ -21,7 +21,7 @@ _A_SETTING = re.compile(r"decay|beta|momentum|tau$|update_(every|after|start)|wa
 Shapes = tuple[tuple[int, ...], ...]
 
 
-class Mirror(NamedTuple):
+class WeightCopy(NamedTuple):
     found: Found
     #: By the name of the parameter that each follows.
     tensors: dict[str, Tensor]
@@ -67,7 +67,7 @@ class Averages:
                     layouts = self._layouts.setdefault(_shapes(tensors), [])
                     layouts += [layout] if (layout := [names.get(id(t)) for t in tensors]) not in layouts else []
 
-    def find(self, objects: Iterable[Found]) -> list[Mirror]:
+    def find(self, objects: Iterable[Found]) -> list[WeightCopy]:
         """The largest first, so that a copy of a layer is not taken for one of its own."""
         listed = ((found, self._tensors_in(found.value)) for found in objects)
         mirrors, taken = [], set(self._taken)
@@ -79,7 +79,7 @@ class Averages:
                 )
                 cosine, best = max(((self._cosine(option), option) for option in options), key=lambda pair: pair[0])
                 if cosine > _LEAST_COSINE:
-                    mirrors.append(Mirror(found, best))
+                    mirrors.append(WeightCopy(found, best))
                     taken |= places
         return mirrors
 
@@ -107,7 +107,7 @@ class Averages:
         )
         return float((ours @ weights / ours.norm() / weights.norm()).nan_to_num())
 
-    def copies_among(self, mirrors: Sequence[Mirror]) -> Callable[[], None]:
+    def copies_among(self, mirrors: Sequence[WeightCopy]) -> Callable[[], None]:
         """Returns the function that makes them copies again, once the weights have taken over the reference's."""
         pairs = [(local(t.detach()), local(self._trained[n].detach())) for m in mirrors for n, t in m.tensors.items()]
         equal = [(ours, weight) for ours, weight in pairs if torch.equal(ours, weight.to(ours))]
@@ -123,7 +123,7 @@ class Averages:
         """For a validation, the average and the weights may have changed places. That spoils two measurements."""
         self._blind_steps = 2
 
-    def measure(self, mirrors: Sequence[Mirror], step: int) -> None:
+    def measure(self, mirrors: Sequence[WeightCopy], step: int) -> None:
         """After the step of that number, and before the weights take over the reference's."""
         if self._blind_steps:
             self._blind_steps -= 1
@@ -142,13 +142,13 @@ class Averages:
                 _are_equal(now, other, mirror) for other in (before, weights, self._last_weights)
             )
 
-    def remember(self, mirrors: Sequence[Mirror]) -> None:
+    def remember(self, mirrors: Sequence[WeightCopy]) -> None:
         self._last_weights = {name: _sample(self._trained[name]) for mirror in mirrors for name in mirror.tensors}
         for key, mirror in self._keyed(mirrors):
             average = self._known[key][0] if key in self._known else self._begin(key, mirror)
             self._known[key] = average, {name: _sample(tensor) for name, tensor in mirror.tensors.items()}
 
-    def _begin(self, key: tuple[tuple[str, ...], int], mirror: Mirror) -> Average:
+    def _begin(self, key: tuple[tuple[str, ...], int], mirror: WeightCopy) -> Average:
         average = Average(mirror.found.name.removeprefix("self."))
         for keeper in keepers_of(mirror.found):
             numbers = ((n, v) for n, v in getattr(keeper, "__dict__", {}).items() if isinstance(v, int | float))
@@ -158,7 +158,7 @@ class Averages:
         self._known[key] = average, {}
         return average
 
-    def _keyed(self, mirrors: Sequence[Mirror]) -> Iterator[tuple[tuple[tuple[str, ...], int], Mirror]]:
+    def _keyed(self, mirrors: Sequence[WeightCopy]) -> Iterator[tuple[tuple[tuple[str, ...], int], WeightCopy]]:
         for index, mirror in enumerate(mirrors):
             yield (
                 (tuple(mirror.tensors), sum(m.tensors.keys() == mirror.tensors.keys() for m in mirrors[:index])),
@@ -184,12 +184,12 @@ def _address(tensor: Any) -> int:
 def _state_of(module: nn.Module) -> Iterator[Tensor]:
     """In the order of `state_dict`, which a wrapper may answer with a collective."""
     for _, part in module.named_modules(remove_duplicate=False):
-        own = (*part.named_parameters(recurse=False, remove_duplicate=False), *part.named_buffers(recurse=False))
+        tensors = (*part.named_parameters(recurse=False, remove_duplicate=False), *part.named_buffers(recurse=False))
         left_out = vars(part).get("_non_persistent_buffers_set", ())
-        yield from (tensor for name, tensor in own if name not in left_out and not nn.parameter.is_lazy(tensor))
+        yield from (tensor for name, tensor in tensors if name not in left_out and not nn.parameter.is_lazy(tensor))
 
 
-def _are_equal(now: Mapping[str, Tensor], other: Mapping[str, Tensor], mirror: Mirror) -> bool:
+def _are_equal(now: Mapping[str, Tensor], other: Mapping[str, Tensor], mirror: WeightCopy) -> bool:
     """But for the rounding of `lerp` with a weight of 1, or of a cast."""
     steps = {name: torch.finfo(tensor.dtype).eps / 2 for name, tensor in mirror.tensors.items()}
     return all(n in other and (now[n] - other[n]).norm() <= steps[n] * now[n].norm() for n in now)

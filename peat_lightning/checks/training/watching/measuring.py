@@ -15,18 +15,18 @@ from peat_lightning.checks.training.trace import (
     READ,
     UPDATE,
     Distance,
-    Plan,
     Trace,
+    TrainingPlan,
     load_tensor,
     save_tensor,
 )
-from peat_lightning.checks.training.watching.starts import FIRST
+from peat_lightning.checks.training.watching.initial_values import FIRST
 from peat_lightning.step.distributed import digest, whole
 from peat_lightning.support.tensors import as_real
 
 
 class Measurer:
-    def __init__(self, plan: Plan, reference: Trace | None) -> None:
+    def __init__(self, plan: TrainingPlan, reference: Trace | None) -> None:
         self._plan, self._reference = plan, reference
 
     def view(self, tensor: Tensor) -> Tensor:
@@ -35,59 +35,61 @@ class Measurer:
     def kept(self, name: str, gradient: Tensor) -> Tensor:
         return gradient.detach().clone()
 
-    def taken_over(self, step: int, stage: str, name: str, own: Tensor, found: Distance) -> Tensor | None:
+    def taken_over(self, step: int, stage: str, name: str, tensor: Tensor, found: Distance) -> Tensor | None:
         if self._reference is None or (stage not in (GRADIENT, READ) and not found.apart):
             return None
         theirs = self.stored(step, stage, name)
-        return torch.zeros_like(own) if theirs is None else theirs.to(own.device)
+        return torch.zeros_like(tensor) if theirs is None else theirs.to(tensor.device)
 
     def stored(self, step: int, stage: str, name: str) -> Tensor | None:
         name = self._reference.ties.get(name, name) if self._reference else name
         key = (FIRST, name) if step < 0 else (step, stage, name)
         return load_tensor(self._plan.tensor_path(*key))
 
-    def measure(self, step: int, stage: str, name: str, own: Any) -> Distance | None:
+    def measure(self, step: int, stage: str, name: str, tensor: Any) -> Distance | None:
         """A gradient that is None counts as zeros."""
-        own = None if own is None else whole(own)
+        tensor = None if tensor is None else whole(tensor)
         if self._reference is None:
-            return None if own is None else self._store(step, stage, name, own)
+            return None if tensor is None else self._store(step, stage, name, tensor)
         theirs = self.stored(step, stage, name)
-        if stage in (GRADIENT, READ) and (own is None) != (theirs is None):
-            own, theirs = (torch.zeros_like(theirs), theirs) if theirs is not None else (own, torch.zeros_like(own))
-        if own is None or theirs is None or own.shape != theirs.shape:
+        if stage in (GRADIENT, READ) and (tensor is None) != (theirs is None):
+            tensor, theirs = (
+                (torch.zeros_like(theirs), theirs) if theirs is not None else (tensor, torch.zeros_like(tensor))
+            )
+        if tensor is None or theirs is None or tensor.shape != theirs.shape:
             return None
-        theirs = theirs.to(own.device)
+        theirs = theirs.to(tensor.device)
         known = self._reference.steps[step].stages[stage].get(self._reference.ties.get(name, name))
         found = Distance(
-            known.size if known else 0.0, max(map(_step_of, (own, theirs))), known.rounded if known else 0.0
+            known.size if known else 0.0, max(map(_step_of, (tensor, theirs))), known.rounded if known else 0.0
         )
-        found.own_step, found.is_zero = _step_of(own), stage == UPDATE and not found.size
-        found.digest = digest(own) if torch.distributed.is_initialized() else 0
-        if not _are_equal(own, theirs):
+        found.own_step, found.is_zero = _step_of(tensor), stage == UPDATE and not found.size
+        found.digest = digest(tensor) if torch.distributed.is_initialized() else 0
+        if not _are_equal(tensor, theirs):
             before = self.stored(step - 1, stage, name) if stage == UPDATE else None
-            difference, change = _less(own, theirs), _less(theirs, before)
+            difference, change = _less(tensor, theirs), _less(theirs, before)
             found.apart, found.along = _norm(difference), float(torch.dot(difference, change.to(difference)))
-            found.is_zero = not (own if before is None else _less(own, before.to(own))).any()
+            found.is_zero = not (tensor if before is None else _less(tensor, before.to(tensor))).any()
         return found
 
-    def _store(self, step: int, stage: str, name: str, own: Tensor) -> Distance:
+    def _store(self, step: int, stage: str, name: str, tensor: Tensor) -> Distance:
         """What has not changed, such as a frozen weight, takes no more room."""
         path, before = self._plan.tensor_path(step, stage, name), (FIRST, name) if not step else (step - 1, stage, name)
         alike = self._plan.tensor_path(*(step, GRADIENT, name) if stage == READ else before)
         earlier = None if stage == GRADIENT else load_tensor(alike)
-        if is_equal := earlier is not None and _are_equal(own, earlier.to(own.device)):
+        if is_equal := earlier is not None and _are_equal(tensor, earlier.to(tensor.device)):
             path.unlink(missing_ok=True)
             path.hardlink_to(alike)
         else:
-            save_tensor(own, path)
-        size = norm = _norm(_less(own, None))
+            save_tensor(tensor, path)
+        size = norm = _norm(_less(tensor, None))
         if stage == UPDATE:
             size = (
                 0.0
                 if is_equal
-                else _norm(_less(own, earlier if earlier is not None and earlier.shape == own.shape else None))
+                else _norm(_less(tensor, earlier if earlier is not None and earlier.shape == tensor.shape else None))
             )
-        return Distance(size, _step_of(own), norm, is_zero=not size, own_step=_step_of(own))
+        return Distance(size, _step_of(tensor), norm, is_zero=not size, own_step=_step_of(tensor))
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

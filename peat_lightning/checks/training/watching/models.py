@@ -58,10 +58,10 @@ class Models:
         root, variable = owner_of(module)
         reshard(root)
         parameters, buffers = tensors_of(root)
-        for earlier in [own for own in self._roots if not own.is_settled and own.module in {*root.modules()}]:
+        for earlier in [known for known in self._roots if not known.is_settled and known.module in {*root.modules()}]:
             self._forget(earlier)
         resumed = next(
-            (own for own in self._roots if has_stepped and own.names.keys() == {*parameters, *buffers}), None
+            (root for root in self._roots if has_stepped and root.names.keys() == {*parameters, *buffers}), None
         )
         held = {id(tensor): name for name, tensor in self.parameters.items()}
         shared = {name: held[id(tensor)] for name, tensor in parameters.items() if id(tensor) in held}
@@ -86,9 +86,9 @@ class Models:
         """An optimizer's tensors that lie in no module. They have been used by now, so only a seed made them equal."""
         known = {id(tensor) for tensor in self.parameters.values()}
         loose = [tensor for tensor in tensors if id(tensor) not in known and not self._trace.is_resumed]
-        own = {f"the optimizer's tensor {len(self._trace.loose) + i}": tensor for i, tensor in enumerate(loose)}
-        names = self._named({name: tuple(tensor.shape) for name, tensor in own.items()}, {}, None)
-        self.parameters |= {names[name]: tensor for name, tensor in own.items()}
+        unnamed = {f"the optimizer's tensor {len(self._trace.loose) + i}": tensor for i, tensor in enumerate(loose)}
+        names = self._named({name: tuple(tensor.shape) for name, tensor in unnamed.items()}, {}, None)
+        self.parameters |= {names[name]: tensor for name, tensor in unnamed.items()}
         self._trace.loose |= {*names.values()}
         return list(names.values())
 
@@ -111,16 +111,16 @@ class Models:
         trace, names = self._trace, {}
         kinds = (parameters, trace.shapes, "shapes"), (buffers, trace.buffers, "buffers")
         for shapes, taken, kind in kinds:
-            own = {name: f"{prefix}.{name}" if prefix else name for name in shapes}
+            prefixed = {name: f"{prefix}.{name}" if prefix else name for name in shapes}
             theirs = getattr(self._reference, kind, {})
             free = {name: shape for name, shape in theirs.items() if name not in taken}
-            found = _matched({own[name]: shape for name, shape in shapes.items()}, free)
+            found = _matched({prefixed[name]: shape for name, shape in shapes.items()}, free)
             for name, shape in shapes.items():
-                names[name] = found.get(own[name], own[name])
-                while own[name] not in found and (names[name] in taken or names[name] in theirs):
+                names[name] = found.get(prefixed[name], prefixed[name])
+                while prefixed[name] not in found and (names[name] in taken or names[name] in theirs):
                     names[name] += "'"
                 taken[names[name]] = shape
-                trace.unmatched += [names[name]] if self._reference and own[name] not in found else []
+                trace.unmatched += [names[name]] if self._reference and prefixed[name] not in found else []
         return names
 
 
@@ -131,7 +131,7 @@ def owner_of(module: nn.Module) -> tuple[nn.Module, str]:
         for name, value in variables_in(frame).items():
             if issubclass(type(value), nn.Module) and any(part is module for part in value.modules()):
                 found.append((value, type(value).__name__ if name == "self" else name))
-    return max(found[::-1], key=lambda own: sum(1 for _ in own[0].modules()))
+    return max(found[::-1], key=lambda entry: sum(1 for _ in entry[0].modules()))
 
 
 def tensors_of(root: nn.Module) -> tuple[dict[str, Tensor], dict[str, tuple[nn.Module, str]]]:

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from peat_lightning.checks.training.trace import Packing
 from peat_lightning.checks.training.watching.samples import first_document
-from peat_lightning.checks.training.watching.watcher import Watcher
+from peat_lightning.checks.training.watching.tracer import TrainingTracer
 from peat_lightning.support.tensors import is_real, uniform_noise
 from peat_lightning.support.torch_names import in_backward_pass
 
 
 class Probe:
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+    def __init__(self, tracer: TrainingTracer) -> None:
+        self._tracer = tracer
         #: Of the pass that is running: its tokens' embeddings, the last output with a row for each, and its mask.
         self._embedded: Tensor | None = None
         self._last: Tensor | None = None
@@ -29,7 +29,7 @@ class Probe:
     def after_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         if in_backward_pass() or not torch.is_grad_enabled():
             return output
-        self._document = self._document or first_document(kwargs) or self._watcher.samples.known_document
+        self._document = self._document or first_document(kwargs) or self._tracer.samples.known_document
         self._mask = kwargs.get("attention_mask", self._mask)
         if not (isinstance(output, Tensor) and is_real(output) and output.dim() == 3):
             return output
@@ -52,5 +52,5 @@ class Probe:
         backward((later * uniform_noise(later.shape, later.device)).sum())
         if (gradient := self._embedded.grad) is not None and gradient[row, length:].any():
             is_full = isinstance(self._mask, Tensor) and self._mask.dim() == 2 and bool(self._mask[row].all())
-            self._watcher.trace.packing = Packing(bool(gradient[row, :length].nan_to_num().any()), is_full)
-        return self._watcher.stop()
+            self._tracer.trace.packing = Packing(bool(gradient[row, :length].nan_to_num().any()), is_full)
+        return self._tracer.stop()

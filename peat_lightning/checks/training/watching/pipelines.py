@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from peat_lightning.checks.training.trace import PIPELINE
-from peat_lightning.checks.training.watching.watcher import Watcher
+from peat_lightning.checks.training.watching.tracer import TrainingTracer
 from peat_lightning.step.outside_patches import once_imported
 from peat_lightning.step.patching import around, replaced
 
 
-def noting_pipelines(watcher: Watcher) -> AbstractContextManager[None]:
-    setup = watcher.trace.setup
+def noting_pipelines(tracer: TrainingTracer) -> AbstractContextManager[None]:
+    setup = tracer.trace.setup
 
     def forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         setup.wrappers += [PIPELINE] * (PIPELINE not in setup.wrappers)
@@ -19,7 +19,7 @@ def noting_pipelines(watcher: Watcher) -> AbstractContextManager[None]:
         return forward(*args, **kwargs)
 
     def prepare(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with replaced(watcher, "is_paused", True):
+        with replaced(tracer, "is_paused", True):
             return prepare(*args, **kwargs)
 
     @contextmanager

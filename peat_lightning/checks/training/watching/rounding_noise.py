@@ -9,7 +9,7 @@ from peat_lightning.checks.training.trace import Noise
 from peat_lightning.step.distributed import is_sharded
 from peat_lightning.support.flags import narrowing_flags
 from peat_lightning.support.precisions import PRECISIONS
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 from peat_lightning.support.tensors import is_real
 
 _SPARE = 2**16
@@ -27,21 +27,21 @@ def step_of(precision: str) -> float:
     return 2 * PRECISIONS[precision].unit if precision in PRECISIONS else torch.finfo(torch.float32).eps
 
 
-class Shaker:
+class NoiseInjector:
     def __init__(self, noise: Noise) -> None:
-        self._noise, self._generator = noise, own_generator(noise.seed)
+        self._noise, self._generator = noise, private_generator(noise.seed)
         #: Each tensor takes a stretch of these, since drawing anew would cost as much as the model.
         self._draws = torch.empty(0, device="cpu")
 
-    def shaken(self, value: Any) -> Any:
+    def with_noise(self, value: Any) -> Any:
         """Of a tuple only the first item is an activation. The others are mostly caches and tables."""
         if type(value) is tuple and value:
-            return self.shaken(value[0]), *value[1:]
+            return self.with_noise(value[0]), *value[1:]
         if not (isinstance(value, Tensor) and is_real(value) and value.layout == torch.strided and not value.is_nested):
             return value
         if is_sharded(value):  # the next plain tensor is moved
             return value
-        return _Shake.apply(value, self)
+        return _AddNoise.apply(value, self)
 
     def moved(self, tensor: Tensor) -> Tensor:
         if len(self._draws) < tensor.numel() + _SPARE:
@@ -56,14 +56,14 @@ class Shaker:
         return moved if moved.sum(dtype=torch.float32).isfinite() else moved.where(moved.isfinite(), tensor)
 
 
-class _Shake(torch.autograd.Function):
+class _AddNoise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, shaker: Shaker) -> Tensor:
-        ctx.shaker = shaker
-        return shaker.moved(tensor)
+    def forward(ctx: Any, tensor: Tensor, injector: NoiseInjector) -> Tensor:
+        ctx.injector = injector
+        return injector.moved(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():  # a penalty on the gradient differentiates it again
-            return ctx.shaker.shaken(gradient), None
-        return ctx.shaker.moved(gradient), None
+            return ctx.injector.with_noise(gradient), None
+        return ctx.injector.moved(gradient), None

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from peat_lightning.checks.training.trace import HEAD, PLACES, Step
+from peat_lightning.checks.training.trace import HEAD, PLACES, TrainingStep
 from peat_lightning.step.distributed import is_sharded
-from peat_lightning.support.randomness import own_generator
+from peat_lightning.support.randomness import private_generator
 from peat_lightning.support.tensors import is_real
 from peat_lightning.support.torch_names import tree_leaves, without_autocast
 
@@ -23,7 +23,7 @@ def _is_plain(value: Any) -> bool:
 
 def _sketch(tensor: Tensor, columns: int) -> Tensor:
     rows = tensor.detach().reshape(-1, tensor.shape[-1])[:_MOST_ROWS, :_WIDEST].float()
-    mixing = torch.randn(_WIDEST, columns, generator=own_generator(), dtype=torch.float32, device="cpu")
+    mixing = torch.randn(_WIDEST, columns, generator=private_generator(), dtype=torch.float32, device="cpu")
     with without_autocast():
         return (rows @ mixing[: rows.shape[1]].to(rows.device)).cpu()
 
@@ -62,7 +62,7 @@ def _is_a_blend(seen: Tensor, given: Tensor) -> bool:
     return False
 
 
-class Samples:
+class InputSketches:
     def __init__(self) -> None:
         self._parts: dict[str, list[Tensor]] = defaultdict(list)
         #: The very last layer may feed no loss, as a pooler that nobody uses does not.
@@ -75,15 +75,15 @@ class Samples:
 
     def note_given(self, batch: Any) -> None:
         self._given += [
-            _thinned(own) for own in tree_leaves(batch) if _is_plain(own) and is_real(own) and own.dim() > 1
+            _thinned(leaf) for leaf in tree_leaves(batch) if _is_plain(leaf) and is_real(leaf) and leaf.dim() > 1
         ][:1]
 
-    def enter(self, step: Step, args: Any, kwargs: dict[str, Any]) -> None:
+    def enter(self, step: TrainingStep, args: Any, kwargs: dict[str, Any]) -> None:
         self._awaits_layer = True
         if (first := self._note(PLACES[0], (kwargs.get("input_ids"), args, kwargs))) is not None:
             step.rows += len(first)
             step.is_mixed |= (
-                is_real(first) and first.dim() > 1 and any(_is_a_blend(_thinned(first), own) for own in self._given)
+                is_real(first) and first.dim() > 1 and any(_is_a_blend(_thinned(first), given) for given in self._given)
             )
             step.has_tokens |= not first.is_floating_point() and first.dim() == 2
         if first_document(kwargs) or self.known_document:
@@ -95,7 +95,7 @@ class Samples:
             self._note(PLACES[1], args)
             self._is_first = self._is_first and self._note(PLACES[2], args) is None
 
-    def leave_layer(self, step: Step, output: Any) -> None:
+    def leave_layer(self, step: TrainingStep, output: Any) -> None:
         if _is_plain(output) and output.requires_grad and output.dim() and output.numel() and is_real(output):
             self._last_outputs.append(output)
             # A weight's gradient sums over all but its channels, which are the second axis or the last.
@@ -121,12 +121,16 @@ class Samples:
 
     def take_sketches(self) -> bytes:
         parts, self._parts = self._parts, defaultdict(list)
-        alike = {place: [part for part in own if part.dtype == own[0].dtype] for place, own in parts.items() if own}
-        return save({place: torch.cat(own) for place, own in alike.items()})
+        alike = {
+            place: [part for part in tensors if part.dtype == tensors[0].dtype]
+            for place, tensors in parts.items()
+            if tensors
+        }
+        return save({place: torch.cat(tensors) for place, tensors in alike.items()})
 
     def _note(self, place: str, inputs: Any) -> Tensor | None:
         """Tokens are kept as they are, and other rows as one number each. What has a history is no sample."""
-        first = next((own for own in tree_leaves(inputs) if _is_plain(own) and own.dim() and own.numel()), None)
+        first = next((leaf for leaf in tree_leaves(inputs) if _is_plain(leaf) and leaf.dim() and leaf.numel()), None)
         if first is None or first.grad_fn is not None or first.is_complex():
             return None
         if first.dtype in (torch.int32, torch.int64):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from peat_lightning.checks.training.reachable import Found
-from peat_lightning.checks.training.trace import Forecast, Step
+from peat_lightning.checks.training.trace import Forecast, TrainingStep
 from peat_lightning.support.code import captured_by
 
 #: Every one of the first steps, and then ever fewer, up to a million.
@@ -39,7 +39,7 @@ class Schedules:
         for scheduler, _, counts in self._seen:
             counts.append(_count(scheduler))
 
-    def forecasts(self, parameters: Mapping[str, Tensor], steps: Sequence[Step]) -> Iterator[Forecast]:
+    def forecasts(self, parameters: Mapping[str, Tensor], steps: Sequence[TrainingStep]) -> Iterator[Forecast]:
         """Only those that tell the rates of the steps that were seen."""
         names = {id(tensor): name for name, tensor in parameters.items()}
         for _, twin, counts in self._seen:
@@ -49,19 +49,19 @@ class Schedules:
             rates = dict(_rates(twin, max(pace, 1)))
             for index, group in enumerate(twin.optimizer.param_groups):
                 held = [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]
-                own = {point: each[index] for point, each in rates.items()}
+                of_the_group = {point: each[index] for point, each in rates.items()}
                 points = range(1, len(steps)) if pace else [1 + count - counts[0] for count in counts]
                 seen = [
-                    (own.get(p), s.settings.get(held[0], {}).get("lr"))
+                    (of_the_group.get(p), s.settings.get(held[0], {}).get("lr"))
                     for p, s in zip(points, steps[1:], strict=False)
                     if held
                 ]
                 if (
-                    len(own) > 1
+                    len(of_the_group) > 1
                     and seen
                     and all(a is None or b is None or math.isclose(a, b, rel_tol=1e-6) for a, b in seen)
                 ):
-                    yield Forecast(held, pace, horizon, own)
+                    yield Forecast(held, pace, horizon, of_the_group)
 
 
 def coming_rates(scheduler: Any) -> list[float]:

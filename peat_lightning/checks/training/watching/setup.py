@@ -50,7 +50,7 @@ def without_tf32(setup: Setup, root: nn.Module, reference: Setup | None) -> None
         if setup.allows_tf32 and (reference is None or reference.allows_tf32):
             forbid_tf32_in_convolutions()
     has_cudnn = next(root.parameters()).device.type != "cpu" and any(
-        isinstance(own, _IN_CUDNN) for own in root.modules()
+        isinstance(module, _IN_CUDNN) for module in root.modules()
     )
     setup.lost_tf32 |= has_cudnn and setup.allows_tf32 and not convolutions_allow_tf32()
 

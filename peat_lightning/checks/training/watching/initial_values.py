@@ -11,7 +11,15 @@ from torch import Tensor
 from peat_lightning.budgets.thresholds import MARGIN
 from peat_lightning.checks.training.sketching.measuring import Sketcher
 from peat_lightning.checks.training.sketching.sketches import Sums, factor_between, moments_of, stored
-from peat_lightning.checks.training.trace import Moments, Plan, Purpose, Start, Trace, load_tensor, save_tensor
+from peat_lightning.checks.training.trace import (
+    InitStatistics,
+    Purpose,
+    Start,
+    Trace,
+    TrainingPlan,
+    load_tensor,
+    save_tensor,
+)
 from peat_lightning.checks.training.watching.models import Models
 from peat_lightning.step import distributed
 from peat_lightning.support.tensors import as_real, same_bits, spread_sample
@@ -23,7 +31,7 @@ _SAMPLED = 2**20
 
 class Starts:
     def __init__(
-        self, plan: Plan, trace: Trace, reference: Trace | None, undo: ExitStack, sketcher: Sketcher | None
+        self, plan: TrainingPlan, trace: Trace, reference: Trace | None, undo: ExitStack, sketcher: Sketcher | None
     ) -> None:
         self._plan, self._trace, self._reference, self._undo, self._sketcher = plan, trace, reference, undo, sketcher
         self._kept: dict[int, Tensor] = {}
@@ -68,7 +76,7 @@ class Starts:
             return start
         if not is_equal and not _is_rounding(values, wanted.to(values.device)):
             start.moments = _moments(values), _moments(wanted)
-            ours, theirs = (stored(*Sums.of(name, own, masks=True).of_the_whole()) for own in (values, wanted))
+            ours, theirs = (stored(*Sums.of(name, tensor, masks=True).of_the_whole()) for tensor in (values, wanted))
             start.factor = factor_between(ours, theirs, _step_of(values, wanted))
         # A table that the module builds for itself keeps its own rounding, which no state dict would replace.
         if (not is_equal and (start.moments or models.is_loadable(name))) or distributed.is_sharded(tensor):
@@ -100,5 +108,5 @@ def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
     return bool((ours - theirs).norm() <= step * theirs.norm())
 
 
-def _moments(tensor: Tensor) -> Moments:
+def _moments(tensor: Tensor) -> InitStatistics:
     return moments_of(spread_sample(as_real(tensor), _SAMPLED).cpu())

@@ -20,12 +20,12 @@ from torch.utils.data import DataLoader
 
 from peat_lightning.budgets.thresholds import RESUME_SECONDS, RESUME_STEPS, RESUME_STEPS_IN_A_TRAINER, RESUME_WAITS
 from peat_lightning.checks.resume.epochs import epochs_of
-from peat_lightning.checks.resume.trace import ACCELERATE, GRADIENT, LOSS, Life, Plan, Step
+from peat_lightning.checks.resume.trace import ACCELERATE, GRADIENT, LOSS, ProcessTrace, ResumePlan, ResumeStep
 from peat_lightning.checks.resume.watching.inventory import Inventory, schedules_among, values_of, variables_among
-from peat_lightning.checks.training.data.seeing import Seeing
+from peat_lightning.checks.training.data.sample_tracker import SampleTracker
 from peat_lightning.checks.training.reachable import frames_of_the_side, reachable
 from peat_lightning.checks.training.watching import setup
-from peat_lightning.checks.training.watching.watcher import plainly
+from peat_lightning.checks.training.watching.tracer import plainly
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.step.generators import global_generators, reseed, state_digest
 from peat_lightning.step.outside_patches import everywhere
@@ -41,12 +41,14 @@ _NOTICE = 2
 _MOST_BACKWARDS = 4096
 
 
-class Watcher(Listener):
-    def __init__(self, plan: Plan, life: Life, on_pass: Callable[[], object], end: Callable[[], NoReturn]) -> None:
+class ResumeTracer(Listener):
+    def __init__(
+        self, plan: ResumePlan, life: ProcessTrace, on_pass: Callable[[], object], end: Callable[[], NoReturn]
+    ) -> None:
         self.plan, self.life, self.end, self._on_pass = plan, life, end, on_pass
-        self._inventory, self._seeing = Inventory(), Seeing()
-        self._step: Step | None = None
-        self._next, self._generators = Step(), global_generators()
+        self._inventory, self._seeing = Inventory(), SampleTracker()
+        self._step: ResumeStep | None = None
+        self._next, self._generators = ResumeStep(), global_generators()
         #: The modules that the step has called, and whether each was in training mode.
         self._called: dict[nn.Module, bool] = {}
         self._losses: list[Tensor] = []
@@ -63,9 +65,9 @@ class Watcher(Listener):
             f: partial(self._seed, n) for f, n in seeders.items()
         }
         wrappers[torch.load] = self._read
-        if self.plan.run.terms.is_steady:  # a sampler may take its seed from there, before a reset or after one
+        if self.plan.run.terms.has_fixed_seeds:  # a sampler may take its seed from there, before a reset or after one
             wrappers[torch.initial_seed] = lambda _: 0
-        self._first_states = {name: state_digest(own) for name, own in global_generators().items()}
+        self._first_states = {name: state_digest(generator) for name, generator in global_generators().items()}
         with ExitStack() as inside:
             inside.enter_context(listening(self))
             inside.enter_context(self._seeing.watching())
@@ -75,7 +77,7 @@ class Watcher(Listener):
             inside.enter_context(around(GradScaler, "update", self._update_scale))
             for kind in (nn.Module, Optimizer):
                 inside.enter_context(around(kind, "load_state_dict", self._load))
-            inside.enter_context(around(DataLoader, names.GET_ITERATOR, self._steadily))
+            inside.enter_context(around(DataLoader, names.GET_ITERATOR, self._with_fixed_seeds))
             yield
 
     @contextmanager
@@ -92,14 +94,14 @@ class Watcher(Listener):
         self._seeded.add(name)
         return seed(*args, **kwargs)
 
-    def _steady(self) -> None:
-        if self.plan.run.terms.is_steady:
+    def _fix_seeds(self) -> None:
+        if self.plan.run.terms.has_fixed_seeds:
             reseed(self._generators.values(), 0)
 
-    def _steadily(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.plan.run.terms.is_steady:
+    def _with_fixed_seeds(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.plan.run.terms.has_fixed_seeds:
             self._generators = self._inventory.generators(list(reachable(frames_of_the_side())))
-            self._steady()
+            self._fix_seeds()
         return function(*args, **kwargs)
 
     def _read(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +113,7 @@ class Watcher(Listener):
         if not self.life.steps and not self._has_updated:
             self._backwards, self._losses = 0, []
             self._forget_a_validation()
-        return self._steadily(load, *args, **kwargs)
+        return self._with_fixed_seeds(load, *args, **kwargs)
 
     def _save(self, save: Callable[..., Any], *args: Any, is_in_full: bool = False, **kwargs: Any) -> Any:
         callers = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(inspect.currentframe()))
@@ -121,7 +123,7 @@ class Watcher(Listener):
             if self._step is not None and not self._has_updated:
                 self._step.is_saved_inside = True
             self._next.is_saved_in_full |= is_in_full
-            self._steady()
+            self._fix_seeds()
         return save(*args, **kwargs)
 
     def _forget_a_validation(self) -> None:
@@ -142,7 +144,7 @@ class Watcher(Listener):
             if torch.is_grad_enabled() or names.in_autograd_function():
                 with self._carefully():
                     self._enter(module, args, kwargs)
-            self._steady()
+            self._fix_seeds()
         self._depth += 1
         try:
             output = call(module, *args, **kwargs)
@@ -172,7 +174,7 @@ class Watcher(Listener):
             self._end_if_enough()
         if self._step is not None:
             return False
-        step, self._next, self._called, stop = self._next, Step(), {}, self.plan.stop
+        step, self._next, self._called, stop = self._next, ResumeStep(), {}, self.plan.stop
         self._step, self._began, index = step, self._began or time.monotonic(), len(self.life.steps)
         objects = list(reachable(frames := frames_of_the_side()))
         self._inventory.note_models(step)
@@ -180,10 +182,10 @@ class Watcher(Listener):
         if (self.plan.deaths and not index) or (stop and index == stop.checkpoint):
             step.schedules = schedules_among(objects)
         self._generators = self._inventory.generators(objects)
-        self._steady()
-        step.generators = {name: state_digest(own) for name, own in self._generators.items()}
+        self._fix_seeds()
+        step.generators = {name: state_digest(generator) for name, generator in self._generators.items()}
         step.variables = variables_among(frames, objects)
-        if not self.life.setup.trainer and any(type(own.value).__name__ == "Accelerator" for own in objects):
+        if not self.life.setup.trainer and any(type(held.value).__name__ == "Accelerator" for held in objects):
             self.life.setup.trainer = ACCELERATE
         moved = (name for name, first in self._first_states.items() if step.generators[name] != first)
         self.life.unseeded = [name for name in moved if name not in self._seeded]
@@ -214,11 +216,13 @@ class Watcher(Listener):
         """A preemption comes in the middle of a step."""
         if self._step is not None and self._backwards and not self._has_updated:
             self._has_updated, before = True, self._step.generators
-            self._step.drawn = {name for name, own in self._generators.items() if state_digest(own) != before.get(name)}
+            self._step.drawn = {
+                name for name, generator in self._generators.items() if state_digest(generator) != before.get(name)
+            }
             if self.plan.stop and len(self.life.steps) == self.plan.stop.death:
                 self.end_step()
                 self.end()
-        self._steady()
+        self._fix_seeds()
 
     def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
         if self._step is not None and scaler.is_enabled() and not self._has_updated:

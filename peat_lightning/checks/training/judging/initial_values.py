@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from peat_lightning.budgets.thresholds import FIRST_ERRORS
 from peat_lightning.checks.training.joining import joined
-from peat_lightning.checks.training.judging.points import Cause, Point, doubt, here_and_there
-from peat_lightning.checks.training.judging.records import Pair
-from peat_lightning.checks.training.trace import CANDIDATE, PIPELINE, REFERENCE, Moments, Purpose, Trace
+from peat_lightning.checks.training.judging.points import LikelyCause, Point, doubt, here_and_there
+from peat_lightning.checks.training.judging.records import TracePair
+from peat_lightning.checks.training.trace import CANDIDATE, PIPELINE, REFERENCE, InitStatistics, Purpose, Trace
 from peat_lightning.support.messages import listing
 
 _KIND = "first_values"
@@ -15,7 +15,7 @@ _KIND = "first_values"
 _FEW_ELEMENTS = 8
 
 
-def stages_with_one_name(pair: Pair) -> Iterator[Point]:
+def stages_with_one_name(pair: TracePair) -> Iterator[Point]:
     """Replicas of a stage hold the same names. All ranks do only if each stage has numbered its layers anew."""
     first, *others = pair.ranks
     if PIPELINE in first.setup.wrappers and others:
@@ -28,7 +28,7 @@ def stages_with_one_name(pair: Pair) -> Iterator[Point]:
             )
 
 
-def ranks_at_the_start(pair: Pair) -> Iterator[Point]:
+def ranks_at_the_start(pair: TracePair) -> Iterator[Point]:
     first, *others = pair.ranks
     unequal = [
         name
@@ -38,10 +38,10 @@ def ranks_at_the_start(pair: Pair) -> Iterator[Point]:
     if unequal:
         message = f"the ranks disagree from the start on {listing(unequal, most=3)}"
         remedy = "seed every rank alike before the model is built, or broadcast the weights"
-        yield from Cause("ranks_disagree", message, remedy).points(unequal[:1], 0)
+        yield from LikelyCause("ranks_disagree", message, remedy).points(unequal[:1], 0)
 
 
-def first_values(pair: Pair) -> Iterator[Point]:
+def first_values(pair: TracePair) -> Iterator[Point]:
     reference, ours = pair.reference, pair.candidate
     differing = {
         name: start.moments
@@ -52,35 +52,39 @@ def first_values(pair: Pair) -> Iterator[Point]:
         if names := [name for name in differing if _is_missed(name, trace) and not _is_missed(name, other)]:
             message = f"the {side} did not load {listing(names, most=3)}: its load_state_dict found no such key"
             remedy = "load with strict=True, and look for a prefix such as 'module.' in the checkpoint's keys"
-            yield from Cause(_KIND, message, remedy).points(names, 0)
+            yield from LikelyCause(_KIND, message, remedy).points(names, 0)
             return
     if differing and (names := _fixed(pair, REFERENCE, list(differing)) or _fixed(pair, CANDIDATE, list(differing))):
         yield from _not_by_chance(pair, names[0], listing(names, most=3)).points(names, 0)
     elif names := [name for name in differing if ours.starts[name].factor]:
         factor = f"{names[0]!r} begins at {ours.starts[names[0]].factor:.4g} times the reference's values"
         message = f"{listing(names, most=3)} is drawn at another scale: {factor}"
-        yield from Cause(_KIND, message, "initialise both alike").points(names, 0)
-    elif names := [name for name, own in differing.items() if _are_apart(*own, _size(name, ours))]:
-        own, theirs = (f"{moments.mean:.2g} ± {moments.deviation:.2g}" for moments in differing[names[0]])
+        yield from LikelyCause(_KIND, message, "initialise both alike").points(names, 0)
+    elif names := [name for name, moments in differing.items() if _are_apart(*moments, _size(name, ours))]:
+        scales = (f"{moments.mean:.2g} ± {moments.deviation:.2g}" for moments in differing[names[0]])
         message = (
-            f"{listing(names, most=3)} is drawn at another scale: {names[0]!r} begins at {here_and_there(own, theirs)}"
+            f"{listing(names, most=3)} is drawn at another scale: {names[0]!r} begins at {here_and_there(*scales)}"
         )
-        yield from Cause(_KIND, message, "initialise both alike, also after to_empty or sharding").points(names, 0)
+        yield from LikelyCause(_KIND, message, "initialise both alike, also after to_empty or sharding").points(
+            names, 0
+        )
 
 
-def _not_by_chance(pair: Pair, name: str, names: str) -> Cause:
+def _not_by_chance(pair: TracePair, name: str, names: str) -> LikelyCause:
     start = f"{names} begins with other values than in the reference"
     drawing = [side for side in (CANDIDATE, REFERENCE) if not _fixed(pair, side, [name])]
     if drawing:
-        return Cause(_KIND, f"{start}: only the {drawing[0]} draws {name!r} at random", "load or fill it on both sides")
-    return Cause(_KIND, f"{start}, whatever the seed is", "give both the same checkpoint and the same constants")
+        return LikelyCause(
+            _KIND, f"{start}: only the {drawing[0]} draws {name!r} at random", "load or fill it on both sides"
+        )
+    return LikelyCause(_KIND, f"{start}, whatever the seed is", "give both the same checkpoint and the same constants")
 
 
 def _is_missed(name: str, trace: Trace) -> bool:
     return any(f".{name}".endswith(f".{key}") or key.endswith(f".{name}") for key in trace.missing_keys)
 
 
-def _fixed(pair: Pair, side: str, names: list[str]) -> list[str]:
+def _fixed(pair: TracePair, side: str, names: list[str]) -> list[str]:
     """Those that another seed leaves as they are."""
     first, second = (joined(pair.traces(side, purpose)).starts for purpose in (Purpose.JUDGED, Purpose.OTHER_SEED))
     return [name for name in names if name in first and name in second and first[name].digest == second[name].digest]
@@ -90,7 +94,7 @@ def _size(name: str, trace: Trace) -> int:
     return math.prod((trace.shapes | trace.buffers)[name])
 
 
-def _are_apart(ours: Moments, theirs: Moments, size: int) -> bool:
+def _are_apart(ours: InitStatistics, theirs: InitStatistics, size: int) -> bool:
     if size < 2:
         return False
     limit = FIRST_ERRORS * max(_FEW_ELEMENTS / size, 1) ** 2

@@ -36,7 +36,7 @@ def samplers_in(sampler: Any) -> Iterator[Any]:
     while sampler is not None:
         yield sampler
         sampler = next(
-            (own for name in ("batch_sampler", "sampler") if (own := vars_of(sampler).get(name)) is not None), None
+            (inner for name in ("batch_sampler", "sampler") if (inner := vars_of(sampler).get(name)) is not None), None
         )
 
 
@@ -44,7 +44,7 @@ def vars_of(value: Any) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
 
-class Seeing(Samples):
+class SampleTracker(Samples):
     def __init__(self) -> None:
         super().__init__()
         self._batches: deque[_Batch] = deque(maxlen=_MOST_WAITING)
@@ -85,9 +85,9 @@ class Seeing(Samples):
         likeness = [len(marks & batch.marks) for batch in self._batches]
         if not (best := max(likeness)):
             return False
-        batch = [batch for batch, own in zip(self._batches, likeness, strict=True) if own == best][-1]
+        batch = [batch for batch, score in zip(self._batches, likeness, strict=True) if score == best][-1]
         # One batch may feed several passes. Of equal ones from several epochs, it is the latest.
-        if not any(batch is own for own in self._last):
+        if not any(batch is last for last in self._last):
             self._last.append(batch)
             more = {"indices": seen.indices + batch.seen.indices, "parts": seen.parts + batch.seen.parts}
             more |= {"rows": seen.rows, "inputs": seen.inputs}

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from peat_lightning.checks.training.judging.limits import differing_settings
-from peat_lightning.checks.training.judging.points import Cause, Point, Unseen, doubt, here_and_there
-from peat_lightning.checks.training.judging.records import Pair
+from peat_lightning.checks.training.judging.points import LikelyCause, Point, Unseen, doubt, here_and_there
+from peat_lightning.checks.training.judging.records import TracePair
 from peat_lightning.checks.training.trace import CANDIDATE, REFERENCE, UPDATE, Forecast, Trace
 
 _REMEDY = "give both schedules the same length and warm-up, and step each once for each optimizer step"
@@ -13,23 +13,23 @@ _REMEDY = "give both schedules the same length and warm-up, and step each once f
 _CLOSE, _NOTHING = 1e-4, 1e-6
 
 
-def later_settings(pair: Pair) -> Iterator[Point]:
+def later_settings(pair: TracePair) -> Iterator[Point]:
     """A setting that differed in the judged steps, and gave the same updates, has another meaning on each side."""
     ours, theirs = pair.candidate, pair.reference
     judged = zip(ours.steps, theirs.steps, strict=False)
     other_meaning = {
-        key for own, other in judged for name in own.settings for key in differing_settings(own, other, name)
+        key for step, other in judged for name in step.settings for key in differing_settings(step, other, name)
     }
-    for index, (own, other) in enumerate(zip(ours.later, theirs.later, strict=False), start=len(theirs.steps)):
-        for name in own.settings:
-            for key, values in differing_settings(own, other, name).items():
+    for index, (step, other) in enumerate(zip(ours.later, theirs.later, strict=False), start=len(theirs.steps)):
+        for name in step.settings:
+            for key, values in differing_settings(step, other, name).items():
                 is_close = key == "lr" and _are_close(*values, peak_rate(theirs, name))  # type: ignore[arg-type]
                 if key not in (*other_meaning, "has_state") and not is_close:
-                    yield from _parting(index, name, "learning rate" if key == "lr" else key, *values)
+                    yield from _difference(index, name, "learning rate" if key == "lr" else key, *values)
                     return
 
 
-def lengths(pair: Pair) -> Iterator[Point]:
+def lengths(pair: TracePair) -> Iterator[Point]:
     """A reference may be cut short on purpose."""
     ours, theirs = (len(trace.steps + trace.later) for trace in (pair.ranks[0], pair.reference))
     if pair.ranks[0].has_ended and ours < theirs:
@@ -37,13 +37,13 @@ def lengths(pair: Pair) -> Iterator[Point]:
         yield doubt(f"the candidate ends after {ours} steps, and the reference takes {theirs}{more}; give both as many")
 
 
-def forecasts(pair: Pair) -> Iterator[Point]:
+def forecasts(pair: TracePair) -> Iterator[Point]:
     ours, theirs = pair.ranks[0], pair.reference
     if pair.derivation or (ours.has_ended and theirs.has_ended):
         return
     for side, trace, other in ((REFERENCE, theirs, ours), (CANDIDATE, ours, theirs)):
         for forecast in trace.forecasts:
-            twins = [own for own in other.forecasts if {*own.parameters} & {*forecast.parameters}]
+            twins = [candidate for candidate in other.forecasts if {*candidate.parameters} & {*forecast.parameters}]
             if not twins:
                 yield from _alone(forecast, side, trace)
             for twin in twins if side == CANDIDATE else ():
@@ -53,7 +53,11 @@ def forecasts(pair: Pair) -> Iterator[Point]:
 def peak_rate(trace: Trace, name: str) -> float:
     seen = (step.settings.get(name, {}).get("lr") or 0.0 for step in (*trace.steps, *trace.later))
     coming = (
-        rate for own in trace.forecasts if name in own.parameters for at, rate in own.rates.items() if at <= own.horizon
+        rate
+        for forecast in trace.forecasts
+        if name in forecast.parameters
+        for at, rate in forecast.rates.items()
+        if at <= forecast.horizon
     )
     return max((*seen, *coming), default=0.0)
 
@@ -62,12 +66,12 @@ def _are_close(first: float, second: float, peak: float) -> bool:
     return math.isclose(first, second, rel_tol=_CLOSE, abs_tol=_NOTHING * peak)
 
 
-def _parting(step: int, name: str, what: str, ours: object, theirs: object) -> Iterator[Point]:
+def _difference(step: int, name: str, what: str, ours: object, theirs: object) -> Iterator[Point]:
     message = f"the schedules part: by step {step}, the {what} is {here_and_there(ours, theirs)}"
-    return Cause("schedule", message, _REMEDY).points([name], step, UPDATE)
+    return LikelyCause("schedule", message, _REMEDY).points([name], step, UPDATE)
 
 
-def _first_parting(ours: Forecast, theirs: Forecast) -> int | None:
+def _first_difference(ours: Forecast, theirs: Forecast) -> int | None:
     """Past their ends, schedules that are meant to be one do as they please."""
     peak, end = max(theirs.rates.values()), max(ours.horizon, theirs.horizon)
     for point in (point for point in ours.rates if point in theirs.rates and point <= end * 1.02 + 1):
@@ -83,18 +87,20 @@ def _is_constant(forecast: Forecast, before: float = math.inf) -> bool:
 
 
 def _compared(ours: Forecast, theirs: Forecast) -> Iterator[Point]:
-    point, name = _first_parting(ours, theirs), ours.parameters[0]
+    point, name = _first_difference(ours, theirs), ours.parameters[0]
     if bool(ours.pace) == bool(theirs.pace):
         if point is not None and ours.pace:
-            yield from _parting(point, name, "learning rate", ours.rates[point], theirs.rates[point])
+            yield from _difference(point, name, "learning rate", ours.rates[point], theirs.rates[point])
         elif point is not None:
             rates = here_and_there(ours.rates[point], theirs.rates[point])
             message = f"the schedules part: {point - 1} steps of each scheduler later, the learning rate is {rates}"
-            yield from Cause("schedule", message, _REMEDY).points([name], None, UPDATE)
+            yield from LikelyCause("schedule", message, _REMEDY).points([name], None, UPDATE)
     elif point is None and not _is_constant(theirs):
         side = CANDIDATE if ours.pace else REFERENCE
         message = f"both have one schedule, and only the {side} steps it at each optimizer step"
-        yield from Cause("schedule", message, "step both by steps, or both by epochs").points([name], None, UPDATE)
+        yield from LikelyCause("schedule", message, "step both by steps, or both by epochs").points(
+            [name], None, UPDATE
+        )
     elif point is not None:
         yield Unseen("the rest of the schedule (only one side steps it at each step)")
 

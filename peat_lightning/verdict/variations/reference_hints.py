@@ -36,7 +36,7 @@ def learnt(call: Call) -> Iterator[Variation]:
             yield from _indices(call, name, use)
         elif is_real(call[name]) and call[name].numel() > 1:
             yield from _thresholds(call, name, use) if can_be_scaled(call[name], name in free) else ()
-            yield from _masked_scores(call, name, use, [own for own in labels if uses[own].indexed])
+            yield from _masked_scores(call, name, use, [label for label in labels if uses[label].indexed])
 
 
 def _variation(
@@ -134,8 +134,8 @@ def _masked_scores(call: Call, name: str, use: Use, labels: list[str]) -> Iterat
 
     def masked(side: str, fill: float) -> dict[str, Tensor]:
         kept = (~(hidden := _tile(tensor, side))).nonzero()[:, 0]
-        classes = {own: call[own] for own in labels if int(call[own].max()) < length}
-        moved = {own: t.where(t < 0, kept[t.long() % len(kept)].to(t.dtype)) for own, t in classes.items()}
+        classes = {label: call[label] for label in labels if int(call[label].max()) < length}
+        moved = {argument: t.where(t < 0, kept[t.long() % len(kept)].to(t.dtype)) for argument, t in classes.items()}
         return {name: tensor.masked_fill(hidden, fill), **moved}
 
     fills = {"-inf": -math.inf} | ({"finfo.min": torch.finfo(tensor.dtype).min} if use.softmax == "added" else {})

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from peat_lightning.checks.model.calling import tables_in
 from peat_lightning.checks.training.trace import Noise
-from peat_lightning.checks.training.watching.rounding_noise import Shaker
+from peat_lightning.checks.training.watching.rounding_noise import NoiseInjector
 from peat_lightning.support.tensors import is_plain
 from peat_lightning.support.torch_names import (
     DispatchMode,
@@ -38,7 +38,7 @@ def plain_tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if is_plain(leaf) and leaf.numel()]
 
 
-class Shaking(DispatchMode):
+class RoundingNoiseMode(DispatchMode):
     """Masks and positions are left alone. So only what comes from the weights or from `sources` is moved."""
 
     def __init__(
@@ -52,10 +52,10 @@ class Shaking(DispatchMode):
         """`table_step` is how coarsely its tables may have been rounded. `tables` says which, if not the usual."""
         super().__init__()
         self._tables = (
-            {id(own) for own in (tables_in(model) if tables is None else tables)} if noise and table_step else set()
+            {id(table) for table in (tables_in(model) if tables is None else tables)} if noise and table_step else set()
         )
-        self._coarse = Shaker(Noise(noise.seed if noise else 0, least_step=table_step))
-        self._shaker = noise and Shaker(noise)
+        self._coarse = NoiseInjector(Noise(noise.seed if noise else 0, least_step=table_step))
+        self._injector = noise and NoiseInjector(noise)
         self._live = {
             storage_address(t) for t in plain_tensors([*model.parameters(), *sources]) if t.is_floating_point()
         }
@@ -66,19 +66,23 @@ class Shaking(DispatchMode):
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = name_of(op), plain_tensors((args, kwargs))
         is_live = any(map(self.is_live, given)) and not name.startswith("new_") and not name.endswith("_like")
-        if self._shaker and name in _OF_ANGLES and args[_OF_ANGLES[name]].is_floating_point():
-            args = tuple(self._shaker.moved(own) if i == _OF_ANGLES[name] else own for i, own in enumerate(args))
+        if self._injector and name in _OF_ANGLES and args[_OF_ANGLES[name]].is_floating_point():
+            args = tuple(
+                self._injector.moved(argument) if i == _OF_ANGLES[name] else argument for i, argument in enumerate(args)
+            )
         if self._tables and not written_parameters(op):
-            args = tuple(self._coarse.moved(own) if id(own) in self._tables else own for own in args)
+            args = tuple(
+                self._coarse.moved(argument) if id(argument) in self._tables else argument for argument in args
+            )
         returned = op(*args, **kwargs or {})
         results = plain_tensors(returned)
         for tensor in () if op.is_view else results:
             is_real = tensor.is_floating_point() or tensor.is_complex()
             (self._live.add if is_live and is_real else self._live.discard)(storage_address(tensor))
         narrows = name == "_to_copy" and results and given and results[0].itemsize < given[0].itemsize
-        if self._shaker and is_live and (narrows or _ROUNDS.match(name)):
+        if self._injector and is_live and (narrows or _ROUNDS.match(name)):
             for tensor in results if "backward" in name else results[:1]:
-                tensor.copy_(self._shaker.moved(tensor)) if tensor.is_floating_point() else None
+                tensor.copy_(self._injector.moved(tensor)) if tensor.is_floating_point() else None
         self.after(op, given, results, is_live=is_live)
         return returned
 

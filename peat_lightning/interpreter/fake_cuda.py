@@ -51,7 +51,9 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
         return value
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        kwargs = {name: "cpu" if name == "device" and type(own) is int else placed(own) for name, own in kwargs.items()}
+        kwargs = {
+            name: "cpu" if name == "device" and type(value) is int else placed(value) for name, value in kwargs.items()
+        }
         return function(*map(placed, args), **kwargs)
 
     return call

@@ -22,7 +22,7 @@ _OF_A_RANK = re.compile(
 )
 
 
-class Seat(NamedTuple):
+class RankSlot(NamedTuple):
     host: Host
     environment: Mapping[str, str]
     #: The script and its flags, or `-m` and a module. Empty for a function.
@@ -31,10 +31,10 @@ class Seat(NamedTuple):
     node: str = ""
 
 
-def own_seat(servers: Servers, words: list[str]) -> Seat:
+def local_slot(servers: Servers, words: list[str]) -> RankSlot:
     """With this Python, and its modules."""
     paths = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-    return Seat(LocalHost(servers), {**os.environ, "PYTHONPATH": paths}, words, str(Path.cwd()))
+    return RankSlot(LocalHost(servers), {**os.environ, "PYTHONPATH": paths}, words, str(Path.cwd()))
 
 
 def place_in(environment: Mapping[str, str]) -> tuple[int, int]:

@@ -17,30 +17,30 @@ from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers
 from peat_lightning.runtime.live.warning_signs import largest_magnitude, warning_signs
 from peat_lightning.runtime.run import Position, Run
-from peat_lightning.runtime.session import Origin, Session
+from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.support.messages import PeatError
 from peat_lightning.trainers.callback import TrainerCallback
 
 
-class Watcher(TrainerCallback):
+class CampaignCallback(TrainerCallback):
     def __init__(self, folder: Path, record: Record, faults_to_come: Sequence[Fault]) -> None:
         super().__init__(None, None, None, None)
         #: The run's own folder, in which `train` may keep what it likes.
         self.folder = folder
         self._record, self._faults_to_come = record, faults_to_come
 
-    def _open(self, run: Run, origin: Origin) -> Session:
+    def _open(self, run: Run, origin: StepOffset) -> Session:
         if run.world_size > 1:
             raise PeatError(f"a campaign's run has {run.world_size} processes; train in one, and share the runs out")
         model = ModelLayers(run.model) if self._faults_to_come else None
         for fault in self._faults_to_come if model else ():  # a fault that fits no layer is refused before any step
             ActiveFault(fault, "", (0, 0), model, run)  # type: ignore[arg-type]
-        return _Watch(run, origin, self._record)
+        return _CampaignSession(run, origin, self._record)
 
 
-class _Watch(Session, Listener):
-    def __init__(self, run: Run, origin: Origin, record: Record) -> None:
+class _CampaignSession(Session, Listener):
+    def __init__(self, run: Run, origin: StepOffset, record: Record) -> None:
         super().__init__(run, origin)
         self.observed, self._record = [], record
         self._listening = ExitStack()

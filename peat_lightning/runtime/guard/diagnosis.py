@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from peat_lightning.runtime.guard import naming
-from peat_lightning.runtime.guard.attempt import GRADIENTS_EDITED, WEIGHTS_EDITED, Attempt
-from peat_lightning.runtime.guard.causes import Guilty
-from peat_lightning.runtime.guard.history import History
+from peat_lightning.runtime.guard.attempt import GRADIENTS_EDITED, WEIGHTS_EDITED, StepAttempt
+from peat_lightning.runtime.guard.causes import FaultyCall
+from peat_lightning.runtime.guard.history import GradientHistory
 from peat_lightning.runtime.guard.journal import Journal
-from peat_lightning.runtime.guard.naming import Finding, Names
+from peat_lightning.runtime.guard.naming import IncidentCause, Names
 from peat_lightning.runtime.guard.origins import Origins
-from peat_lightning.runtime.guard.passes import Passes, Size, fetched
-from peat_lightning.runtime.guard.readings import Reading
-from peat_lightning.runtime.guard.replay import Gradients, Replays
+from peat_lightning.runtime.guard.passes import PassRecord, Size, fetched
+from peat_lightning.runtime.guard.readings import StepReading
+from peat_lightning.runtime.guard.replay import Replays, SavedGradients
 from peat_lightning.step.distributed import local
 
 #: A tensor was struck if it was not finite in the first run, or so many times what it is in a repeat.
@@ -25,9 +25,14 @@ _GROSS = 16
 _ROUNDING = 1e-2
 
 
-class Inquiry:
+class StepDiagnosis:
     def __init__(
-        self, attempt: Attempt, replays: Replays, gradients: Gradients, history: History, read: Callable[[], Reading]
+        self,
+        attempt: StepAttempt,
+        replays: Replays,
+        gradients: SavedGradients,
+        history: GradientHistory,
+        read: Callable[[], StepReading],
     ) -> None:
         """`read` gives the reading of whichever run was the last."""
         self._attempt, self._replays, self._gradients, self._history, self._read = (
@@ -40,11 +45,11 @@ class Inquiry:
         self._names, self._edits = Names(attempt.run.model), attempt.all_edits()
         self._first_norms = attempt.before_clip or attempt.gradient_norms()
         #: On this rank, the call that made the NaN.
-        self.guilty: Guilty | None = None
+        self.faulty_call: FaultyCall | None = None
         #: Whether the step was lost in a repeat too.
         self.comes_back = False
 
-    def answer(self, what: str, *, may_adopt: bool) -> Finding | None:
+    def answer(self, what: str, *, may_adopt: bool) -> IncidentCause | None:
         """`what` says what was wrong. None for a finite step that comes back, of which a repeat shows no more."""
         traced, origins, written = self._traced_repeat()
         if self._history.is_lost(reading := self._read()):
@@ -71,7 +76,7 @@ class Inquiry:
     def _on_any_rank(self, doubt: str | None) -> str | None:
         return next(filter(None, self._attempt.ranks.gather(doubt)), None)
 
-    def _traced_repeat(self) -> tuple[list[Passes], Origins, str | None]:
+    def _traced_repeat(self) -> tuple[list[PassRecord], Origins, str | None]:
         attempt, reach = self._attempt, self._attempt.reach
         self._replays.rewind()
         saved = [*(tensor for tensor, _ in attempt.copies.pairs), *self._gradients.lasting()]
@@ -85,13 +90,15 @@ class Inquiry:
         self._replays.rescale()
         return passes, origins, written
 
-    def _origin(self, origins: Origins, what: str) -> Finding:
+    def _origin(self, origins: Origins, what: str) -> IncidentCause:
         if (origin := origins.behind or next(iter(origins.made), None)) is None:
             gradients = (local(parameter.grad) for parameter in self._attempt.trained if parameter.grad is not None)
             if all(gradient.isfinite().all() for gradient in gradients) and self._has_huge_gradient():
-                return Finding("overflow", None, "the gradient is finite, but its square overflows", phase="backward")
-            return Finding("unknown", None, f"{what}, and no op was seen to make it so")
-        self.guilty = origin.guilty
+                return IncidentCause(
+                    "overflow", None, "the gradient is finite, but its square overflows", phase="backward"
+                )
+            return IncidentCause("unknown", None, f"{what}, and no op was seen to make it so")
+        self.faulty_call = origin.faulty_call
         # FSDP2 reduces into other memory, where the trail is lost.
         return origin.finding(2 if origins.behind else 1)
 
@@ -105,7 +112,7 @@ class Inquiry:
         if self._attempt.device.type != "cpu" and any(map(_has_cudnn_dropout, self._attempt.reach.modules)):
             yield "the dropout inside a recurrent layer draws from a state that cannot be put back"
 
-    def _other_losses(self, repeat: Sequence[Passes]) -> str | None:
+    def _other_losses(self, repeat: Sequence[PassRecord]) -> str | None:
         """A fault explains another loss only in a micro-batch whose forward pass it struck."""
         for batch, again in zip(self._attempt.batches, repeat, strict=True):
             if batch.passes.nodes != again.nodes and not self._attempt.was_intercepted:
@@ -119,7 +126,7 @@ class Inquiry:
                 return "it had another loss, so something that it reads has changed"
         return None
 
-    def _transient(self, repeat: Sequence[Passes], what: str, *, may_adopt: bool) -> Finding:
+    def _transient(self, repeat: Sequence[PassRecord], what: str, *, may_adopt: bool) -> IncidentCause:
         finding = self._place_of_fault(repeat)
         is_edited = self._on_any_rank(GRADIENTS_EDITED if GRADIENTS_EDITED in self._edits else None)
         if is_edited and not any(self._attempt.ranks.gather(finding.certainty > 0)):
@@ -131,7 +138,7 @@ class Inquiry:
             else finding
         )
 
-    def _place_of_fault(self, repeat: Sequence[Passes]) -> Finding:
+    def _place_of_fault(self, repeat: Sequence[PassRecord]) -> IncidentCause:
         pairs, names = list(zip((batch.passes for batch in self._attempt.batches), repeat, strict=True)), self._names
         for first, again in pairs:
             if struck := _struck(first.layers.outputs, again.layers.outputs):
@@ -143,7 +150,7 @@ class Inquiry:
         ):
             return naming.transient_forward(None, 2)
         order = [names.of_module(module) for _, again in pairs for module, *_ in again.layers.outputs]
-        own = [
+        on_this_rank = [
             names.of_module(m)
             for first, again in pairs
             for m in _struck(first.layers.gradients, again.layers.gradients)
@@ -151,11 +158,11 @@ class Inquiry:
         is_clipped, norms = bool(self._attempt.before_clip), self._attempt.gradient_norms()
         whole = [p for p, norm in self._first_norms.items() if _is_gross(norm, math.inf if is_clipped else norms[p])]
         return naming.transient_backward(
-            own or [*map(names.of_owner, whole)], [*order, *map(names.of_owner, norms)], bool(own)
+            on_this_rank or [*map(names.of_owner, whole)], [*order, *map(names.of_owner, norms)], bool(on_this_rank)
         )
 
 
-def _losses(passes: Sequence[Passes]) -> list[str]:
+def _losses(passes: Sequence[PassRecord]) -> list[str]:
     """As text, so that NaN equals NaN."""
     return [repr(loss.item()) for each in passes for loss in each.losses]
 
@@ -178,19 +185,23 @@ def _has_cudnn_dropout(module: Any) -> bool:
     return isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
 
 
-def what_is_wrong(attempt: Attempt, parameters: Sequence[Tensor], reading: Reading, history: History) -> Finding:
+def what_is_wrong(
+    attempt: StepAttempt, parameters: Sequence[Tensor], reading: StepReading, history: GradientHistory
+) -> IncidentCause:
     """All that can be said with no repeat."""
     names, norms = Names(attempt.run.model), attempt.before_clip or attempt.gradient_norms()
     if reading.is_finite:
         what = "the gradient or a running statistic" if reading.statistic else "the gradient"
-        return Finding("data", None, f"{what} is {history.how_far_out(reading):.3g} times as large as ever before")
+        return IncidentCause(
+            "data", None, f"{what} is {history.how_far_out(reading):.3g} times as large as ever before"
+        )
     if spoilt := [parameter for parameter in parameters if not math.isfinite(norms.get(parameter, 0))]:
-        return Finding(
+        return IncidentCause(
             "unknown", names.of_owner(spoilt[-1]), f"the gradient of {names.of_tensor(spoilt[-1])} is not finite"
         )
     if spoilt := [tensor for tensor in attempt.statistics.tensors() if not tensor.isfinite().all()]:
-        return Finding("unknown", names.of_owner(spoilt[0]), f"{names.of_tensor(spoilt[0])} is not finite")
-    return Finding(
+        return IncidentCause("unknown", names.of_owner(spoilt[0]), f"{names.of_tensor(spoilt[0])} is not finite")
+    return IncidentCause(
         "unknown",
         None,
         f"{'a running statistic' if math.isfinite(reading.gradient) else 'the gradient'} is not finite",
@@ -198,7 +209,7 @@ def what_is_wrong(attempt: Attempt, parameters: Sequence[Tensor], reading: Readi
     )
 
 
-def first_seen(attempt: Attempt, seen: Finding) -> Finding:
+def first_seen(attempt: StepAttempt, seen: IncidentCause) -> IncidentCause:
     """Adds where this rank's first run went wrong, as far as that shows with no repeat."""
     for passes in (batch.passes for batch in attempt.batches):
         # A layer may give -inf on purpose, and then the loss is finite.
@@ -206,6 +217,6 @@ def first_seen(attempt: Attempt, seen: Finding) -> Finding:
         if (module := next((module for module, size in outputs if not math.isfinite(size)), None)) is not None:
             layer = Names(attempt.run.model).of_module(module)
             message = f"the output of {layer!r} is the first that is not finite"
-            return Finding("unknown", layer, message, 0.75, phase="forward")
-    is_this_ranks = attempt.habits.local_gradients is not None and seen.layer is not None
+            return IncidentCause("unknown", layer, message, 0.75, phase="forward")
+    is_this_ranks = attempt.patterns.local_gradients is not None and seen.layer is not None
     return seen._replace(certainty=0.5) if is_this_ranks else seen

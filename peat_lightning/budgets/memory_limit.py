@@ -24,7 +24,7 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def require_room(needed: int, device: torch.device, what: str = "call", remedy: str = "give fewer rows") -> None:
+def require_memory(needed: int, device: torch.device, what: str = "call", remedy: str = "give fewer rows") -> None:
     if needed > _NEGLIGIBLE and needed > (free := free_bytes(device)):
         raise TooLarge(
             f"judging this {what} takes about {format_bytes(needed)}, and {device} has {format_bytes(free)} free; "

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from peat_lightning.checks.model.sides import Side
+from peat_lightning.checks.model.model_pair import Side
 from peat_lightning.ops.running import alias, current_autocast, graft
 from peat_lightning.ops.trees import Slot, map_leaves, named_tensors, with_tensors
 from peat_lightning.step.module_calls import around_call
@@ -54,7 +54,7 @@ class Kept:
 
 
 @dataclass(eq=False)
-class Visit:
+class ModuleCall:
     name: str
     module: nn.Module
     #: The names of the arguments that were passed by position.
@@ -63,22 +63,22 @@ class Visit:
     autocast: torch.dtype | None
     has_gradients: bool
     returned: Kept = field(default_factory=Kept)
-    children: list["Visit"] = field(default_factory=list)
+    children: list["ModuleCall"] = field(default_factory=list)
     #: Whether it changed an argument in place, and whether its own code drew random numbers.
     writes: bool = False
     draws: bool = False
     #: In the changed model, the reference's call that this one stands for.
-    twin: "Visit | None" = None
+    twin: "ModuleCall | None" = None
     #: Whether it has other weights and gives another result, which its parent may make up for.
     is_doubtful: bool = False
 
-    def walk(self, stop: Callable[["Visit"], bool] = lambda visit: False) -> Iterator["Visit"]:
+    def walk(self, stop: Callable[["ModuleCall"], bool] = lambda module_call: False) -> Iterator["ModuleCall"]:
         """The calls made inside it, in order, and not those inside one that `stop` accepts."""
         for child in self.children:
             yield child
             yield from () if stop(child) else child.walk(stop)
 
-    def innermost_first(self) -> Iterator["Visit"]:
+    def innermost_first(self) -> Iterator["ModuleCall"]:
         """It and the calls inside it, in the order in which they finish."""
         for child in self.children:
             yield from child.innermost_first()
@@ -106,63 +106,65 @@ def _form(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.is_floating_point(), tensor.dtype == torch.bool
 
 
-class Watcher:
+class ModuleCallRecorder:
     """Watches one forward pass. Given the reference's, it pairs the calls and keeps the two in step."""
 
-    def __init__(self, side: Side, device: torch.device, reference: "Watcher | None" = None) -> None:
+    def __init__(self, side: Side, device: torch.device, reference: "ModuleCallRecorder | None" = None) -> None:
         self.side, self._device, self._reference = side, device, reference
-        self.visits: dict[tuple[str, int], Visit] = {}
+        self.module_calls: dict[tuple[str, int], ModuleCall] = {}
         self._counts: Counter[str] = Counter()
-        self._open: list[Visit] = []
+        self._open: list[ModuleCall] = []
         #: Of the reference, what says where it stops being finite.
         self.not_finite: Finding | None = None
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
         self._gradients = _LatestCopy()
 
     @property
-    def root(self) -> Visit:
-        return self.visits["", 0]
+    def root(self) -> ModuleCall:
+        return self.module_calls["", 0]
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         self._state = random_state(self._device)
         with ExitStack() as watching:
             watching.callback(self._copies.clear)
             for name, module in self.side.modules.items():
-                watching.enter_context(around_call(module, partial(self._visit, name, module)))
+                watching.enter_context(around_call(module, partial(self._record_call, name, module)))
             return self.side.model(*args, **kwargs)
 
-    def _visit(self, name: str, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _record_call(self, name: str, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._note_draws()
         arguments = by_name((self._reference or self).side.modules[name], args, kwargs)
         context = current_autocast(self._device), torch.is_grad_enabled()
-        visit = Visit(name, module, list(arguments)[: len(args)], self._keep(arguments), *context)
+        module_call = ModuleCall(name, module, list(arguments)[: len(args)], self._keep(arguments), *context)
         key = name, self._counts[name]
-        self.visits[key], self._counts[name] = visit, key[1] + 1
+        self.module_calls[key], self._counts[name] = module_call, key[1] + 1
         if self._open:
-            self._open[-1].children.append(visit)
-        self._open.append(visit)
+            self._open[-1].children.append(module_call)
+        self._open.append(module_call)
         try:
             returned = call(*args, **kwargs)
             self._note_draws()
         finally:
             self._open.pop()
-        visit.writes = any(not same_bits(t.detach(), visit.given.tensors[n]) for n, t in tensors_in(arguments).items())
+        module_call.writes = any(
+            not same_bits(t.detach(), module_call.given.tensors[n]) for n, t in tensors_in(arguments).items()
+        )
         # An output may also feed another, and its dO is only what comes from outside.
         outputs = {name: t for name, t in named_tensors(returned, OUTPUT).items() if t.requires_grad}
         returned = with_tensors(returned, OUTPUT, {n: alias(t) for n, t in outputs.items()}) if outputs else returned
-        visit.returned = self._keep({OUTPUT: returned})
-        for kept, tensors in ((visit.given, tensors_in(arguments)), (visit.returned, outputs)):
+        module_call.returned = self._keep({OUTPUT: returned})
+        for kept, tensors in ((module_call.given, tensors_in(arguments)), (module_call.returned, outputs)):
             for tensor_name, tensor in tensors.items() if self._reference is None else ():
-                if not tensor.is_leaf and tensor.dim() > 1 and not visit.writes:
+                if not tensor.is_leaf and tensor.dim() > 1 and not module_call.writes:
                     tensor.register_hook(partial(_keep_used_rows, kept, tensor_name))
-        twin = self._reference and self._reference.visits.get(key)
-        return self._in_step(visit, twin, returned) if twin else returned
+        twin = self._reference and self._reference.module_calls.get(key)
+        return self._in_step(module_call, twin, returned) if twin else returned
 
     def _note_draws(self) -> None:
         if has_drawn_since(self._state, self._device):
             self._state = random_state(self._device)
-            for visit in self._open[-1:]:
-                visit.draws = True
+            for module_call in self._open[-1:]:
+                module_call.draws = True
 
     def _keep(self, trees: Mapping[str, Any]) -> Kept:
         kept = Kept()
@@ -184,27 +186,31 @@ class Watcher:
         kept.trees = {name: map_leaves(take, tree, name) for name, tree in trees.items()}
         return kept
 
-    def _in_step(self, visit: Visit, twin: Visit, returned: Any) -> Any:
+    def _in_step(self, module_call: ModuleCall, twin: ModuleCall, returned: Any) -> Any:
         """A call that is the reference's gets the reference's outputs, so that no error reaches the next module."""
-        given, outputs = common(twin.given, visit.given), common(twin.returned, visit.returned)
-        needed = twin.given.requires_grad | visit.given.requires_grad
+        given, outputs = common(twin.given, module_call.given), common(twin.returned, module_call.returned)
+        needed = twin.given.requires_grad | module_call.given.requires_grad
         fits = needed <= {*given} and outputs and twin.returned.gradients.keys() <= {*outputs}
-        fits = fits and visit.returned.requires_grad <= twin.returned.tensors.keys()
-        if visit.name and not (fits and all(_is_close(visit.given, twin.given, name) for name in given)):
+        fits = fits and module_call.returned.requires_grad <= twin.returned.tensors.keys()
+        if module_call.name and not (fits and all(_is_close(module_call.given, twin.given, name) for name in given)):
             return returned
-        visit.twin = twin
-        visit.given.share_with(twin.given)
+        module_call.twin = twin
+        module_call.given.share_with(twin.given)
         # A module before it may have cut the graph, which is no fault of this one's.
-        visit.given.requires_grad |= twin.given.requires_grad & {*given}
-        visit.returned.requires_grad |= twin.returned.requires_grad & {*outputs}
-        visit.returned.share_with(twin.returned)
-        is_far = not all(_is_close(visit.returned, twin.returned, name) for name in outputs)
-        visit.is_doubtful = is_far and None in self.side.names_of(visit.module, recurse=True)
-        if visit.writes or visit.is_doubtful:
+        module_call.given.requires_grad |= twin.given.requires_grad & {*given}
+        module_call.returned.requires_grad |= twin.returned.requires_grad & {*outputs}
+        module_call.returned.share_with(twin.returned)
+        is_far = not all(_is_close(module_call.returned, twin.returned, name) for name in outputs)
+        module_call.is_doubtful = is_far and None in self.side.names_of(module_call.module, recurse=True)
+        if module_call.writes or module_call.is_doubtful:
             return returned
-        own = named_tensors(returned, OUTPUT)
-        values = {name: like(twin.returned.tensors[name].to(own[name].dtype), own[name]) for name in outputs}
-        grafted = {name: graft(t, own[name]) if own[name].requires_grad else t for name, t in values.items()}
+        unchanged = named_tensors(returned, OUTPUT)
+        values = {
+            name: like(twin.returned.tensors[name].to(unchanged[name].dtype), unchanged[name]) for name in outputs
+        }
+        grafted = {
+            name: graft(t, unchanged[name]) if unchanged[name].requires_grad else t for name, t in values.items()
+        }
         return with_tensors(returned, OUTPUT, grafted)
 
 
@@ -230,8 +236,8 @@ def _keep_used_rows(kept: Kept, name: str, gradient: Tensor | None) -> None:
         kept.used_rows[name] = rows
 
 
-def _is_close(own: Kept, reference: Kept, name: str) -> bool:
-    ours, theirs = own.tensors[name], reference.tensors[name]
+def _is_close(result: Kept, reference: Kept, name: str) -> bool:
+    ours, theirs = result.tensors[name], reference.tensors[name]
     if (rows := reference.used_rows.get(name)) is not None:
         ours, theirs = ours * rows, theirs * rows
     if same_bits(ours, theirs.to(ours.dtype)):

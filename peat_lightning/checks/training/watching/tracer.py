@@ -1,4 +1,4 @@
-"""Follows one run from step to step. `taps.py` tells it what torch is doing."""
+"""Follows one run from step to step. `hooks.py` tells it what torch is doing."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,18 +13,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from peat_lightning.budgets.thresholds import LATER_STEPS, LATER_WORK
-from peat_lightning.checks.training.data.seeing import Seeing
+from peat_lightning.checks.training.data.sample_tracker import SampleTracker
 from peat_lightning.checks.training.reachable import frames_of_the_side, reachable
 from peat_lightning.checks.training.sketching.measuring import Sketcher
 from peat_lightning.checks.training.sketching.modules import Modules
-from peat_lightning.checks.training.trace import BUFFER, GRADIENT, READ, UPDATE, Distance, Plan, Purpose, Step, Trace
+from peat_lightning.checks.training.trace import (
+    BUFFER,
+    GRADIENT,
+    READ,
+    UPDATE,
+    Distance,
+    Purpose,
+    Trace,
+    TrainingPlan,
+    TrainingStep,
+)
 from peat_lightning.checks.training.watching import setup
 from peat_lightning.checks.training.watching.averages import Averages
+from peat_lightning.checks.training.watching.initial_values import Starts
 from peat_lightning.checks.training.watching.measuring import Measurer
 from peat_lightning.checks.training.watching.models import Models
-from peat_lightning.checks.training.watching.samples import Samples
+from peat_lightning.checks.training.watching.samples import InputSketches
 from peat_lightning.checks.training.watching.schedules import Schedules
-from peat_lightning.checks.training.watching.starts import Starts
 from peat_lightning.step import distributed
 from peat_lightning.step.determinism import Switch
 from peat_lightning.step.events import parameters_of
@@ -41,17 +51,17 @@ class Enough(BaseException):
     """Ends the side. It is no `Exception`, so that a trainer does not take it for an error to recover from."""
 
 
-class Watcher:
-    def __init__(self, plan: Plan, trace: Trace, reference: Trace | None, undo: ExitStack) -> None:
+class TrainingTracer:
+    def __init__(self, plan: TrainingPlan, trace: Trace, reference: Trace | None, undo: ExitStack) -> None:
         self.plan, self.trace, self._reference, self._undo = plan, trace, reference, undo
-        self.models, self.samples, self.step = Models(trace, reference), Samples(), Step()
+        self.models, self.samples, self.step = Models(trace, reference), InputSketches(), TrainingStep()
         sketcher = Sketcher(plan, reference) if plan.mode.sketches else None
         self._starts, self.measurer = (
             Starts(plan, trace, reference, undo, sketcher),
             sketcher or Measurer(plan, reference),
         )
         self._modules = Modules(trace.modules) if sketcher and self._is_in_full else None
-        self._averages, self._schedules, self.seeing = Averages(trace.averages), Schedules(), Seeing()
+        self._averages, self._schedules, self.seeing = Averages(trace.averages), Schedules(), SampleTracker()
         self.switch = Switch(trace.randomness, is_off=not plan.run.series.is_as_written, on_draw=self._after_draw)
         #: Those that the side has made. Any other is the user's, and is put back as it was.
         self.optimizers: WeakSet[Optimizer] = WeakSet()
@@ -168,7 +178,9 @@ class Watcher:
         if self.is_judging:
             with plainly():
                 gradients = ((name, parameter.grad) for name, parameter in self.models.distinct())
-                self._left = {name: self.measurer.kept(name, own) for name, own in gradients if own is not None}
+                self._left = {
+                    name: self.measurer.kept(name, gradient) for name, gradient in gradients if gradient is not None
+                }
 
     def before_clip(self, limit: float) -> None:
         """Whatever the loop did between the backward pass and here, such as an all-reduce, belongs to the gradient."""
@@ -244,7 +256,7 @@ class Watcher:
             self._schedules.after_step(objects, is_first=not self._index)
             self._end_judged_step() if self.is_judging else self.trace.later.append(step)
             self._averages.remember(mirrors)
-        self.step = Step(scale=step.scale)
+        self.step = TrainingStep(scale=step.scale)
         if self._later_steps is not None and len(self.trace.later) >= self._later_steps:
             self.stop()
 
@@ -315,8 +327,8 @@ class Watcher:
         self.step.unforced.add(name)
 
     def _take_over(self, stage: str, name: str, tensor: Tensor) -> None:
-        found = self.measure(stage, name, own := self.measurer.view(tensor))
-        if (theirs := self.taken_over(stage, name, own)) is not None and not tensor.is_inference():
+        found = self.measure(stage, name, viewed := self.measurer.view(tensor))
+        if (theirs := self.taken_over(stage, name, viewed)) is not None and not tensor.is_inference():
             distributed.overwrite(tensor, theirs)
         if found and stage == UPDATE and name in self.trace.frozen and not (found.size or found.apart):
             del self.step.stages[stage][name]
@@ -329,10 +341,12 @@ class Watcher:
         self.step.with_gradient |= {name} if stage == GRADIENT and tensor is not None else set()
         return found
 
-    def taken_over(self, stage: str, name: str, own: Tensor | None) -> Tensor | None:
+    def taken_over(self, stage: str, name: str, tensor: Tensor | None) -> Tensor | None:
         """What this run goes on with in its place, once it has been measured."""
         found = self.step.stages[stage].get(name)
-        return None if own is None or not found else self.measurer.taken_over(self._index, stage, name, own, found)
+        return (
+            None if tensor is None or not found else self.measurer.taken_over(self._index, stage, name, tensor, found)
+        )
 
     def reference_gradient(self, name: str) -> Tensor | None:
         is_stored = self.is_judging and isinstance(self.measurer, Measurer)

@@ -11,9 +11,9 @@ from typing import NoReturn
 import cloudpickle
 import torch
 
-from peat_lightning.checks.resume.trace import Life, Plan, Run
+from peat_lightning.checks.resume.trace import ProcessTrace, ResumePlan, ResumeRun
+from peat_lightning.checks.resume.watching.tracer import ResumeTracer
 from peat_lightning.checks.resume.watching.trainers import in_trainers
-from peat_lightning.checks.resume.watching.watcher import Watcher
 from peat_lightning.checks.training.data.fetching import Fetching, Seeding
 from peat_lightning.checks.training.launching.ranks import Launcher
 from peat_lightning.checks.training.launching.servers import read_on_import, slow_imports
@@ -27,16 +27,16 @@ from peat_lightning.support.progress import doing
 #: It gets the folder for its checkpoints, and whether it has died before.
 Train = Callable[[Path, bool], object]
 #: A run's lives, each with its ranks.
-Lives = list[list[Life]]
+Lives = list[list[ProcessTrace]]
 _SEED, _MOST_HANDOVERS = 7919, 4
 
 
-class Recorder:
+class ResumeRunner:
     def __init__(self, train: bytes, folder: Path, launcher: Launcher, *, resumes_trainer: bool) -> None:
         self._train, self._folder, self._launcher, self._resumes_trainer = train, folder, launcher, resumes_trainer
-        self._known: dict[Run, Lives] = {}
+        self._known: dict[ResumeRun, Lives] = {}
 
-    def __call__(self, run: Run) -> Lives:
+    def __call__(self, run: ResumeRun) -> Lives:
         if run not in self._known:
             for _ in range(_MOST_HANDOVERS):
                 if not self._launcher.follows((lives := self._record(run))[0][0]):
@@ -44,10 +44,10 @@ class Recorder:
             self._known[run] = lives
         return self._known[run]
 
-    def _record(self, run: Run) -> Lives:
+    def _record(self, run: ResumeRun) -> Lives:
         """The lives share one view of the files, as they would share a disk."""
         plan, lives = (
-            Plan(self._folder, run, self._launcher.processes, 0, self._resumes_trainer, self._launcher.shrinks),
+            ResumePlan(self._folder, run, self._launcher.processes, 0, self._resumes_trainer, self._launcher.shrinks),
             Lives(),
         )
         plan.users_folder.mkdir()
@@ -59,7 +59,7 @@ class Recorder:
                 )
                 self._prepare([__name__])
                 work, patience = partial(run_life, self._train, plan), self._launcher.timeout / 2
-                lives.append(ranks := self._launcher.run(work, plan, Life, patience, generation=min(deaths, 1)))
+                lives.append(ranks := self._launcher.run(work, plan, ProcessTrace, patience, generation=min(deaths, 1)))
                 if ranks[0].failure or ranks[0].obstacle or ranks[0].has_ended or ranks[0].wants_ranks:
                     break
                 plan = plan._replace(
@@ -76,16 +76,16 @@ class Recorder:
             self._launcher.prepare(imports, generation=generation)
 
 
-def _overlay_of(plan: Plan) -> Overlay:
+def _overlay_of(plan: ResumePlan) -> Overlay:
     return Overlay(plan.folder / "files")
 
 
-def run_life(sent: bytes, plan: Plan, rank: int, on_progress: Callable[[], object]) -> None:
+def run_life(sent: bytes, plan: ResumePlan, rank: int, on_progress: Callable[[], object]) -> None:
     """It never unwinds, since a job that is preempted runs no `finally` and no exit handler."""
-    life, overlay, threads = Life(rank), _overlay_of(plan), set(threading.enumerate())
+    life, overlay, threads = ProcessTrace(rank), _overlay_of(plan), set(threading.enumerate())
     variables = read_on_import()
     fetching = Fetching(
-        plan.path(rank, "fetches"), Seeding.CONSTANT if plan.run.terms.is_steady else Seeding.AS_WRITTEN
+        plan.path(rank, "fetches"), Seeding.CONSTANT if plan.run.terms.has_fixed_seeds else Seeding.AS_WRITTEN
     )
 
     def on_pass() -> None:
@@ -100,7 +100,7 @@ def run_life(sent: bytes, plan: Plan, rank: int, on_progress: Callable[[], objec
             threading.Event().wait()
 
     watcher, seed = (
-        Watcher(plan, life, on_pass, end),
+        ResumeTracer(plan, life, on_pass, end),
         _SEED * (1 + plan.deaths * (not plan.run.terms.seeds_alike)) + rank,
     )
     with ExitStack() as inside:

@@ -7,11 +7,11 @@ from peat_lightning.checks.resume.judging.data import seen_by
 from peat_lightning.checks.resume.judging.losses import OF_CHANCE, Kind
 from peat_lightning.checks.resume.judging.remedies import remedy_for
 from peat_lightning.checks.resume.judging.resumes import Resume, averages_in
-from peat_lightning.checks.resume.judging.ruling import Ruling, saves_in
-from peat_lightning.checks.resume.trace import Life
-from peat_lightning.checks.training.judging.alone import Alone, of_training, what_one_run_shows
-from peat_lightning.checks.training.judging.points import Cause, Hint, Point, Unseen
-from peat_lightning.checks.training.judging.words import as_it_was_shrunk, fsdp_that_did_not_run, how_it_ran
+from peat_lightning.checks.resume.judging.ruling import ResumeRuling, saves_in
+from peat_lightning.checks.resume.trace import ProcessTrace
+from peat_lightning.checks.training.judging.points import Hint, LikelyCause, Point, Unseen
+from peat_lightning.checks.training.judging.single_run import Alone, of_training, what_one_run_shows
+from peat_lightning.checks.training.judging.summary import as_it_was_shrunk, fsdp_that_did_not_run, how_it_ran
 from peat_lightning.support.messages import listing
 from peat_lightning.verdict.coverage import StageCoverage
 from peat_lightning.verdict.findings import NOTE, SEVERITIES, Finding
@@ -20,27 +20,28 @@ from peat_lightning.verdict.verdict import SAMPLES, Verdict
 _STAGES = ("state", "samples", "loss", "gradient", "update")
 
 
-def shown_alone(ruling: Ruling, allow: Sequence[str]) -> list[Point]:
+def shown_alone(ruling: ResumeRuling, allow: Sequence[str]) -> list[Point]:
     life = ruling.whole[0]
     return list(what_one_run_shows(_alone(ruling.whole), allow)) if life.steps and not life.failure else []
 
 
-def verdict_of(name: str, ruling: Ruling, allow: tuple[str, ...], *, with_data: bool = True) -> Verdict:
+def verdict_of(name: str, ruling: ResumeRuling, allow: tuple[str, ...], *, with_data: bool = True) -> Verdict:
     whole = ruling.whole
     points = [*_losses(ruling, allow), *ruling.points, *shown_alone(ruling, allow) * with_data]
     findings = sorted(
-        (own for own in points if isinstance(own, Finding)), key=lambda own: SEVERITIES.index(own.severity)
+        (point for point in points if isinstance(point, Finding)),
+        key=lambda finding: SEVERITIES.index(finding.severity),
     )
-    hints = tuple(dict.fromkeys(str(own) for own in points if isinstance(own, Hint)))
+    hints = tuple(dict.fromkeys(str(point) for point in points if isinstance(point, Hint)))
     coverage, title, reason = StageCoverage(allowed=allow), name, ""
     if ruling.runs:
-        failing = [run for run in ruling.runs if any(own.lost for own in run)]
+        failing = [run for run in ruling.runs if any(resume.lost for resume in run)]
         is_a_pass = all(finding.severity == NOTE for finding in findings)
         title = "resumed " + _joined(
             [*dict.fromkeys(map(_where, ruling.runs if is_a_pass else failing or ruling.runs))]
         )
         title = name if ruling.kinds == {Kind.RESTART} else title
-        coverage = _coverage(ruling, allow, [str(own) for own in points if isinstance(own, Unseen)])
+        coverage = _coverage(ruling, allow, [str(point) for point in points if isinstance(point, Unseen)])
         reason = _sameness(ruling) * is_a_pass
     title += f" on {len(whole)} ranks" * (len(whole) > 1)
     verdict = Verdict(
@@ -63,7 +64,7 @@ def _where(run: Sequence[Resume]) -> str:
     return f"at step {run[0].at}" if len(run) == 1 else f"at steps {run[0].at} and {run[1].at} in a row"
 
 
-def _sameness(ruling: Ruling) -> str:
+def _sameness(ruling: ResumeRuling) -> str:
     if ruling.lost:
         return "it loses only its random state"
     if ruling.spread_used is not None:
@@ -72,24 +73,24 @@ def _sameness(ruling: Ruling) -> str:
     return "the same steps, bit for bit" if is_exact else "the same steps, but for rounding"
 
 
-def _losses(ruling: Ruling, allow: Sequence[str]) -> Iterator[Point]:
+def _losses(ruling: ResumeRuling, allow: Sequence[str]) -> Iterator[Point]:
     """Each kind once, from the first resume that shows it."""
     told = set[Kind]()
     for run in ruling.runs:
-        for resume, lost in ((own, lost) for own in run for lost in own.lost):
+        for resume, lost in ((each, lost) for each in run for lost in each.lost):
             if lost.kind not in told:
                 told.add(lost.kind)
                 message = "after a second resume, " * (resume is not run[0]) + f"{lost.kind.value[1]}: {lost.message}"
-                cause = Cause(lost.kind.key, message, remedy_for(lost.kind, resume.ranks[0]) or "")
+                cause = LikelyCause(lost.kind.key, message, remedy_for(lost.kind, resume.ranks[0]) or "")
                 if lost.kind in OF_CHANCE and lost.kind.key in allow:
-                    cause = Cause(cause.kind, f"{message} (allowed)", severity=NOTE)
+                    cause = LikelyCause(cause.kind, f"{message} (allowed)", severity=NOTE)
                 elif lost.kind in OF_CHANCE:
                     cause = cause._replace(severity="imprecise", waivers=(cause.kind,))
                 yield from cause.points([lost.name], resume.at)
 
 
-def _alone(whole: Sequence[Life]) -> Alone:
-    steps, own = [[step.seen for step in life.steps] for life in whole], whole[0].steps
+def _alone(whole: Sequence[ProcessTrace]) -> Alone:
+    steps, first_ranks_steps = [[step.seen for step in life.steps] for life in whole], whole[0].steps
     moved = {
         name
         for life in whole
@@ -100,26 +101,26 @@ def _alone(whole: Sequence[Life]) -> Alone:
     idle = (
         [
             name
-            for name in own[-1].weights
-            if name not in moved and any(name in step.weights.keys() - step.frozen for step in own)
+            for name in first_ranks_steps[-1].weights
+            if name not in moved and any(name in step.weights.keys() - step.frozen for step in first_ranks_steps)
         ]
         if moved
         else []
     )
-    held = {name for step in own for name in step.updates}
-    has_masters = not held & own[-1].weights.keys()
+    held = {name for step in first_ranks_steps for name in step.updates}
+    has_masters = not held & first_ranks_steps[-1].weights.keys()
     unheld = [name for name in idle if name not in held and not has_masters]
     fetches = [of_training(life.fetches, seen) for life, seen in zip(whole, steps, strict=True)]
     return Alone(steps, fetches, whole[0].setup, unheld, [name for name in idle if name not in unheld])
 
 
-def _coverage(ruling: Ruling, allow: tuple[str, ...], unseen: Sequence[str]) -> StageCoverage:
+def _coverage(ruling: ResumeRuling, allow: tuple[str, ...], unseen: Sequence[str]) -> StageCoverage:
     life, resumes = ruling.whole[0], [resume for run in ruling.runs for resume in run]
     starts, averages = epochs_of(seen_by(ruling.whole)).starts, averages_in(life)
     last = life.steps[-1]
     tried = {
-        "inside an epoch": any(own.at not in starts for own in resumes),
-        "at an epoch's end": any(own.at and own.at in starts for own in resumes),
+        "inside an epoch": any(resume.at not in starts for resume in resumes),
+        "at an epoch's end": any(resume.at and resume.at in starts for resume in resumes),
         "twice in a row": any(len(run) > 1 for run in ruling.runs),
     }
     scope = [
@@ -139,9 +140,9 @@ def _coverage(ruling: Ruling, allow: tuple[str, ...], unseen: Sequence[str]) -> 
     ]
     gaps += ["a second resume (it saved only once in these steps)"] * (len(saves_in(ruling.whole)) < 2)
     gaps += [
-        f"the numbers after step {own.rounds_from} (the new process rounds otherwise)"
-        for own in resumes
-        if own.rounds_from is not None
+        f"the numbers after step {resume.rounds_from} (the new process rounds otherwise)"
+        for resume in resumes
+        if resume.rounds_from is not None
     ][:1]
     if ruling.counters and not ruling.lost and (not life.has_ended or life.real_epoch):
         gaps.append(f"what these counts decide later ({', '.join(ruling.counters[:3])})")
@@ -158,7 +159,7 @@ def _coverage(ruling: Ruling, allow: tuple[str, ...], unseen: Sequence[str]) -> 
     )
 
 
-def _samples(ruling: Ruling) -> dict[str, list[tuple[int, int]]]:
+def _samples(ruling: ResumeRuling) -> dict[str, list[tuple[int, int]]]:
     """For each run, a step and a sample's number. Samples are numbered as the whole run first saw them."""
     runs = {"the whole run": (0, seen_by(ruling.whole))}
     runs |= {f"resumed {_where(run)}": (run[-1].at, seen_by(run[-1].ranks)) for run in ruling.runs}
