@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # What verdicts and callbacks promise is tested again on a second device.
-ON_A_DEVICE := second_device contract any_function variations check_model wrong_passes false_words guard_lost_steps baselines
+ON_A_DEVICE := checks/kernel/test_second_device.py trainers/test_callback_promises.py checks/kernel/test_reference_functions.py \
+	verdict/test_variations.py checks/model/test_check_model.py verdict/test_wrong_passes.py \
+	verdict/test_false_alarms.py runtime/guard/test_guard_lost_steps.py checks/training/test_baselines.py
 
 .PHONY: demo test docs slow gpu
 
@@ -14,7 +16,7 @@ test: docs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" --device standin $(ON_A_DEVICE:%=tests/test_%.py)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" --device standin $(ON_A_DEVICE:%=tests/%)
 
 docs: .venv/.installed
 	$(BIN)/mkdocs build --strict

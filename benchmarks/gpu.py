@@ -17,8 +17,8 @@ TIMED = {"sizes": "benchmarks/sizes.py --dtype float32 bfloat16 --device {device
 OTHERS = {
     "selftest": "-m peat_lightning selftest --device {device}",
     "tests": "-m pytest -m gpu -n 4 -q",
-    "second_device": "-m pytest -q --device {device} tests/test_second_device.py",
-    "guard": "-m pytest -q --device {device} tests/test_guard_lost_steps.py",
+    "second_device": "-m pytest -q --device {device} tests/checks/kernel/test_second_device.py",
+    "guard": "-m pytest -q --device {device} tests/runtime/guard/test_guard_lost_steps.py",
     "real_kernels": "benchmarks/real_kernels.py --device {device}",
     "op_database": "benchmarks/op_database.py --seed 12 --device {device}",
 }

@@ -24,7 +24,7 @@ from peat_lightning.profiler.scores import score
 from tables import show
 from timing import seconds, spread
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 from literal import literal_playback, scores
 
 #: The first and the last block, for the rows in which the literal algorithm would take many minutes.

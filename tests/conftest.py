@@ -1,5 +1,7 @@
 import gc
+import inspect
 import logging
+import math
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,15 +12,20 @@ from hypothesis import settings
 
 import standin
 from harness import TRAINERS, EveryOp, Harness, examples, seeded
-from peat_lightning import Guard, PlaybackRecorder, playback
+from paths import HELPERS
+from peat_lightning import Guard, PlaybackRecorder, check_kernel, playback
+from peat_lightning.checks.kernel.clock import Clock
+from peat_lightning.checks.kernel.search import Search
 from peat_lightning.checks.training.launching.servers import serving
 from peat_lightning.ops.registry import OPS
 from peat_lightning.support.flags import read_flags
 
+DEFAULT_SECONDS, MOST_CASES = inspect.signature(check_kernel).parameters["seconds"].default, 300
+
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
-_paths = [str(Path(__file__).with_name("child_processes")), os.environ.get("PYTHONPATH")]
+_paths = [str(HELPERS / "child_processes"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 for name in ("lightning.pytorch", "pytorch_lightning"):
     logging.getLogger(name).setLevel(logging.ERROR)
@@ -74,6 +81,23 @@ def few_random_cases(request, monkeypatch):
     """Most tests are about something else, and all of the combinations would double their time."""
     if not request.node.get_closest_marker("whole_search"):
         monkeypatch.setattr("peat_lightning.checks.kernel.search.RANDOM_CASES", 2)
+
+
+@pytest.fixture(autouse=True)
+def counted_cases(monkeypatch):
+    """At the default of `seconds`, a search ends at a count of cases. So what it covers does not depend on the load."""
+    create, tried, counts = Clock.__init__, Search.tried, {}
+
+    def without_time_limit(clock, seconds):
+        create(clock, math.inf if seconds == DEFAULT_SECONDS else seconds)
+        counts[clock] = MOST_CASES if seconds == DEFAULT_SECONDS else math.inf
+
+    def counted(search, variation, cut_off):
+        counts[search._clock] -= 1
+        return tried(search, variation, cut_off) if counts[search._clock] >= 0 else [search._untried(variation)]
+
+    monkeypatch.setattr(Clock, "__init__", without_time_limit)
+    monkeypatch.setattr(Search, "tried", counted)
 
 
 @pytest.fixture(scope="session", autouse=True)

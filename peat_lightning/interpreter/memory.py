@@ -84,20 +84,21 @@ class CheckedBuilder(Builder):
 
     def _undefined(self, pointers: Any) -> Any:
         """What a masked load with no `other=` gives. None stands for zeros, as most GPUs give them today."""
-        if not (place := self._place(but_in_block_pointers=True)):
+        if not (place := self._place(unless_padded=True)):
             return None
         self._launches.undefined.add(place)
         kind = pointers.get_element_ty()
         poison = np.full(pointers.data.shape, np.nan if kind.is_floating() else _INTEGER_POISON)
         return rounded(poison, kind) if place in self._launches.poisoned else None
 
-    def _place(self, *, but_in_block_pointers: bool = False) -> str | None:
+    def _place(self, *, unless_padded: bool = False) -> str | None:
         """The kernel's line. Triton pads a block pointer's load with zeros, and most libraries count on that."""
         files = {code.co_filename for code in self._launches.lines}
         for frame, line in walk_stack(inspect.currentframe()):
             if frame.f_code.co_filename in files:
                 return f"{frame.f_code.co_filename}:{line}"
-            if but_in_block_pointers and frame.f_locals.get("boundary_check"):
+            # Triton's interpreter drops an `other=` that is a single zero, since that tensor is false.
+            if unless_padded and (frame.f_locals.get("boundary_check") or frame.f_locals.get("other") is not None):
                 return None
         return "the kernel"
 

@@ -9,12 +9,33 @@ import torch
 
 from peat_lightning.interpreter.fake_cuda import as_cuda
 from peat_lightning.interpreter.launches import Launch, Launches
+from peat_lightning.support.private_names import first_missing
 from peat_lightning.support.torch_names import as_written
+
+#: Below `triton.runtime`. Releases before 3.6 lack the first, and so cannot undo their own patches.
+TRITONS_NAMES = (
+    "interpreter._LangPatchScope",
+    "interpreter._patch_lang",
+    "interpreter._get_np_dtype",
+    "interpreter._implicit_cvt",
+    "interpreter._MISSING",
+    "interpreter.GridExecutor._init_args_hst",
+    "interpreter.GridExecutor._restore_args_dev",
+    "jit.JITFunction._pack_args",
+    "jit.create_function_from_signature",
+)
+
+
+def why_no_interpreter() -> str | None:
+    import_module("triton.runtime.interpreter")
+    if (name := first_missing(sys.modules["triton.runtime"], TRITONS_NAMES)) is None:
+        return None
+    return f"this Triton cannot run with no GPU, since it has no triton.runtime.{name}; install one from 3.6 to 3.8"
 
 
 def can_interpret() -> bool:
-    """Triton is only touched if the user's code has imported it. Releases before 3.6 cannot undo their own patches."""
-    return "triton" in sys.modules and hasattr(import_module("triton.runtime.interpreter"), "_LangPatchScope")
+    """Triton is only touched if the user's code has imported it."""
+    return "triton" in sys.modules and why_no_interpreter() is None
 
 
 @contextmanager

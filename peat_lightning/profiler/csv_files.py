@@ -87,7 +87,7 @@ def _unescaped(cell: str) -> str:
 
 
 def _column_name(header: str) -> str:
-    return re.sub(r"[ -]", "_", header.strip(' "\r\n').lower())
+    return re.sub(r"[ -]", "_", header.strip(' "\r\n\xa0').lower())
 
 
 def _decimal_mark(numbers: pd.DataFrame, separator: str) -> str:

@@ -13,7 +13,7 @@ from peat_lightning.support.messages import PeatError, listing
 SCORES = ("max", "mean", "top10", "variance")
 METRICS = ("weight_mean", "weight_var", "activation_mean", "activation_var")
 #: Only a drift has these.
-DRIFT_COLUMNS = ("relative_to_size", "roundings")
+DRIFT_COLUMNS = ("relative_to_size", "roundings", "operand_drift")
 COLUMNS: Mapping[str, Any] = {
     **dict.fromkeys(("layer", "op"), object),
     **dict.fromkeys(("epoch", "step", "call", "rank"), "int64"),
@@ -27,7 +27,7 @@ COLUMNS: Mapping[str, Any] = {
     **dict.fromkeys(DRIFT_COLUMNS, "float64"),
 }
 _TEXT = [name for name, dtype in COLUMNS.items() if dtype is object]
-CURVE_KINDS = ("loss", "accuracy", "golden_loss", "golden_accuracy")
+CURVE_KINDS = ("loss", "accuracy", "golden_loss", "golden_accuracy", "fit")
 
 
 def blank_row(**known: Any) -> Row:
@@ -75,5 +75,5 @@ def with_curves(profile: pd.DataFrame, curves: Mapping[str, Sequence[tuple[int, 
 def by_kind(curves: Curves, golden: Curves | None = None) -> dict[str, Curve]:
     """Two accuracies are set side by side only if they are one metric."""
     golden = golden or Curves()
-    accuracy = golden.accuracy if curves.metric in (golden.metric, None) else []
-    return dict(zip(CURVE_KINDS, (curves.loss, curves.accuracy, golden.loss, accuracy), strict=True))
+    accuracy = golden.accuracy if curves.metric == golden.metric else []
+    return dict(zip(CURVE_KINDS, (curves.loss, curves.accuracy, golden.loss, accuracy, curves.fit), strict=True))

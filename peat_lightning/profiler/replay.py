@@ -1,7 +1,7 @@
 """One sample, played back: its golden results, and profile rows for errors against them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -79,7 +79,12 @@ class Replay:
         rows = self._rows({name: score(ours[name], theirs[name]) for name in shared}, error=DRIFT)
         dtypes = [*self.call.dtypes, *golden.call.dtypes, self.call.autocast, golden.call.autocast]
         epsilon = max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes) if dtype)
-        return [row | self._in_proportion(row, theirs[row["output"]], epsilon) for row in rows]
+        forward = _largest_drift(self.call.tensors, golden.call.tensors)
+        backward = max(forward, _largest_drift(self.call.grad_outputs, golden.call.grad_outputs))
+        for row in rows:
+            row |= self._in_proportion(row, theirs[row["output"]], epsilon)
+            row["operand_drift"] = forward if row["phase"] == "fwd" else backward
+        return rows
 
     def _in_proportion(self, drift: Row, golden: torch.Tensor, epsilon: float) -> Row:
         """To the tensor's size, and to a rounding: the call's own error in FP32, or that of storing its result."""
@@ -142,6 +147,13 @@ class Replay:
     @cached_property
     def _context(self) -> Row:
         return call_context(self.call) | self.stored.place
+
+
+def _largest_drift(ours: Mapping[str, torch.Tensor], golden: Mapping[str, torch.Tensor]) -> float:
+    """As a share of that tensor's largest element."""
+    pairs = ((ours[name], golden[name]) for name in ours.keys() & golden.keys())
+    apart = ((a.float(), b.float()) for a, b in pairs if a.shape == b.shape and not torch.equal(a, b))
+    return max((_ratio(float((a - b).abs().max()), float(b.abs().max())) for a, b in apart), default=0.0)
 
 
 def _ratio(error: float, unit: float) -> float:

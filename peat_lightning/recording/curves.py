@@ -22,19 +22,23 @@ class Curves(Struct):
     accuracy: list[tuple[Count, float]] = []
     #: The user's metric that stands for the accuracy.
     metric: str | None = None
+    #: The step at which each later `fit` began, with its number. It may have begun with a fresh model.
+    fit: list[tuple[Count, float]] = []
 
-    def add_accuracy(self, step: int, metrics: Mapping[str, Any]) -> float | None:
-        """It keeps to one metric, and prefers a validation's accuracy. Returns its value, if it is among these."""
-        names = (name for name in metrics if _ACCURACY.search(name))
-        self.metric = self.metric or min(names, key=lambda n: ("val" not in n, "acc" not in n), default=None)
-        if (value := metrics.get(self.metric or "")) is None:
+    def add_accuracy(self, step: int, metrics: Mapping[str, Any], wanted: str | None = None) -> float | None:
+        """It keeps to the best metric so far, which is a validation's. Returns its value, if it is among these."""
+        names = [*filter(None, [self.metric]), *filter(_ACCURACY.search, metrics)]
+        best = min(names, key=lambda name: (name != wanted, "val" not in name, "acc" not in name), default=None)
+        self.accuracy, self.metric = self.accuracy if self.metric in (best, None) else [], best
+        if (value := metrics.get(best or "")) is None:
             return None
         self.accuracy.append((step, float(value)))
         return float(value)
 
-    def before(self, step: int) -> "Curves":
-        loss, accuracy = ([point for point in curve if point[0] < step] for curve in (self.loss, self.accuracy))
-        return Curves(loss, accuracy, self.metric)
+    def continued_at(self, step: int, *, resumed: bool) -> "Curves":
+        curves = (self.loss, self.accuracy, self.fit)
+        loss, accuracy, fit = ([point for point in curve if point[0] < step] for curve in curves)
+        return Curves(loss, accuracy, self.metric, fit + [(step, len(fit) + 2.0)] * (step > 0 and not resumed))
 
     def encoded(self) -> bytes:
         """JSON has no NaN and no infinity, so those are written as text."""
@@ -42,13 +46,14 @@ class Curves(Struct):
             [(step, value if math.isfinite(value) else str(value)) for step, value in thinned(curve)]
             for curve in (self.loss, self.accuracy)
         )
-        return msgspec.json.encode({"loss": loss, "accuracy": accuracy, "metric": self.metric})
+        return msgspec.json.encode({"loss": loss, "accuracy": accuracy, "metric": self.metric, "fit": self.fit})
 
 
 class _Stored(Struct):
     loss: list[tuple[Count, float | str]] = []
     accuracy: list[tuple[Count, float | str]] = []
     metric: str | None = None
+    fit: list[tuple[Count, float]] = []
 
     def __post_init__(self) -> None:
         for curve in (self.loss, self.accuracy):

@@ -25,6 +25,7 @@ from peat_lightning.recording.format import (
 )
 from peat_lightning.recording.spool import Spool
 from peat_lightning.recording.tensors import TensorFiles, checksum, describe, host_values, size_of, stored_bytes
+from peat_lightning.support.files import replacing
 from peat_lightning.support.messages import PeatError, listing, log
 from peat_lightning.support.tensors import with_strides
 
@@ -202,9 +203,8 @@ class Writer:
 
     def _write_json(self, file: str, content: bytes) -> None:
         self._require_space(len(content))
-        partial = (self.folder / file).with_suffix(".partial")
-        partial.write_bytes(content)
-        partial.replace(self.folder / file)
+        with replacing(self.folder / file) as partial:
+            partial.write_bytes(content)
         self._account(file, len(content))
 
     def _require_space(self, nbytes: int) -> None:

@@ -12,7 +12,7 @@ from peat_lightning.profiler.context import Row
 from peat_lightning.profiler.profile import by_kind
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.recording.curves import Curves
-from peat_lightning.report.run_curves import accuracy_gap, loss_course, loss_problem
+from peat_lightning.report.run_curves import Curve, accuracy_gap, loss_course, loss_problem, of_last_fit
 from peat_lightning.support.messages import counted
 
 #: Each chart's tag, in the order in which TensorBoard sorts them, with what it shows.
@@ -47,6 +47,8 @@ class FirstScreen:
         #: By kind, the first of each.
         self.problems: dict[str, str] = {}
         self._steps: set[int] = set()
+        #: Where this run began, and for each chart the step up to which the golden run is drawn.
+        self.first_step, self._golden_drawn = 0, dict[str, int]()
         #: The layers that the latest step's charts are made of.
         self._layers: set[str] = set()
         self._drawn: set[str] = set()
@@ -58,9 +60,12 @@ class FirstScreen:
         self._drawn.add(chart)
         return {f"{self._group}/{chart}": float(value)}
 
+    def _losses_of_this_fit(self) -> Curve:
+        return of_last_fit(self.curves.loss, self.curves.fit)
+
     def judge_loss(self) -> None:
         """A loss that comes down again is no problem any more. One that the trainer hid stays one."""
-        if problem := loss_problem(self.curves.loss):
+        if problem := loss_problem(self._losses_of_this_fit()):
             self.problems["course"] = problem
         if not problem or "loss" in self.problems:
             self.problems.pop("course", None)
@@ -71,14 +76,16 @@ class FirstScreen:
         return self.point("1_loss", loss) | (self.health() if is_new else {})
 
     def accuracy(self, metrics: Mapping[str, float], step: int) -> dict[str, float]:
-        value = self.curves.add_accuracy(step, metrics)
+        value = self.curves.add_accuracy(step, metrics, self.golden.metric if self.golden else None)
         return {} if value is None else self.point("1_model_accuracy", value)
 
-    def golden_points(self, start: int, stop: int) -> Iterator[tuple[int, dict[str, float]]]:
-        """The golden run's, for those steps. They have the tags of this run's, and so share its charts."""
+    def golden_points(self, stop: int) -> Iterator[tuple[int, dict[str, float]]]:
+        """The golden run's new ones. They have the tags of this run's, and so share its charts."""
         curves = by_kind(self.curves, self.golden)
         for kind, chart in (("golden_loss", "1_loss"), ("golden_accuracy", "1_model_accuracy")):
+            start = self._golden_drawn.get(chart, self.first_step)
             yield from ((step, {f"{self._group}/{chart}": y}) for step, y in curves[kind] if start <= step < stop)
+            self._golden_drawn[chart] = stop if curves[kind] else start
 
     def scores(self, rows: Sequence[Row], correlations: pd.DataFrame) -> dict[str, float]:
         """`correlations` has a row for each layer, of its FP16 error with its input's variance."""
@@ -128,7 +135,7 @@ class FirstScreen:
         else:
             seen = "its logged loss or " * bool(self.curves.loss) + f"its {counted(len(self._steps), 'observed step')}"
             first = f"No NaN or infinity was seen in {seen}."
-        course = [] if {"loss", "course"} & self.problems.keys() else [loss_course(self.curves.loss)]
+        course = [] if {"loss", "course"} & self.problems.keys() else [loss_course(self._losses_of_this_fit())]
         unstruck = ["No injected fault was seen."] * (self._struck_at is None)
         return " ".join(
             [first, *course, *unstruck, *news, *self._against_golden(is_needed=bool(news) and not self.problems)]

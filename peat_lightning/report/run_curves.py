@@ -14,6 +14,10 @@ _LEAST_LOSS = 0.1
 _DEVIATIONS, _LEAST_POINTS, _EXPLODED = 7, 8, 10
 
 
+def of_last_fit(losses: Curve, fits: Curve) -> Curve:
+    return [point for point in losses if point[0] >= fits[-1][0]] if fits else losses
+
+
 def loss_problem(losses: Curve) -> str | None:
     if broken := next((point for point in losses if not math.isfinite(point[1])), None):
         return f"the loss is {broken[1]} at step {broken[0]}"

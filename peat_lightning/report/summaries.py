@@ -10,7 +10,7 @@ from peat_lightning.detector import AMBIGUOUS
 from peat_lightning.profiler.profile import typed
 from peat_lightning.profiler.replay import DRIFT
 from peat_lightning.report import tables
-from peat_lightning.report.run_curves import accuracy_gap, loss_course, loss_problem
+from peat_lightning.report.run_curves import accuracy_gap, loss_course, loss_problem, of_last_fit
 from peat_lightning.support.messages import counted, listing
 
 _ERRORS = {
@@ -22,8 +22,10 @@ _ERRORS = {
     "bitflip": "one bit flips",
 }
 _RESULTS = {"fwd": "its output", "input_grad": "its input's gradient", "weight_grad": "its weight's gradient"}
-#: Two correct runs add in other orders, and their roundings add up from layer to layer.
-_MOST_ROUNDINGS = 32
+#: Two correct kernels add in other orders. From the same operands their results lie within so many roundings.
+_OF_ONE_CALL = 8
+#: Roundings add up from layer to layer. So many are allowed for a call's operands, and for each earlier difference.
+_OF_OPERANDS, _OF_EACH_LAYER = 32, 16
 RANGES_LEGEND = (
     "xmin, xmax: the error's size in the best and the worst layer, as a power of ten. 0 is FP32's own rounding error, "
     "and 3 is 1,000 times that.",
@@ -51,7 +53,7 @@ def of_profile(profile: pd.DataFrame) -> list[str]:
 
 
 def of_curves(profile: pd.DataFrame) -> Iterator[str]:
-    if losses := profile.attrs.get("loss"):
+    if losses := of_last_fit(profile.attrs.get("loss", []), profile.attrs.get("fit", [])):
         yield f"This run has a problem: {problem}." if (problem := loss_problem(losses)) else loss_course(losses)
     if gap := accuracy_gap(profile.attrs.get("accuracy", []), profile.attrs.get("golden_accuracy", [])):
         yield gap
@@ -151,7 +153,9 @@ def _against_rounding(apart: pd.DataFrame) -> Iterator[str]:
         return
     is_forward = apart["phase"] == "fwd"
     rows = _in_order_of_computing(apart[is_forward | ~apart["step"].isin(apart.loc[is_forward, "step"])])
-    beyond, start = rows[~(rows["roundings"] <= _MOST_ROUNDINGS)], rows["step"].iloc[0]
+    inherited = _OF_OPERANDS + _OF_EACH_LAYER * rows.groupby(["step", "rank"]).cumcount().to_numpy()
+    limits = np.where(rows["operand_drift"] == 0, _OF_ONE_CALL, inherited)
+    beyond, start = rows[~(rows["roundings"] <= limits)], rows["step"].iloc[0]
     if beyond.empty:
         yield f"No difference is beyond rounding: the largest is {rows['roundings'].max():.2g} roundings."
     elif (first := beyond.iloc[0])["step"] == start:

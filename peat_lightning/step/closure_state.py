@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
 from peat_lightning.step.generators import is_generator, put_back
-from peat_lightning.step.snapshot import overwrite, variables_of
+from peat_lightning.step.snapshot import overwrite, refill, variables_of
 from peat_lightning.support.code import is_installed
 from peat_lightning.support.tensors import is_plain
 
@@ -71,7 +71,7 @@ def _keep(value: Any, undo: ExitStack, *, is_held: bool) -> bool:
         undo.callback(_put_object_back, value, kind, dict(vars(value)))
         return True
     elif is_held and issubclass(kind, dict | list | set) and len(value) <= _MOST_ITEMS:
-        undo.callback(_refill, value, dict(value) if issubclass(kind, dict) else list(value))
+        undo.callback(refill, value, dict(value) if issubclass(kind, dict) else list(value))
     return is_held and issubclass(kind, dict | list | tuple)
 
 
@@ -101,12 +101,4 @@ def _put_tensor_back(tensor: Tensor, data: Tensor, requires_grad: bool, values: 
 def _put_object_back(owner: Any, kind: type, attributes: dict[str, Any]) -> None:
     if type(owner) is not kind:
         object.__setattr__(owner, "__class__", kind)
-    _refill(vars(owner), attributes)
-
-
-def _refill(container: Any, items: Any) -> None:
-    now = list(container.items()) if isinstance(items, dict) else [(None, item) for item in container]
-    before = list(items.items()) if isinstance(items, dict) else [(None, item) for item in items]
-    if [(id(key), id(item)) for key, item in now] != [(id(key), id(item)) for key, item in before]:
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(items)
+    refill(vars(owner), attributes)

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-import xxhash
 from torch import Tensor, nn
 
 from peat_lightning.step.deepspeed import Engine
@@ -169,10 +168,6 @@ def has_gradients(parameters: Iterable[Tensor]) -> bool:
     """On this rank, with no word to the others."""
     gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
     return any(local(gradient).any() for gradient in gradients)
-
-
-def digest(tensor: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def communication_device(model: nn.Module, group: Any = None) -> torch.device:

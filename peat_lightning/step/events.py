@@ -89,10 +89,10 @@ def listening(listener: Listener) -> Iterator[None]:
             patches.enter_context(around(torch.autograd, "backward", taps.backward))
         if wants("before_rescaling", "after_rescaling"):
             # Accelerate calls the two halves of `clip_grad_norm_` by their public names.
-            for place in (names.TOTAL_NORM, (nn.utils, "get_total_norm")):
-                patches.enter_context(around(*place, taps.total_norm))
-            for place in (names.CLIPPING, (nn.utils, "clip_grads_with_norm_")):
-                patches.enter_context(around(*place, taps.clip_by_norm))
+            for owner, name in (names.TOTAL_NORM, (nn.utils, "get_total_norm")):
+                patches.enter_context(around(owner, name, taps.total_norm))
+            for owner, name in (names.CLIPPING, (nn.utils, "clip_grads_with_norm_")):
+                patches.enter_context(around(owner, name, taps.clip_by_norm))
             patches.enter_context(around(nn.utils, "clip_grad_value_", taps.clip_by_value))
             patches.enter_context(around(GradScaler, "unscale_", taps.unscale))
         if wants("before_update"):

@@ -289,3 +289,11 @@ def _mark(tensor: Tensor) -> tuple[Any, ...]:
         return id(tensor), version_of(tensor), type(tensor) in _PLAIN and not tensor.is_sparse and tensor.data_ptr()
     except RuntimeError:  # it was made in inference mode, or has no memory of its own
         return (id(tensor),)
+
+
+def refill(container: Any, items: Any) -> None:
+    now = list(container.items()) if isinstance(items, dict) else [(None, item) for item in container]
+    before = list(items.items()) if isinstance(items, dict) else [(None, item) for item in items]
+    if [(id(key), id(item)) for key, item in now] != [(id(key), id(item)) for key, item in before]:
+        container.clear()
+        (container.extend if isinstance(container, list | deque) else container.update)(items)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from peat_lightning.step.patching import around
-from peat_lightning.step.snapshot import variables_of
+from peat_lightning.step.snapshot import refill, variables_of
 from peat_lightning.support.code import is_users
 from peat_lightning.support.torch_names import GET_ITERATOR
 
@@ -57,7 +57,7 @@ def _keep(holder: Any, undo: ExitStack, seen: dict[int, Any], depth: int) -> Non
             if has_cursor and isinstance(value, int | float):
                 undo.callback(put, value)
             elif has_cursor and isinstance(value, list | deque) and id(value) not in seen:
-                undo.callback(_refill, value, list(value))
+                undo.callback(refill, value, list(value))
             _keep(value, undo, seen, depth + 1)
 
 
@@ -75,11 +75,6 @@ def _places(holder: Any) -> list[tuple[Any, Setter]]:
 
 def _set_variable(table: Any, name: str, value: Any) -> None:
     table.write({name: value})
-
-
-def _refill(items: Any, before: list[Any]) -> None:
-    items.clear()
-    items.extend(before)
 
 
 def _keeps_place_in_file(file: Any, undo: ExitStack) -> bool:

@@ -29,3 +29,8 @@ def modules_in(package: ModuleType) -> list[ModuleType]:
 def class_names(value: object) -> set[str]:
     """Of its class and that one's bases, which tells another library's object without importing the library."""
     return {base.__name__ for base in type(value).__mro__}
+
+
+def is_hugging_face_model(model: object) -> bool:
+    """By its attributes, so that a wrapper that passes them on counts too."""
+    return hasattr(model, "config") and hasattr(model, "main_input_name")

@@ -49,3 +49,8 @@ PRECISIONS = {
     "fp8_e4m3": Precision(partial(_fp8, torch.float8_e4m3fn), 2.0**-4, scaled_step=2.0**-9 / 448),
     "fp8_e5m2": Precision(partial(_fp8, torch.float8_e5m2), 2.0**-3, scaled_step=2.0**-16 / 57344),
 }
+
+
+def epsilon_of(dtype: torch.dtype) -> float:
+    """0 for a dtype that does not round."""
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0

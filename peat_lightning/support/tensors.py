@@ -3,6 +3,7 @@
 from typing import TypeGuard
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from peat_lightning.support.randomness import private_generator
@@ -97,3 +98,9 @@ def uniform_noise(shape: tuple[int, ...], device: torch.device, seed: int = 0) -
     """In (-0.5, 0.5), and the same on every device."""
     values = torch.rand(shape, generator=private_generator(seed), dtype=torch.float32, device="cpu")
     return values.sub_(0.5).to(device)
+
+
+def digest_of(tensor: Tensor) -> int:
+    """Of its bytes in row-major order. Baselines store it."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return xxhash.xxh3_64_intdigest(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)

@@ -8,19 +8,44 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cache
 from pathlib import Path
 from traceback import walk_stack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions, get_decompositions
-from torch._ops import OpOverload
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
-from torch.utils.data._utils import fetch
 
-__all__ = ["OpOverload", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
+from peat_lightning.support.private_names import private, private_place
+
+_ANY, _CALLBACKS, _GUARD = "every check and callback", "a callback", "the guard"
+_KERNELS, _MODELS, _TRAINING = "the verdict on a kernel", "check_model", "a check of training"
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    OpOverload = private("torch._ops.OpOverload", _KERNELS)
+    TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode", _KERNELS)
+tree_flatten, tree_leaves, tree_map, tree_unflatten = (
+    private(f"torch.utils._pytree.tree_{name}", _ANY) for name in ("flatten", "leaves", "map", "unflatten")
+)
+_is_fwd_grad_enabled = private("torch._C._is_fwd_grad_enabled", _CALLBACKS)
+_are_functorch_transforms_active = private("torch._C._are_functorch_transforms_active", _CALLBACKS)
+_get_sequence_nr = private("torch._C._autograd._get_sequence_nr", _CALLBACKS)
+_dispatch_key_for_device = private("torch._C._dispatch_key_for_device", _CALLBACKS)
+_dispatch_has_kernel_for_dispatch_key = private("torch._C._dispatch_has_kernel_for_dispatch_key", _CALLBACKS)
+_current_graph_task_id = private("torch._C._current_graph_task_id", _CALLBACKS)
+_get_current_function_mode = private("torch.overrides._get_current_function_mode", _CALLBACKS)
+_pop_mode_temporarily = private("torch.overrides._pop_mode_temporarily", _CALLBACKS)
+_set_deterministic_algorithms = private("torch._C._set_deterministic_algorithms", _KERNELS)
+_disable_current_modes = private("torch.utils._python_dispatch._disable_current_modes", _KERNELS)
+_DisableAutocast = private("torch._C._DisableAutocast", _KERNELS)
+_neg_view = private("torch._neg_view", _KERNELS)
+_current_autograd_node = private("torch._C._current_autograd_node", _GUARD)
+_foreach_norm = private("torch._foreach_norm", _GUARD)
+_dispatch_keyset_full_after = private("torch._C._dispatch_keyset_full_after", _GUARD)
+_is_vmap_fallback_enabled = private("torch._C._functorch._is_vmap_fallback_enabled", _KERNELS)
+_set_vmap_fallback_enabled = private("torch._C._functorch._set_vmap_fallback_enabled", _KERNELS)
 
 #: Wrappers that torch.compile, checkpointing and FSDP put into modules' names.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -29,11 +54,13 @@ MODULE_CALL = "_call_impl"
 #: If it is not None, a module's call goes there instead. That lies outside its hooks.
 COMPILED_CALL = "_compiled_call_impl"
 _GENERATOR = "_checkpoint_without_reentrant_generator"
-CHECKPOINT_GENERATOR = checkpoint, _GENERATOR + "_impl" * hasattr(checkpoint, f"{_GENERATOR}_impl")
+_GENERATOR += "_impl" * hasattr(checkpoint, f"{_GENERATOR}_impl")
+CHECKPOINT_GENERATOR = private_place(f"torch.utils.checkpoint.{_GENERATOR}", _MODELS)
 #: What `F.linear` is, unless a library has replaced it, as ZeRO 3 does.
-LINEAR = torch._C._nn.linear
-GLOBAL_FORWARD_HOOKS = torch.nn.modules.module._global_forward_hooks
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+LINEAR = private("torch._C._nn.linear", "the op linear")
+BATCH_NORM = private("torch.nn.modules.batchnorm._BatchNorm", "the op batch_norm")
+GLOBAL_FORWARD_HOOKS = private("torch.nn.modules.module._global_forward_hooks", _GUARD)
+_call_impl = private("torch.nn.Module._call_impl", "register_op")
 
 
 def in_backward_pass() -> bool:
@@ -42,16 +69,16 @@ def in_backward_pass() -> bool:
 
 def in_autograd_function() -> bool:
     """As the first pass of reentrant checkpointing is."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def in_function_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+    return _are_functorch_transforms_active()
 
 
 def next_node_number() -> int:
     """Autograd numbers the nodes that a thread makes."""
-    return torch._C._autograd._get_sequence_nr()
+    return _get_sequence_nr()
 
 
 def node_number(node: Any) -> int:
@@ -65,8 +92,8 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def is_on_autocast_list(function: str, device: str) -> bool:
     try:
-        key = torch._C._dispatch_key_for_device(device)
-        return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{function}", f"Autocast{key}")
+        key = _dispatch_key_for_device(device)
+        return _dispatch_has_kernel_for_dispatch_key(f"aten::{function}", f"Autocast{key}")
     except RuntimeError:  # this build knows no autocast for the device
         return False
 
@@ -78,6 +105,11 @@ def is_compiled_function(function: object) -> bool:
 
 def is_compiled_module(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def uncompiled(module: torch.nn.Module) -> Any:
+    """What `torch.compile` has wrapped, or the module itself."""
+    return getattr(module, "_orig_mod", module)
 
 
 def compiler_of(module: torch.nn.Module) -> tuple[torch.nn.Module, Callable[[Any], Any]] | None:
@@ -94,19 +126,20 @@ def call_of(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 def backward_pass_number() -> int:
-    return torch._C._current_graph_task_id()
+    return _current_graph_task_id()
 
 
 def running_modules() -> Iterator[torch.nn.Module]:
     """The modules that this thread is inside, the innermost first."""
-    return (frame.f_locals["self"] for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is _MODULE_CALL)
+    code = getattr(_call_impl, "__code__", None) or _call_impl()  # a placeholder raises when it is called
+    return (frame.f_locals["self"] for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is code)
 
 
 @contextmanager
 def without_function_modes(kind: type) -> Iterator[None]:
     with ExitStack() as popped:
-        while isinstance(torch.overrides._get_current_function_mode(), kind):
-            popped.enter_context(torch.overrides._pop_mode_temporarily())
+        while isinstance(_get_current_function_mode(), kind):
+            popped.enter_context(_pop_mode_temporarily())
         yield
 
 
@@ -119,7 +152,7 @@ def without_recompile_limit() -> AbstractContextManager[object]:
 
 def set_deterministic(enabled: bool, *, warn_only: bool) -> None:
     """The public switch imports the compiler, and changes the code that it generates."""
-    torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+    _set_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
@@ -157,7 +190,7 @@ class OpLog(DispatchMode):
 
 def unwatched() -> AbstractContextManager[Any]:
     """No dispatch mode sees what runs in here."""
-    return torch.utils._python_dispatch._disable_current_modes()
+    return _disable_current_modes()
 
 
 def as_written() -> AbstractContextManager[Any]:
@@ -179,21 +212,21 @@ def using_libraries(**enabled: bool) -> Iterator[None]:
 @contextmanager
 def without_vmap_fallback() -> Iterator[None]:
     """An op with no rule for a batch raises, where it would print a warning that no filter stops."""
-    functorch: Any = torch._C._functorch
-    before = functorch._is_vmap_fallback_enabled()
-    functorch._set_vmap_fallback_enabled(False)
+    before = _is_vmap_fallback_enabled()
+    _set_vmap_fallback_enabled(False)
     try:
         yield
     finally:
-        functorch._set_vmap_fallback_enabled(before)
+        _set_vmap_fallback_enabled(before)
 
 
 def without_autocast() -> AbstractContextManager[Any]:
-    return torch._C._DisableAutocast()
+    return _DisableAutocast()
 
 
 def torch_decompositions(beyond_core: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
-    return {**core_aten_decompositions(), **get_decompositions(list(beyond_core))}
+    core, chosen = (private(f"torch._decomp.{name}_decompositions", _KERNELS) for name in ("core_aten", "get"))
+    return {**core(), **chosen(list(beyond_core))}
 
 
 @cache
@@ -231,7 +264,7 @@ def storage_address(tensor: Tensor) -> int:
 
 
 def negated_view(tensor: Tensor) -> Tensor:
-    return torch._neg_view(tensor)
+    return _neg_view(tensor)
 
 
 def plain_name(name: str) -> str:
@@ -239,12 +272,17 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
+def plain_prefix(path: str) -> str:
+    """What stands before the names of a module's tensors, also without DDP's and Fabric's wrappers."""
+    return plain_name(f"{path}.").removeprefix("_forward_module.").removeprefix("module.").lstrip(".")
+
+
 def by_plain_name(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {plain_name(name): value for name, value in named}
 
 
 #: The public switch refuses once torch's test utilities are imported.
-read_cudnn_tf32, write_cudnn_tf32 = torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32
+read_cudnn_tf32, write_cudnn_tf32 = (private(f"torch._C._{verb}_cudnn_allow_tf32", _ANY) for verb in ("get", "set"))
 
 
 def is_library_file(path: str) -> bool:
@@ -256,14 +294,19 @@ def is_library_file(path: str) -> bool:
 
 
 #: The function through which every clip by norm goes, under whichever name its caller imported it.
-CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
-TOTAL_NORM = torch.nn.utils.clip_grad, "_get_total_norm"
-_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__
+CLIPPING = private_place("torch.nn.utils.clip_grad._clip_grads_with_norm_", _GUARD)
+TOTAL_NORM = private_place("torch.nn.utils.clip_grad._get_total_norm", _GUARD)
+_profile_hook_step = private("torch.optim.Optimizer.profile_hook_step", _GUARD)
+
+
+@cache
+def _code_of_step() -> Any:
+    return _profile_hook_step(len).__code__
 
 
 def stepping_optimizers() -> list[Any]:
     """Those whose step this thread is inside. One is there twice if its class ends in a base class's step."""
-    frames = (frame for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is _OPTIMIZER_STEP)
+    frames = (frame for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is _code_of_step())
     return [frame.f_locals["self"] for frame in frames]
 
 
@@ -280,13 +323,11 @@ def unscale_again(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
 
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """It is still traced as a part of a compiled function that calls it."""
-    from torch._dynamo.eval_frame import skip_code
-
-    skip_code(function.__code__)
+    private("torch._dynamo.eval_frame.skip_code", _GUARD)(function.__code__)
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    return isinstance(module, BATCH_NORM)
 
 
 #: The attributes in which a module keeps its tensors, children and hooks.
@@ -294,14 +335,12 @@ MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
 def running_node_number() -> int:
-    return node._sequence_nr() if (node := torch._C._current_autograd_node()) else -1
+    return node._sequence_nr() if (node := _current_autograd_node()) else -1
 
 
 def running_node_name() -> str:
     """`sqrt` for `SqrtBackward0`."""
-    name = (
-        node.name().rpartition("::")[2].partition("Backward")[0] if (node := torch._C._current_autograd_node()) else ""
-    )
+    name = node.name().rpartition("::")[2].partition("Backward")[0] if (node := _current_autograd_node()) else ""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
@@ -313,7 +352,7 @@ def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], 
 def norms_of(tensors: list[Tensor]) -> Any:
     """In few launches. FP16 could not hold the norm of a scaled gradient."""
     is_narrow = any(tensor.dtype == torch.float16 for tensor in tensors) and all(t.itemsize <= 4 for t in tensors)
-    return torch._foreach_norm(tensors, 2, torch.float32) if is_narrow else torch._foreach_norm(tensors)
+    return _foreach_norm(tensors, 2, torch.float32) if is_narrow else _foreach_norm(tensors)
 
 
 def is_ddp(module: torch.nn.Module) -> bool:
@@ -351,11 +390,15 @@ def has_stateful_hook(ddp: Any) -> bool:
 
 #: The last dispatch key before a device's own. Only factory functions have a kernel there.
 LAST_KEY = "BackendSelect"
-_DEVICE_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+@cache
+def _device_keys() -> Any:
+    return _dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 def run_device_kernel(op: OpOverload, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return op.redispatch(keys & _DEVICE_KEYS, *args, **kwargs)
+    return op.redispatch(keys & _device_keys(), *args, **kwargs)
 
 
 def remove_kernels(library: torch.library.Library) -> None:
@@ -363,10 +406,10 @@ def remove_kernels(library: torch.library.Library) -> None:
 
 
 def running_node() -> Any:
-    return torch._C._current_autograd_node()
+    return _current_autograd_node()
 
 
-LoaderIterator, NEXT_INDEX = torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"
+LoaderIterator, NEXT_INDEX = private("torch.utils.data.dataloader._BaseDataLoaderIter", _GUARD), "_next_index"
 
 
 def task_being_sent(iterator: Any) -> int:
@@ -393,7 +436,7 @@ def batches_given(iterator: Any) -> int:
 
 
 #: What makes a batch, from a data set with indices and from a stream.
-FETCHERS = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+FETCHERS = [private(f"torch.utils.data._utils.fetch._{kind}DatasetFetcher", _TRAINING) for kind in ("Map", "Iterable")]
 
 
 def delivers_in_order(iterator: Any) -> bool:
@@ -406,6 +449,6 @@ def generator_address(generator: torch.Generator) -> int:
 
 
 #: What `torch.save` writes through. It opens its path in C.
-FILE_WRITER = torch._C.PyTorchFileWriter
+FILE_WRITER = private("torch._C.PyTorchFileWriter", _TRAINING)
 #: The method that makes a `DataLoader`'s iterator.
 GET_ITERATOR = "_get_iterator"

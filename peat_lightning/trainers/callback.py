@@ -11,4 +11,5 @@ class TrainerCallback(LightningEvents, HuggingFaceEvents):
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         """Both trainers have this event."""
         self._mirror_lightning()
+        self._show_accuracy()
         stop(self, finished=True)

@@ -17,9 +17,20 @@ from peat_lightning.runtime.session import Session, takes_calls
 from peat_lightning.step.patching import Around, replaced
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.names import class_names
+from peat_lightning.support.private_names import require_names
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 _CHECKPOINT_KEY = "peat_log_dirs"
+_LOSS_NAMES = ("loss", "train_loss", "train/loss")
+#: What every callback reads of the trainer.
+_PRIVATE_NAMES = (
+    "_logger_connector.should_update_logs",
+    "_logger_connector._callback_metrics",
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._results",
+    "lightning_module._compiler_ctx",
+)
 
 
 class LightningEvents(SessionOwner, Callback):
@@ -47,13 +58,16 @@ class LightningEvents(SessionOwner, Callback):
             if is_logged := trainer._logger_connector.should_update_logs:
                 self._mirror_lightning()
             if is_logged and not trainer.enable_validation:
-                self._show_accuracy(trainer)
-            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-            if (is_logged or session.wants_loss) and isinstance(loss, Tensor):
-                session.show_loss(float(loss.detach().mean()) * trainer.accumulate_grad_batches, session.position.axis)
+                self._show_accuracy()
+            if is_logged or session.wants_loss:
+                loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+                loss = loss * trainer.accumulate_grad_batches if isinstance(loss, Tensor) else session.run.logged_loss()
+                if loss is not None:
+                    session.show_loss(float(loss.detach().mean()), session.position.axis)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._mirror_lightning()  # the last epoch's metrics are complete only now
+        self._show_accuracy()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._release()  # a batch that the module skipped has no end event
@@ -63,7 +77,7 @@ class LightningEvents(SessionOwner, Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._mirror_lightning()
-        self._show_accuracy(trainer)
+        self._show_accuracy()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         stop(self, finished=False)
@@ -92,12 +106,10 @@ class LightningEvents(SessionOwner, Callback):
             self._patches.close()
             self._session.release()
 
-    def _show_accuracy(self, trainer: Any) -> None:
+    def _show_accuracy(self) -> None:
         """From what Lightning has computed already. The public names would compute more, and wait for other ranks."""
-        if (session := self._session) and session.position:
-            metrics = trainer._logger_connector._callback_metrics.items()
-            numbers = {name: value for name, value in metrics if isinstance(value, Tensor) and value.numel() == 1}
-            session.show_accuracy(numbers, session.position.axis)
+        if (session := self._session) and isinstance(session.run, LightningRun) and session.position:
+            session.show_accuracy(session.run.fresh_metrics(), session.position.axis)
 
     def _mirror_lightning(self) -> None:
         if (session := self._session) and isinstance(session.run, LightningRun) and session.mirrors:
@@ -107,6 +119,7 @@ class LightningEvents(SessionOwner, Callback):
 def _take_calls(loop: Any, module: Any, session: Session) -> Callable[[], None]:
     """Hands this batch's work to the session. Returns the function that undoes it."""
     if module.automatic_optimization:
+        require_names(loop, ["automatic_optimization._make_closure"], "lightning", "the guard")
         return Around.join(loop.automatic_optimization, partial(_make_closure, session), "_make_closure")
     return Around.join(loop.manual_optimization, partial(_run_manually, session), "run")
 
@@ -131,9 +144,11 @@ def _run_manually(session: Session, run: Callable[..., Any], kwargs: Any) -> Any
 
 class LightningRun(Run):
     def __init__(self, trainer: Any, module: Any, saved_log_dirs: Sequence[str]) -> None:
+        require_names(trainer, _PRIVATE_NAMES, "lightning", "a callback")
         self.engine = engine_of(trainer.model, trainer.strategy)
         self._trainer, self._saved_log_dirs = trainer, saved_log_dirs
         self._sums: dict[str, dict[str, Tensor]] = {}
+        self._shown: dict[str, Tensor] = {}
         self._automatic = module.automatic_optimization
         self._mirrored: dict[str, Any] = {}
         self.model, self.callbacks, self.root_dir = module, trainer.callbacks, trainer.default_root_dir
@@ -204,26 +219,34 @@ class LightningRun(Run):
                 inside.enter_context(replaced(logger, "log_metrics", lambda *_, **__: None))
             yield
 
-    def _logged_in_training_step(self) -> Iterator[tuple[str, Any]]:
+    def _logged(self) -> Iterator[tuple[str, Any]]:
         results = self._trainer.fit_loop.epoch_loop._results.items()
-        return ((key, metric) for key, metric in results if metric.is_tensor and metric.meta.fx == "training_step")
+        return ((key, metric) for key, metric in results if metric.is_tensor)
+
+    def fresh_metrics(self) -> dict[str, Tensor]:
+        """Those computed since the last call. An epoch's metric stays on show all through the next epoch."""
+        metrics = self._trainer._logger_connector._callback_metrics.items()
+        before, self._shown = self._shown, {n: x for n, x in metrics if isinstance(x, Tensor) and x.numel() == 1}
+        return {name: value for name, value in self._shown.items() if value is not before.get(name)}
+
+    def logged_loss(self) -> Any:
+        """For a `training_step` that returns none."""
+        losses = (metric for _, metric in self._logged() if metric.meta.name in _LOSS_NAMES and metric.meta.on_step)
+        return next((metric._forward_cache for metric in losses), None)
 
     def remember_logs(self, position: Position | None) -> None:
         """The epoch's sums before a step. Lightning never changes them in place, so none is copied."""
         if position and not position.micro_batch:
-            self._sums = {
-                key: {name: getattr(metric, name) for name in metric._defaults}
-                for key, metric in self._logged_in_training_step()
-            }
+            logged = self._logged()
+            self._sums = {key: {name: getattr(metric, name) for name in metric._defaults} for key, metric in logged}
 
     def keep_repeat(self, returned: Sequence[Any]) -> None:
-        if not (logs := [(args, kwargs) for hook, args, kwargs in self.muted_logs if hook == "training_step"]):
-            return
-        for key, metric in self._logged_in_training_step():
+        hooks = {hook for hook, *_ in self.muted_logs}
+        for key, metric in ((key, metric) for key, metric in self._logged() if metric.meta.fx in hooks):
             for name, value in self._sums.get(key, metric._defaults).items():
                 setattr(metric, name, value.clone())
-        with replaced(self.model, "_current_fx_name", "training_step"):
-            for args, kwargs in logs:
+        for hook, args, kwargs in self.muted_logs:
+            with replaced(self.model, "_current_fx_name", hook):
                 self._trainer.lightning_module.log(*args, **kwargs)
 
     def tensorboard(self) -> Any:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from peat_lightning.interpreter.launches import Uninterpretable
-from peat_lightning.interpreter.running import can_interpret
+from peat_lightning.interpreter.running import why_no_interpreter
 from peat_lightning.interpreter.targets import CompileFailure, Rejected, cause_of
 from peat_lightning.ops.dry_run import is_leaf_error
 from peat_lightning.support.messages import one_line
@@ -72,8 +72,8 @@ def breach_for(error: BaseException, phase: str, on: torch.device, label: Label,
         return Breach("mutation", phase, None, f"it tried to change an input in place ({text})")
     if isinstance(error, Uninterpretable):
         return Breach("untried", phase, None, str(error))
-    if "0 active drivers" in text and not can_interpret():
-        return Breach("untried", phase, None, "this Triton is too old to run with no GPU; install 3.6 or later")
+    if "0 active drivers" in text and (reason := why_no_interpreter()):
+        return Breach("untried", phase, None, reason)
     if obstacle := cause_of(error):
         return _of_a_launch(error, obstacle, phase, label, subject)
     cause = _root_cause(error)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from peat_lightning.checks.model.model_pair import copy_of
 from peat_lightning.checks.model.module_calls import OUTPUT, by_name
 from peat_lightning.ops.trees import map_leaves, named_tensors
+from peat_lightning.support.torch_names import uncompiled
 
 #: By a mask's name, its value where a position is real.
 MASKS = {"attention_mask": 1, "key_padding_mask": 0, "src_key_padding_mask": 0}
@@ -41,7 +42,7 @@ def tables_in(model: nn.Module) -> list[Tensor]:
 
 def in_eval_mode(model: nn.Module, device: torch.device, *, widens: bool) -> nn.Module:
     """A copy. To watch the inside of a compiled model would break its graph, so this is the model as it is written."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     with torch.no_grad():  # or the weights of a script's copy would lead back to the user's
         copy = copy_of(model).to(device).eval()
     for parameter, copied in zip(model.parameters(), copy.parameters(), strict=True):

@@ -18,6 +18,7 @@ from peat_lightning.checks.training.trace import REFERENCE, Against, Mode, Purpo
 from peat_lightning.step.distributed import is_sharded
 from peat_lightning.step.events import Listener, listening
 from peat_lightning.support.messages import one_line
+from peat_lightning.support.names import is_hugging_face_model
 from peat_lightning.support.torch_names import as_written, is_ddp, tree_leaves
 from peat_lightning.verdict.verdict import Verdict
 
@@ -34,10 +35,6 @@ class _Seen(BaseException):
     pass
 
 
-def _is_hugging_faces(module: nn.Module) -> bool:
-    return hasattr(module, "config") and hasattr(module, "main_input_name")
-
-
 class _FirstCall(Listener):
     """A Hugging Face model says what it promises, so it is preferred to a module around it. Then the largest is."""
 
@@ -46,7 +43,7 @@ class _FirstCall(Listener):
 
     def around_forward(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         is_a_wrapper = is_ddp(module) or type(module).__name__ in _WRAPPERS
-        is_wanted = not (self._depth or is_a_wrapper) or (_is_hugging_faces(module) and not is_a_wrapper)
+        is_wanted = not (self._depth or is_a_wrapper) or (is_hugging_face_model(module) and not is_a_wrapper)
         if is_wanted and torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
             self.calls.append(
                 _Call(module, tuple(map(_copied, args)), {k: _copied(value) for k, value in kwargs.items()})
@@ -64,7 +61,7 @@ class _FirstCall(Listener):
     def chosen(self) -> _Call:
         return max(
             self.calls,
-            key=lambda call: (_is_hugging_faces(call.model), sum(p.numel() for p in call.model.parameters())),
+            key=lambda call: (is_hugging_face_model(call.model), sum(p.numel() for p in call.model.parameters())),
         )
 
 
@@ -84,7 +81,7 @@ def _verdict_on(call: _Call, allow: tuple[str, ...]) -> Verdict | str:
     model, causal = call.model, None
     if any(map(is_sharded, model.parameters())):
         return "the script shards its model, which then cannot be copied; call check_model before that"
-    if _is_hugging_faces(model):  # a trainer may add keywords that change what the outputs mean
+    if is_hugging_face_model(model):  # a trainer may add keywords that change what the outputs mean
         named = inspect.signature(type(getattr(model, "get_base_model", lambda: model)()).forward).parameters
         call = call._replace(
             kwargs={k: value for k, value in call.kwargs.items() if k in named or isinstance(value, Tensor)}

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn import modules
 
 from peat_lightning.ops.builtin.norm import Norm, NormLayout
 from peat_lightning.ops.call import Call, Results
 from peat_lightning.ops.op import OUTPUT, Axis
+from peat_lightning.support.torch_names import BATCH_NORM
 
 
 class BatchNorm(Norm):
     name = "batch_norm"
     function = staticmethod(F.batch_norm)
-    layer = modules.batchnorm._BatchNorm
+    layer = BATCH_NORM
     arguments: dict[str, Any] = dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias"))
     arguments |= {"training": False, "momentum": 0.1, "eps": 1e-5}
     state = ("running_mean", "running_var")

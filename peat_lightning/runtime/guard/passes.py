@@ -57,7 +57,9 @@ class _Layers(Listener):
         if not (parameters := tables_of(module)[0]) or in_function_transform():
             return
         output = output[0] if isinstance(output, tuple) and output else output
-        output = local(output.detach()) if is_sharded(output) else output
+        if is_sharded(output):
+            with torch.no_grad():  # no op may touch the DTensor itself, since some can be reduced only once
+                output = local(output)
         if type(output) is Tensor and _has_a_norm(output):
             size = _size(module, output)
             if not in_backward_pass():  # it is computed there too, since selective checkpointing counts the ops

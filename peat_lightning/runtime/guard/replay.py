@@ -12,7 +12,7 @@ from peat_lightning.runtime.guard.attempt import StepAttempt
 from peat_lightning.runtime.guard.batches import Arguments, copied
 from peat_lightning.runtime.guard.passes import PassRecord
 from peat_lightning.step.distributed import local
-from peat_lightning.step.snapshot import Copies
+from peat_lightning.step.snapshot import Copies, overwrite
 from peat_lightning.support.torch_names import as_written
 
 #: Gets a micro-batch's number, and the copy of its arguments that is about to run.
@@ -71,6 +71,7 @@ class Replays:
         self.is_adopted = False
         #: By each micro-batch of the last repeat.
         self.returned: list[Any] = []
+        self._norms: list[object] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -87,6 +88,7 @@ class Replays:
             if self.is_adopted:
                 attempt.reach.write(afterwards)
                 attempt.patterns.returned.replace_with(self.returned[-1])
+                self._hand_back_norms()
             else:
                 attempt.reach.put_back(left)
                 values.put_back()
@@ -116,6 +118,11 @@ class Replays:
 
     def rescale(self) -> None:
         """As the loop did after the first run: the loss scale, and the clips."""
-        for rescaling in self._attempt.rescalings:
-            if rescaling.again:
-                rescaling.again()
+        self._norms = [rescaling.again and rescaling.again() for rescaling in self._attempt.rescalings]
+
+    @torch.no_grad()
+    def _hand_back_norms(self) -> None:
+        """A trainer logs the norm that its clip returned."""
+        for rescaling, norm in zip(self._attempt.rescalings, self._norms, strict=True):
+            if rescaling.norm is not None and isinstance(norm, Tensor):
+                overwrite(local(rescaling.norm), local(norm))

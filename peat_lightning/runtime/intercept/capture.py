@@ -20,7 +20,7 @@ from peat_lightning.step.state import has_drawn_since
 from peat_lightning.support.torch_names import backward_pass_number, in_autograd_function, in_backward_pass, tree_leaves
 
 
-def digest_of(batch: Any) -> str | None:
+def batch_digest(batch: Any) -> str | None:
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
     tensors = [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
     # In bfloat16, so that a true-bf16 run still lines up with an FP32 one.

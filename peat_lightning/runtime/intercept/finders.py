@@ -18,6 +18,7 @@ from peat_lightning.ops.call import Call
 from peat_lightning.ops.op import Op
 from peat_lightning.ops.registry import OPS, ModuleWithReference, WholeModule
 from peat_lightning.support.messages import PeatError, listing
+from peat_lightning.support.names import class_names
 
 # The name only nominates: T5LayerNorm is an RMS norm, and Gemma's multiplies by `1 + weight`.
 _NORM_NAME = re.compile(r"(RMS|Layer)_?Norm", re.IGNORECASE)
@@ -71,7 +72,7 @@ def guesses(module: nn.Module) -> Iterator[tuple[Op, Formula]]:
     linear = OPS["linear"]
     if isinstance(module, modules.Linear):
         yield linear, Formula(_of_one_input(lambda layer, x: linear.bind(x, layer.weight, layer.bias)))
-    elif any(base.__name__ == "Conv1D" for base in type(module).__mro__):
+    elif "Conv1D" in class_names(module):
         bind = _of_one_input(lambda layer, x: linear.bind(x, layer.weight.t(), layer.bias))
         yield linear, Formula(bind, transposed=True)
     if _NORM_NAME.search(f"{type(module).__name__} {getattr(vars(module).get('forward'), '__qualname__', '')}"):

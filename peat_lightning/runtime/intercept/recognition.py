@@ -1,6 +1,5 @@
 """Which op a module is. A class name is a hint; a module with its own arithmetic is checked numerically."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -114,8 +113,8 @@ def _computes(module: nn.Module, formula: Formula) -> bool:
         return (torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") + 0.5).to(device)
 
     try:
-        trial = copy.copy(module)
-        trial.training = True
+        trial = object.__new__(type(module))  # `copy` would call the constructor of a module that FSDP2 has wrapped
+        vars(trial).update(vars(module), training=True)
         parameters = module._parameters.items()
         trial._parameters = {
             name: None if value is None else nn.Parameter(draw(*shape_of(value))) for name, value in parameters

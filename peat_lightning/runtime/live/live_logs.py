@@ -54,7 +54,6 @@ class LiveLogs:
         self._guard, self._guarded = guard, partial(guard, _FAILED)
         self._dashboard, self._prefix = Dashboard(files.prefix), files.prefix
         self._screen, self._card = FirstScreen(files.prefix, history.golden), ""
-        self._golden_from = 0
         self._signs: dict[str, float] = {}
         self._is_open = False
         self._shown: tuple[bool, int] | None = None
@@ -67,8 +66,8 @@ class LiveLogs:
             with self._guard("the profile from before the interruption could not be read"):
                 chunks.append(self.files.earlier_rows(before_step=step))
                 self._read_tables_beside(self.files.earlier_profile(), step)
-        history.curves = self._screen.curves = history.curves.before(step)
-        self._golden_from = step
+        history.curves = self._screen.curves = history.curves.continued_at(step, resumed=resumed)
+        self._screen.first_step = step
         with self._guarded():
             ops = dict.fromkeys(target.op.name for target in self._observed)
             has_swaps = any(isinstance(fault, ActiveSwap) for fault in self._faults)
@@ -87,7 +86,7 @@ class LiveLogs:
             self._history.strikes.rewind(step, load_strikes(strikes))
         if profile:
             curves = load_curves(profile)
-            self._history.curves = Curves(curves.get("loss", []), curves.get("accuracy", []))
+            self._history.curves = Curves(curves.get("loss", []), curves.get("accuracy", []), fit=curves.get("fit", []))
 
     def _save_tables_beside(self) -> None:
         with self._guarded():
@@ -116,9 +115,8 @@ class LiveLogs:
     def show_card(self, step: int, axis: int) -> None:
         """Only when it has changed. The golden run's curves are drawn up to here."""
         with self._guarded():
-            for at, points in self._screen.golden_points(self._golden_from, step + 1) if self._is_open else ():
+            for at, points in self._screen.golden_points(step + 1) if self._is_open else ():
                 self.files.golden(points, at + axis - step)
-            self._golden_from = step + 1
             if self._is_open and (card := self._screen.card(axis - step)) != self._card:
                 self._card = card
                 self.files.markdown(self._screen.card_tag, card, axis)
@@ -145,7 +143,10 @@ class LiveLogs:
 
     def accuracy(self, step: int, metrics: Mapping[str, float], axis: int) -> None:
         if self._is_open:
+            metric = self._screen.curves.metric
             self._draw(self._screen.accuracy(metrics, step), axis)
+            if self._screen.curves.metric != metric:
+                self.files.start_anew("accuracy")
 
     def hidden_loss(self, step: int, loss: float, axis: int) -> None:
         self._screen.note("loss", f"the loss is {loss} at step {step}", True)

@@ -12,6 +12,7 @@ from peat_lightning.profiler.csv_files import write_csv
 from peat_lightning.profiler.profile import to_frame, with_curves
 from peat_lightning.profiler.profile_files import beside, load_profile
 from peat_lightning.runtime.run import Run
+from peat_lightning.support.files import replacing
 from peat_lightning.support.messages import PeatError, log
 
 
@@ -90,9 +91,8 @@ class Logs:
         if appendable:
             write_csv(chunks[-1], self.profile_path, append=True)
         else:
-            partial = self.profile_path.with_suffix(".partial")
-            write_csv(pd.concat(chunks), partial)
-            partial.replace(self.profile_path)
+            with replacing(self.profile_path) as partial:
+                write_csv(pd.concat(chunks), partial)
         self._has_header = True
 
     def save_beside(self, kind: str, rows: Sequence[Any], frame: Callable[[Sequence[Any]], pd.DataFrame]) -> None:
@@ -101,6 +101,9 @@ class Logs:
         if saved != len(rows):
             write_csv(frame(rows[saved:]), beside(self.profile_path, kind), append=saved is not None)
         self._saved[kind] = len(rows)
+
+    def start_anew(self, kind: str) -> None:
+        self._saved.pop(kind, None)
 
     def close(self) -> None:
         if self._golden:

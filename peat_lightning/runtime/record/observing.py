@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from peat_lightning.recording.format import StepEntry
 from peat_lightning.recording.tensors import TensorSink
-from peat_lightning.runtime.intercept.capture import StepCapture, digest_of
+from peat_lightning.runtime.intercept.capture import StepCapture, batch_digest
 from peat_lightning.runtime.intercept.function_calls import FunctionCalls
 from peat_lightning.runtime.intercept.handling import Plan
 from peat_lightning.runtime.intercept.layers import ModelLayers
@@ -127,6 +127,6 @@ class ObservingSession(Session):
         step = StepEntry(self.origin.step + position.step, self.origin.epoch + position.epoch, self.run.rank)
         capture = StepCapture(step, self.sink, self.run.loss_scale, self.keeps_results, self.left_out)
         with capture.guard():
-            setattr(step, "batch" if self.run.shows_batches else "inputs", digest_of(batch))
+            setattr(step, "batch" if self.run.shows_batches else "inputs", batch_digest(batch))
         self._scale_before = self.run.loss_scale()
         return capture

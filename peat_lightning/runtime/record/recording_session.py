@@ -133,7 +133,7 @@ class RecordingSession(ObservingSession):
     def _continue_from(self, step: int) -> None:
         self._manifest.writer = read_manifest(self._folder).writer
         self._steps_kept = len(self.sink.continue_from(step))
-        self._curves = read_curves(self._folder).before(step)
+        self._curves = read_curves(self._folder).continued_at(step, resumed=self.run.resumed)
 
     def is_due(self, position: Position) -> bool:
         if not super().is_due(position):

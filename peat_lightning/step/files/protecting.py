@@ -16,7 +16,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from numpy.lib import _datasource
 
 from peat_lightning.step.files.commands import paths_changed_by
 from peat_lightning.step.files.overlay import Overlay
@@ -25,12 +24,14 @@ from peat_lightning.step.outside_patches import everywhere, once_imported
 from peat_lightning.step.patching import Wrapper, around, replaced_item
 from peat_lightning.support.messages import log
 from peat_lightning.support.names import printable
+from peat_lightning.support.private_names import private
 from peat_lightning.support.torch_names import FILE_WRITER
 
 #: A call's positional and keyword arguments, of which a handler may replace the paths.
 Call = tuple[list[Any], dict[str, Any]]
 #: A checkpoint that is saved in the background may take so long.
 _MOST_SECONDS = 600
+_NUMPYS_OPENERS = private("numpy.lib._datasource._file_openers._file_openers", "a check of training")
 _IDLE = {"wait", "_worker", "select", "poll", "_wait_for_tstate_lock", "join"}
 _PRIVATE_FILE, _PRIVATE_FOLDER = 0o600, 0o700
 
@@ -227,7 +228,7 @@ def protecting(overlay: Overlay) -> Iterator[None]:
         patches.enter_context(everywhere(wrappers))
         patches.enter_context(around(subprocess.Popen, "__init__", on_popen))
         # NumPy keeps `open` in a table of its own.
-        patches.enter_context(replaced_item(_datasource._file_openers._file_openers, None, open))  # type: ignore[attr-defined]
+        patches.enter_context(replaced_item(_NUMPYS_OPENERS, None, open))
         for module in WRITERS:
             patches.enter_context(once_imported(module, partial(_writers_of, calls)))
         for module in FOLDER_WRITERS:

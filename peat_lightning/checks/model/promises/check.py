@@ -19,7 +19,7 @@ from peat_lightning.checks.model.promises.training import Result, checkpointing_
 from peat_lightning.step.state import has_drawn_since, random_state
 from peat_lightning.support.messages import PeatError, counted, one_line
 from peat_lightning.support.progress import doing
-from peat_lightning.support.torch_names import as_written, without_autocast
+from peat_lightning.support.torch_names import as_written, uncompiled, without_autocast
 from peat_lightning.verdict.coverage import StageCoverage
 from peat_lightning.verdict.findings import NOTE, Finding, Label
 from peat_lightning.verdict.verdict import LEAK, Verdict
@@ -59,7 +59,7 @@ def check_promises(
         side = Side(subject.model, as_written)
         side.trained = {name for name, tensor in side.tensors.items() if tensor.requires_grad}
         with moved(constant_parameters(side, side), side, side):
-            return _verdict(subject, batch, allow, type(getattr(model, "_orig_mod", model)).__name__, device)
+            return _verdict(subject, batch, allow, type(uncompiled(model)).__name__, device)
 
 
 def _batch_of(subject: ModelUnderTest) -> Batch:

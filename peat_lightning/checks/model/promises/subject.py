@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from peat_lightning.checks.model.calling import MASKS, named_arguments, outputs_of, parameters_of_forward
 from peat_lightning.checks.training.watching.samples import first_document
 from peat_lightning.support.messages import PeatError
+from peat_lightning.support.names import class_names, is_hugging_face_model
 from peat_lightning.support.randomness import private_generator
 
 Batch = dict[str, Any]
@@ -25,7 +26,7 @@ _LEAST_LENGTH, _LONGEST, _PAST, _ROWS = 72, 640, 8, 2
 class ModelUnderTest:
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: Batch, causal: bool | None) -> None:
         self.model, self.given = model, named_arguments(model, args, kwargs)
-        self.is_hugging_faces = hasattr(model, "config") and hasattr(model, "main_input_name")
+        self.is_hugging_faces = is_hugging_face_model(model)
         self.config: Any = getattr(model, "config", None) if self.is_hugging_faces else None
         self._positional = [] if self.is_hugging_faces else list(self.given)[: len(args)]
         self.takes = parameters_of_forward(model)
@@ -68,7 +69,7 @@ class ModelUnderTest:
             return stated
         inner = getattr(self.model, "get_base_model", lambda: self.model)()
         flags = [flag for part in self.model.modules() if isinstance(flag := vars(part).get("is_causal"), bool)]
-        is_named = any(re.search("ForCausalLM|LMHeadModel", kind.__name__) for kind in type(inner).__mro__)
+        is_named = any(re.search("ForCausalLM|LMHeadModel", name) for name in class_names(inner))
         return self.has_decoder or is_named or (bool(flags) and all(flags))
 
     def __call__(self, batch: Batch, **more: Any) -> Any:

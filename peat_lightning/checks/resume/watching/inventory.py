@@ -16,7 +16,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from peat_lightning.checks.resume.trace import BUFFERS, WEIGHTS, ResumeStep, Update, Values, WeightCopyDigest
-from peat_lightning.checks.training.data.records import digest_of
 from peat_lightning.checks.training.reachable import Found, generators_held_by, variables_in
 from peat_lightning.checks.training.watching.averages import Averages, is_a_keeper, keepers_of
 from peat_lightning.checks.training.watching.models import owner_of, tensors_of
@@ -25,7 +24,7 @@ from peat_lightning.checks.training.watching.tracer import KERNEL_OPTIONS
 from peat_lightning.step.distributed import local
 from peat_lightning.step.generators import global_generators, is_generator
 from peat_lightning.support.code import is_installed
-from peat_lightning.support.tensors import as_real, is_plain
+from peat_lightning.support.tensors import as_real, digest_of, is_plain
 from peat_lightning.support.torch_names import is_ddp, plain_name, reshard
 
 #: A prime, so that it divides no layer's width.

@@ -42,10 +42,6 @@ class Fetch(msgspec.Struct):
     unlabelled: int
 
 
-def digest_of(tensor: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(_bytes_of(tensor.reshape(1, -1))[0].data)
-
-
 def row_digests(tensor: Tensor) -> list[int]:
     """A row of tokens has the same one however far it is padded."""
     rows = tensor.detach().reshape(len(tensor), -1)[:_MOST_ROWS].cpu()

@@ -10,11 +10,11 @@ import msgspec
 from torch import Tensor
 from torch.utils.data import DistributedSampler, RandomSampler, Subset, SubsetRandomSampler
 
-from peat_lightning.checks.training.data.records import Seen, digest_of, row_digests
+from peat_lightning.checks.training.data.records import Seen, row_digests
 from peat_lightning.checks.training.reachable import frames_of_the_side
 from peat_lightning.step.samples import Samples, tensors_in
 from peat_lightning.support import torch_names as names
-from peat_lightning.support.tensors import spread_sample
+from peat_lightning.support.tensors import digest_of, spread_sample
 
 _MOST_WAITING, _MARKED = 512, 256
 

@@ -19,6 +19,7 @@ from peat_lightning.checks.training.trace import HUGGING_FACE
 from peat_lightning.step.patching import around
 from peat_lightning.support.copying import rebind_closures
 from peat_lightning.support.messages import PeatError, listing
+from peat_lightning.support.torch_names import uncompiled
 
 _QUIET: dict[str, Any] = {
     **dict.fromkeys(("save_strategy", "eval_strategy", "logging_strategy"), "no"),
@@ -202,7 +203,7 @@ def _make_plain(trainer: Any, *, keeps_checkpointing: bool) -> None:
             "gradient_accumulation_steps": 1,
             "train_batch_size": arguments.world_size * arguments.train_batch_size,
         }
-    model = trainer.model = trainer.model_wrapped = getattr(trainer.model, "_orig_mod", trainer.model)
+    model = trainer.model = trainer.model_wrapped = uncompiled(trainer.model)
     if is_checkpointed and hasattr(getattr(model, "config", None), "use_cache"):
         model.config.use_cache = False  # as checkpointing has it
     if _OWN in vars(trainer) and not keeps_checkpointing:

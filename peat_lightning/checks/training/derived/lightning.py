@@ -15,6 +15,7 @@ from peat_lightning.checks.training.sizes import sizes_of
 from peat_lightning.checks.training.trace import LIGHTNING
 from peat_lightning.step.patching import around, replaced, replaced_item
 from peat_lightning.support.messages import PeatError
+from peat_lightning.support.torch_names import uncompiled
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def patched(feeding: Feeding, package: Any) -> Iterator[None]:
         if feeding.is_on:
             trainer.num_sanity_val_steps = trainer.limit_val_batches = 0
         # The side may close over the model, which would keep our Trainer.
-        attributes = vars(getattr(model, "_orig_mod", model))
+        attributes = vars(uncompiled(model))
         with replaced_item(attributes, "_trainer", attributes.get("_trainer")):
             return fit(trainer, model, *args, **kwargs)
 

@@ -34,10 +34,8 @@ from peat_lightning.checks.training.trace import (
     load_trace,
 )
 from peat_lightning.step import distributed
-
-
-def _step_of(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
+from peat_lightning.support.precisions import epsilon_of
+from peat_lightning.support.tensors import digest_of
 
 
 class Sketcher:
@@ -75,7 +73,7 @@ class Sketcher:
         if self._base and not known and stage == BUFFER:
             return None
         sums = tensor if isinstance(tensor, Sums) else Sums.of(self._name(name), tensor, masks=stage == BUFFER)
-        (numbers, norm), own_step = sums.of_the_whole(), _step_of(sums.dtype)
+        (numbers, norm), own_step = sums.of_the_whole(), epsilon_of(sums.dtype)
         if stage == UPDATE:
             numbers, self._weights[name] = numbers - self._weights.get(name, numbers), numbers
         sketch = stored(numbers, float(numbers.norm().nan_to_num(math.inf, math.inf)) if stage == UPDATE else norm)
@@ -121,5 +119,5 @@ class Sketcher:
 
     def _start(self, name: str, tensor: Tensor) -> tuple[Start, Tensor]:
         numbers, norm = Sums.of(self._name(name), values := self.view(tensor), masks=True).of_the_whole()
-        digest = distributed.digest(numbers if distributed.is_sharded(values) else values)
-        return Start(digest, sketch=stored(numbers, norm), step=_step_of(tensor.dtype)), numbers
+        digest = digest_of(numbers if distributed.is_sharded(values) else values)
+        return Start(digest, sketch=stored(numbers, norm), step=epsilon_of(tensor.dtype)), numbers

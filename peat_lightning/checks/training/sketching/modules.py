@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from peat_lightning.checks.training.trace import ModuleRecord
 from peat_lightning.support.code import is_installed
 from peat_lightning.support.tensors import in_fp64, is_plain, is_real
-from peat_lightning.support.torch_names import in_backward_pass, plain_name
+from peat_lightning.support.torch_names import in_backward_pass, plain_prefix
 
 _COLUMNS = 8
 
@@ -65,7 +65,7 @@ class Modules:
 
     def meet(self, root: nn.Module) -> None:
         for path, module in root.named_modules():
-            name = plain_name(f"{path}.").removeprefix("_forward_module.").removeprefix("module.").strip(".")
+            name = plain_prefix(path).rstrip(".")
             record = ModuleRecord(
                 type(module).__name__, _settings(module), is_installed=is_installed(type(module).__module__)
             )

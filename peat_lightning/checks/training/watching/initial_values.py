@@ -22,7 +22,8 @@ from peat_lightning.checks.training.trace import (
 )
 from peat_lightning.checks.training.watching.models import Models
 from peat_lightning.step import distributed
-from peat_lightning.support.tensors import as_real, same_bits, spread_sample
+from peat_lightning.support.precisions import epsilon_of
+from peat_lightning.support.tensors import as_real, digest_of, same_bits, spread_sample
 from peat_lightning.support.torch_names import version_of
 
 FIRST = "first"
@@ -66,7 +67,7 @@ class Starts:
             return self._sketcher.begin(name, tensor)
         values, is_noted = distributed.whole(tensor), self._plan.run.purpose in (Purpose.JUDGED, Purpose.OTHER_SEED)
         path = self._plan.tensor_path(FIRST, self._reference.ties.get(name, name) if self._reference else name)
-        start = Start(distributed.digest(values) if is_noted else 0)
+        start = Start(digest_of(values) if is_noted else 0)
         if self._reference is None:
             save_tensor(values, path)
         wanted = values if self._reference is None else load_tensor(path)
@@ -77,7 +78,7 @@ class Starts:
         if not is_equal and not _is_rounding(values, wanted.to(values.device)):
             start.moments = _moments(values), _moments(wanted)
             ours, theirs = (stored(*Sums.of(name, tensor, masks=True).of_the_whole()) for tensor in (values, wanted))
-            start.factor = factor_between(ours, theirs, _step_of(values, wanted))
+            start.factor = factor_between(ours, theirs, _tolerance_of(values, wanted))
         # A table that the module builds for itself keeps its own rounding, which no state dict would replace.
         if (not is_equal and (start.moments or models.is_loadable(name))) or distributed.is_sharded(tensor):
             distributed.overwrite(tensor, wanted)
@@ -97,13 +98,13 @@ def _restore(tensor: Any, place: Any, path: Path) -> None:
             distributed.overwrite(tensor, values)
 
 
-def _step_of(*tensors: Tensor) -> float:
-    steps = [torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point() or t.is_complex()]
-    return max([torch.finfo(torch.float32).eps * MARGIN, *steps]) if steps else 0
+def _tolerance_of(*tensors: Tensor) -> float:
+    coarsest = max(epsilon_of(tensor.dtype) for tensor in tensors)
+    return coarsest and max(epsilon_of(torch.float32) * MARGIN, coarsest)
 
 
 def _is_rounding(ours: Tensor, theirs: Tensor) -> bool:
-    step = _step_of(ours, theirs)
+    step = _tolerance_of(ours, theirs)
     ours, theirs = (as_real(tensor).float().nan_to_num().clamp(-1e15, 1e15) for tensor in (ours, theirs))
     return bool((ours - theirs).norm() <= step * theirs.norm())
 

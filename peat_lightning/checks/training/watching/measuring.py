@@ -21,8 +21,9 @@ from peat_lightning.checks.training.trace import (
     save_tensor,
 )
 from peat_lightning.checks.training.watching.initial_values import FIRST
-from peat_lightning.step.distributed import digest, whole
-from peat_lightning.support.tensors import as_real
+from peat_lightning.step.distributed import whole
+from peat_lightning.support.precisions import epsilon_of
+from peat_lightning.support.tensors import as_real, digest_of
 
 
 class Measurer:
@@ -61,10 +62,12 @@ class Measurer:
         theirs = theirs.to(tensor.device)
         known = self._reference.steps[step].stages[stage].get(self._reference.ties.get(name, name))
         found = Distance(
-            known.size if known else 0.0, max(map(_step_of, (tensor, theirs))), known.rounded if known else 0.0
+            known.size if known else 0.0,
+            max(epsilon_of(tensor.dtype), epsilon_of(theirs.dtype)),
+            known.rounded if known else 0.0,
         )
-        found.own_step, found.is_zero = _step_of(tensor), stage == UPDATE and not found.size
-        found.digest = digest(tensor) if torch.distributed.is_initialized() else 0
+        found.own_step, found.is_zero = epsilon_of(tensor.dtype), stage == UPDATE and not found.size
+        found.digest = digest_of(tensor) if torch.distributed.is_initialized() else 0
         if not _are_equal(tensor, theirs):
             before = self.stored(step - 1, stage, name) if stage == UPDATE else None
             difference, change = _less(tensor, theirs), _less(theirs, before)
@@ -89,15 +92,11 @@ class Measurer:
                 if is_equal
                 else _norm(_less(tensor, earlier if earlier is not None and earlier.shape == tensor.shape else None))
             )
-        return Distance(size, _step_of(tensor), norm, is_zero=not size, own_step=_step_of(tensor))
+        return Distance(size, epsilon_of(tensor.dtype), norm, is_zero=not size, own_step=epsilon_of(tensor.dtype))
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     return first.dtype == second.dtype and torch.equal(first, second)
-
-
-def _step_of(tensor: Tensor) -> float:
-    return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() or tensor.is_complex() else 0.0
 
 
 def _less(first: Tensor, second: Tensor | None) -> Tensor:

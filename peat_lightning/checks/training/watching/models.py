@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from peat_lightning.checks.training.reachable import frames_of_the_side, variables_in
 from peat_lightning.checks.training.trace import Trace
 from peat_lightning.step.distributed import shape_of
-from peat_lightning.support.torch_names import plain_name, reshard
+from peat_lightning.support.torch_names import plain_prefix, reshard
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -137,7 +137,7 @@ def owner_of(module: nn.Module) -> tuple[nn.Module, str]:
 def tensors_of(root: nn.Module) -> tuple[dict[str, Tensor], dict[str, tuple[nn.Module, str]]]:
     parameters, buffers = dict[str, Tensor](), dict[str, tuple[nn.Module, str]]()
     for path, module in root.named_modules(remove_duplicate=False):
-        prefix = plain_name(f"{path}.").removeprefix("_forward_module.").removeprefix("module.").lstrip(".")
+        prefix = plain_prefix(path)
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             parameters |= {} if is_lazy(parameter) else {prefix + key: parameter}
         for key, buffer in module.named_buffers(recurse=False):

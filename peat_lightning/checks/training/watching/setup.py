@@ -13,6 +13,7 @@ from peat_lightning.checks.training.trace import Setup
 from peat_lightning.checks.training.watching.rounding_noise import precision_of, step_of
 from peat_lightning.step.distributed import is_sharded
 from peat_lightning.support.flags import convolutions_allow_tf32, forbid_tf32_in_convolutions
+from peat_lightning.support.names import class_names
 from peat_lightning.support.torch_names import is_ddp
 
 _IN_CUDNN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
@@ -24,7 +25,7 @@ _LIBRARIES = (
 
 def note_model(setup: Setup, root: nn.Module) -> None:
     modules, parameters = list(root.modules()), list(root.parameters())
-    kinds = {base.__name__ for kind in set(map(type, modules)) for base in kind.__mro__}
+    kinds = {name for module in modules for name in class_names(module)}
     meshes = {p.device_mesh.ndim for p in parameters if is_sharded(p)}  # type: ignore[attr-defined]
     seen = {
         "DDP": any(map(is_ddp, modules)),

@@ -1,0 +1,64 @@
+"""Private names of other libraries. If a release drops one, only the feature that needs it stops, and it says why."""
+
+from abc import ABCMeta
+from collections.abc import Iterable
+from importlib.metadata import version
+from operator import attrgetter
+from pkgutil import resolve_name
+from typing import Any, NoReturn
+
+from peat_lightning.support.messages import PeatError
+
+#: Each name that was asked for, with the feature that needs it.
+NEEDED: dict[str, str] = {}
+
+
+def lacking(library: str, name: str, feature: str) -> str:
+    return (
+        f"{library} {version(library)} has no {name}, which {feature} needs; upgrade peat-lightning, or go back to "
+        f"an earlier {library}"
+    )
+
+
+class _Missing(ABCMeta):
+    """Its classes raise when they are used. Until then one may be a base class, or stand in an `isinstance`."""
+
+    def _refuse(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise PeatError(cls.problem)
+
+    __call__ = __iter__ = __getitem__ = __setitem__ = __contains__ = _refuse
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        cls._refuse()
+
+
+def private(path: str, feature: str) -> Any:
+    """What a dotted path names, or a placeholder that raises `PeatError` on any use."""
+    NEEDED[path] = feature
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError):
+        return _Missing("Missing", (), {"problem": lacking(path.partition(".")[0], path, feature)})
+
+
+def private_place(path: str, feature: str) -> tuple[Any, str]:
+    """The owner and the attribute, for a patch."""
+    owner, _, name = path.rpartition(".")
+    found = private(path, feature)
+    return found if isinstance(found, _Missing) else resolve_name(owner), name
+
+
+def first_missing(owner: object, paths: Iterable[str]) -> str | None:
+    for path in paths:
+        try:
+            attrgetter(path)(owner)
+        except AttributeError:
+            return path
+    return None
+
+
+def require_names(owner: object, paths: Iterable[str], library: str, feature: str) -> None:
+    if path := first_missing(owner, paths):
+        raise PeatError(lacking(library, f"{type(owner).__name__}.{path}", feature))
