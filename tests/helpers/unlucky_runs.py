@@ -1,4 +1,4 @@
-"""Runs that are killed, or whose disk fills. `test_crashes_and_full_disks.py` runs this file in a process of its own."""
+"""Runs that are killed, or whose disk fills. A test runs this file in a process of its own."""
 
 import json
 import os

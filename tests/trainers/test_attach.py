@@ -1,4 +1,4 @@
-"""`attach`, in plain loops and under Accelerate and Fabric. `test_callback_promises.py` holds it to the trainers' promises."""
+"""`attach`, in plain loops and under Accelerate and Fabric."""
 
 import copy
 import json

@@ -135,11 +135,11 @@ def test_mypy_checks_a_users_call(tmp_path):
     assert re.findall(r"mine.py:(\d+): error", ran.stdout) == ["7", "8", "9", "10"], ran.stdout
 
 
-def test_a_new_check_variation_and_op_are_one_file_each(tmp_path):
+def test_each_new_part_is_one_file(tmp_path):
     """As `contributing.md` shows them: each block that begins with a path is that file, and the last one uses them."""
     shutil.copytree(Path(peat_lightning.__file__).parent, tmp_path / "peat_lightning")
     *files, usage = re.findall(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)
     for text in files:
         (tmp_path / text.splitlines()[0].removeprefix("# ")).write_text(text)
     ran = subprocess.run([sys.executable, "-c", usage], cwd=tmp_path, capture_output=True, text=True)
-    assert (len(files), ran.returncode) == (3, 0), ran.stderr
+    assert (len(files), ran.returncode) == (5, 0), ran.stderr

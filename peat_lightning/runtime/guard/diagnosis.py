@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from peat_lightning.runtime.guard import naming
 from peat_lightning.runtime.guard.attempt import GRADIENTS_EDITED, WEIGHTS_EDITED, StepAttempt
-from peat_lightning.runtime.guard.causes import FaultyCall
+from peat_lightning.runtime.guard.failed_op import FaultyCall
 from peat_lightning.runtime.guard.history import GradientHistory
 from peat_lightning.runtime.guard.journal import Journal
 from peat_lightning.runtime.guard.naming import IncidentCause, Names

@@ -17,7 +17,7 @@ from peat_lightning.ops.function import AppliedFunction, FunctionOp
 from peat_lightning.ops.trees import named_tensors
 from peat_lightning.recording.format import MANIFEST, Manifest, SampleEntry, StepEntry
 from peat_lightning.recording.writer import Writer
-from peat_lightning.runtime.guard.causes import FaultyCall
+from peat_lightning.runtime.guard.failed_op import FaultyCall
 from peat_lightning.step.distributed import local
 from peat_lightning.support.files import write_whole
 from peat_lightning.support.messages import PeatError, one_line

@@ -17,7 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from peat_lightning.runtime.guard.attempt import StepAttempt
 from peat_lightning.runtime.guard.batches import Arguments
-from peat_lightning.runtime.guard.causes import CallSite, FaultyCall, NanSource, classified, floats_in
+from peat_lightning.runtime.guard.causes import CallSite, NanSource, classified
+from peat_lightning.runtime.guard.failed_op import FaultyCall, floats_in
 from peat_lightning.runtime.guard.journal import Journal, storage_of
 from peat_lightning.runtime.guard.naming import IncidentCause, Names, kind_of, spoilt_input
 from peat_lightning.step.events import Listener, listening

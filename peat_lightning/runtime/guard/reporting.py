@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from peat_lightning.runtime.guard.batches import MicroBatch
-from peat_lightning.runtime.guard.causes import FaultyCall
+from peat_lightning.runtime.guard.failed_op import FaultyCall
 from peat_lightning.runtime.guard.incidents import Incidents
 from peat_lightning.runtime.guard.naming import IncidentCause
 from peat_lightning.runtime.session import Session
@@ -16,8 +16,8 @@ from peat_lightning.support.messages import listing, log, warn
 from peat_lightning.support.names import printable
 
 REPAIRED, SKIPPED, KEPT = "repaired", "skipped", "kept"
-#: Of these causes the batch is a part, so their lines name its samples.
-_OF_THE_BATCH = ("input", "math", "overflow", "kernel", "data", "unknown")
+#: The batch has no part in these causes. The line of any other names its samples.
+_NOT_OF_THE_BATCH = ("transient", "diverged")
 
 
 class Incident(NamedTuple):
@@ -41,7 +41,7 @@ def _with_samples(finding: IncidentCause, batches: Sequence[MicroBatch], samples
     if rows and found[0][0].keeps_order and finding.row_count == len(indices):
         indices = [indices[row] for row in rows]
     words = f"; {'that is sample' if len(indices) == 1 else 'see samples'} {listing(indices, most=8)} of the data set"
-    return finding._replace(samples=indices, message=finding.message + words * (finding.cause in _OF_THE_BATCH))
+    return finding._replace(samples=indices, message=finding.message + words * (finding.cause not in _NOT_OF_THE_BATCH))
 
 
 class Reporter:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from peat_lightning.runtime.guard import naming
 from peat_lightning.runtime.guard.attempt import StepAttempt
-from peat_lightning.runtime.guard.causes import FaultyCall
 from peat_lightning.runtime.guard.diagnosis import StepDiagnosis, first_seen, what_is_wrong
+from peat_lightning.runtime.guard.failed_op import FaultyCall
 from peat_lightning.runtime.guard.history import GradientHistory
 from peat_lightning.runtime.guard.naming import IncidentCause
 from peat_lightning.runtime.guard.readings import StepReading

@@ -11,19 +11,22 @@ from torch import nn
 from peat_lightning.checks.model.calling import HALF, half_dtype_of, in_eval_mode, outputs_of, placed, where_written
 from peat_lightning.checks.model.constants import constant_parameters, moved
 from peat_lightning.checks.model.model_pair import Side
+from peat_lightning.checks.model.promises import kinds
 from peat_lightning.checks.model.promises.outputs import Judge, OutputMismatch, leak_map
 from peat_lightning.checks.model.promises.pairs import CallPair, Untried
+from peat_lightning.checks.model.promises.promise import Promise
 from peat_lightning.checks.model.promises.subject import Batch, ModelUnderTest
-from peat_lightning.checks.model.promises.table import LOSS, PROMISES, Promise
-from peat_lightning.checks.model.promises.training import Result, checkpointing_of, loss_of
+from peat_lightning.checks.model.promises.training import Result
 from peat_lightning.step.state import has_drawn_since, random_state
 from peat_lightning.support.messages import PeatError, counted, one_line
+from peat_lightning.support.names import modules_in
 from peat_lightning.support.progress import doing
 from peat_lightning.support.torch_names import as_written, uncompiled, without_autocast
 from peat_lightning.verdict.coverage import StageCoverage
 from peat_lightning.verdict.findings import NOTE, Finding, Label
 from peat_lightning.verdict.verdict import LEAK, Verdict
 
+PROMISES: list[Promise] = sorted((module.PROMISE for module in modules_in(kinds)), key=lambda promise: promise.order)
 WAIVERS = tuple(promise.name for promise in PROMISES)
 
 
@@ -153,9 +156,9 @@ def _tried(promise: Promise, subject: ModelUnderTest, batch: Batch, judge: Judge
     judge.table_step = subject.table_step * (promise.name == "cache")  # one token and a chunk have other tables
     used, reasons = list[float](), list[str]()
     try:
-        if promise.pairs is None:
-            return _Outcome((loss_of if promise is LOSS else checkpointing_of)(subject, batch))
-        for pair in promise.pairs(subject, batch):
+        if promise.measure:
+            return _Outcome(promise.measure(subject, batch))
+        for pair in promise.pairs(subject, batch) if promise.pairs else ():
             try:
                 breach = judge.breach(pair)
             except Exception as error:
