@@ -126,15 +126,21 @@ class HuggingFaceRun(Run):
         losses, self.step_losses = self.step_losses, []
         return losses
 
+    def _sum_of_losses(self) -> Any:
+        """The trainer's, since its last log. Before version 5 it is a local variable of the loop that has called us."""
+        if hasattr(self._trainer, "_tr_loss"):
+            return self._trainer._tr_loss
+        scopes = (frame.f_locals for frame, _ in walk_stack(inspect.currentframe()))
+        return next((s["tr_loss"] for s in scopes if s.get("self") is self._trainer and "tr_loss" in s), None)
+
     def remember_logs(self) -> None:
-        """Before version 5, transformers keeps that sum in a local variable."""
-        if not self.step_losses and hasattr(self._trainer, "_tr_loss"):
-            self._sum_before = self._trainer._tr_loss.clone()
+        if not self.step_losses and (total := self._sum_of_losses()) is not None:
+            self._sum_before = total.clone()
 
     def keep_repeat(self, returned: Sequence[Any]) -> None:
         self.step_losses = [loss.detach() for loss in returned]
         if self._sum_before is not None:
-            self._trainer._tr_loss.copy_(sum(self.step_losses, self._sum_before))
+            self._sum_of_losses().copy_(sum(self.step_losses, self._sum_before))
 
     def attempt(self) -> tuple[int, int]:
         return id(self._trainer), self._batch_size

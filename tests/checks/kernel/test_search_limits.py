@@ -12,8 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from peat_lightning import Coverage, Verdict, check_kernel
+from peat_lightning.checks.options import Options
+from peat_lightning.checks.subjects import ReferenceOp, from_example
 from peat_lightning.verdict import examine
 from peat_lightning.verdict.judge.ruling import judge
+from peat_lightning.verdict.variations import sizes
 from zoo.later_reports import LATER
 from zoo.public_bugs import PUBLIC, drawn
 
@@ -274,3 +277,12 @@ def test_an_input_with_no_gradient_gets_a_zero_row():
     args, kernel = drawn((8, 32), grad=False), partial(unit, least=0)
     verdict = check_kernel(kernel, reference=lambda x: unit(x), args=args, backward=False, vary="value")
     assert verdict.findings[0].variation_id == "value.zero_row[x]"
+
+
+def test_a_length_that_many_axes_share_makes_no_huge_tensor(monkeypatch):
+    made, with_length = [], sizes.with_length
+    monkeypatch.setattr(sizes, "with_length", lambda *given: made.append(given[2]) or with_length(*given))
+    options = Options(torch.device("cpu"), backward=False)
+    call = from_example(ReferenceOp(torch.exp), [torch.rand(16, 16, 16, 16, device="cpu")], {}, options).load()
+    assert (sizes._at_length(call, 16, 17) is None, sizes._at_length(call, 16, 48)) == (False, None)
+    assert made == [17]

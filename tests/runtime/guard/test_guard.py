@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from command import peat
-from harness import BATCH, Harness, Net, cpu_scaler, examples, footprint, same_bits, scalars, seeded
+from harness import BATCH, HAS_TRANSFORMERS_5, Harness, Net, cpu_scaler, examples, footprint, same_bits, scalars, seeded
 from peat_lightning import Fault, Guard, PEATCallback, PeatError, Swap, Window, attach
 from peat_lightning.runtime.guard.session import Counts
 from peat_lightning.support.messages import PeatWarning
@@ -31,6 +31,8 @@ STEPS, BAD = 12, 9
 
 def fit(trainer, *callbacks, data=None, **options):
     """In order, so that a sample lies in the same step under every trainer."""
+    if trainer.kind == "transformers" and not HAS_TRANSFORMERS_5:
+        pytest.skip("needs the sequential sampler of transformers 5")
     order = {"extra": {"train_sampling_strategy": "sequential"}} if trainer.kind == "transformers" else {}
     return trainer.fit(
         *callbacks, data=data or examples(size=BATCH * STEPS), **{"epochs": 1, "lr": 0.01} | order | options
