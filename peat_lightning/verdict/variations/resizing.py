@@ -1,6 +1,7 @@
 """A call with other lengths. What is equal in the example stays equal, and what has a structure keeps it."""
 
 import inspect
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from traceback import walk_stack
@@ -18,6 +19,7 @@ from peat_lightning.ops.trees import Slot
 from peat_lightning.support.code import is_users
 from peat_lightning.support.tensors import is_real, uniform_noise
 from peat_lightning.support.torch_names import DispatchMode, OpLog, as_written, name_of
+from peat_lightning.verdict.case import CannotJudge
 from peat_lightning.verdict.variations import integers
 from peat_lightning.verdict.variations.integers import Meaning, has_distinct_rows, is_integral, lengths_in
 from peat_lightning.verdict.variations.variation import accepted, free_tensors, if_possible, module_tensors
@@ -27,6 +29,7 @@ Axis = tuple[str, int]
 #: What one call of an op costs a replay, in elements.
 _CALL_COST = 1500
 #: The names of settings that state a length, and of those that only say how to cut it up.
+_MOST_ELEMENTS = 2**23
 _A_LENGTH = re.compile(r"len|size|width|^n(um)?_|_dim$|^d_")
 _A_TILE = re.compile(r"block|chunk|tile|group|window|page|split|warp|stage|top")
 
@@ -61,6 +64,7 @@ def resized(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | Non
 
     A setting that equals an old length follows if its name says that it is one, or else if the reference needs it to.
     """
+    _refuse_a_huge_call(call, lengths, only)
     if (changed := _with_tensors(call, lengths, only)) is None:
         return None
     geometry = {"stride", "padding", "dilation"} if isinstance(call.op, Conv) else set()
@@ -71,6 +75,16 @@ def resized(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | Non
         if _is_accepted(followed, call):
             return followed
     return None
+
+
+def _refuse_a_huge_call(call: Call, lengths: Mapping[int, int], only: Collection[Axis] | None) -> None:
+    """Before any tensor is made. Where several axes grow at once, a small tensor can come to take gigabytes."""
+    elements = sum(
+        math.prod(lengths.get(n, n) if only is None or (name, dim) in only else n for dim, n in enumerate(t.shape))
+        for name, t in call.tensors.items()
+    )
+    if elements > max(_MOST_ELEMENTS, 3 * sum(tensor.numel() for tensor in call.tensors.values())):
+        raise CannotJudge("the call would be too large")
 
 
 def _is_accepted(changed: Call, call: Call) -> bool:

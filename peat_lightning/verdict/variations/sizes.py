@@ -115,9 +115,7 @@ def _resized(call: Call, length: int, new: int) -> Call | None:
 
 
 def _at_length(call: Call, length: int, new: int) -> Call | None:
-    """The size is foretold first, since a length that several axes share grows a tensor by a power."""
-    elements = sum(t.numel() * (new / max(length, 1)) ** t.shape.count(length) for t in call.tensors.values())
-    changed = with_length(call, length, new) if new < length or elements <= 2 * MOST_WORK else None
+    changed = with_length(call, length, new)
     return varied(changed) if changed and (new < length or work_of(changed) <= 2 * MOST_WORK) else None
 
 

@@ -15,8 +15,9 @@ from peat_lightning import Coverage, Verdict, check_kernel
 from peat_lightning.checks.options import Options
 from peat_lightning.checks.subjects import ReferenceOp, from_example
 from peat_lightning.verdict import examine
+from peat_lightning.verdict.case import CannotJudge
 from peat_lightning.verdict.judge.ruling import judge
-from peat_lightning.verdict.variations import sizes
+from peat_lightning.verdict.variations.resizing import with_length
 from zoo.later_reports import LATER
 from zoo.public_bugs import PUBLIC, drawn
 
@@ -279,10 +280,9 @@ def test_an_input_with_no_gradient_gets_a_zero_row():
     assert verdict.findings[0].variation_id == "value.zero_row[x]"
 
 
-def test_a_length_that_many_axes_share_makes_no_huge_tensor(monkeypatch):
-    made, with_length = [], sizes.with_length
-    monkeypatch.setattr(sizes, "with_length", lambda *given: made.append(given[2]) or with_length(*given))
+def test_lengths_that_follow_each_other_make_no_huge_tensor():
     options = Options(torch.device("cpu"), backward=False)
-    call = from_example(ReferenceOp(torch.exp), [torch.rand(16, 16, 16, 16, device="cpu")], {}, options).load()
-    assert (sizes._at_length(call, 16, 17) is None, sizes._at_length(call, 16, 48)) == (False, None)
-    assert made == [17]
+    call = from_example(ReferenceOp(torch.exp), [torch.rand(9, 3, 4, 5, 6, device="cpu")], {}, options).load()
+    assert with_length(call, 4, 8).input.shape == (9, 7, 8, 9, 10)
+    with pytest.raises(CannotJudge, match="too large"):
+        with_length(call, 4, 64)
