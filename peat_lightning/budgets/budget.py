@@ -87,7 +87,7 @@ def allowed_drift(allowed_unit: float, own_unit: float) -> float:
 
 
 def spread_over(count: int, most: int, device: torch.device) -> Tensor:
-    """At most so many of `count` indices, which favour no row or column."""
+    """A bounded sample of `count` indices, which favour no row or column."""
     indices = torch.arange(min(count, most), device=device)
     return indices if count <= most else indices * SUBSAMPLE_STRIDE % count
 

@@ -19,7 +19,7 @@ ERRORS = (*PRECISIONS, *CORRUPTIONS)
 CUSTOM = "custom"
 #: The operand that stands for a phase's own result.
 RESULT = "output"
-#: Of the elements that a user's function changes in one call, so many are listed.
+#: Of the elements that a user's function changes in one call, this many are listed.
 _MOST_WITNESSED = 16
 
 CustomError = Callable[[Tensor, torch.Generator], Tensor]

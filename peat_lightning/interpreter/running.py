@@ -40,7 +40,7 @@ def can_interpret() -> bool:
 
 @contextmanager
 def launching(launches: Launches, *, fake_cuda: bool, has_a_host: bool = False) -> Iterator[None]:
-    """With `pretend`, the user's code takes the CPU for a CUDA device."""
+    """With `fake_cuda`, the user's code takes the CPU for a CUDA device."""
     with ExitStack() as inside:
         if can_interpret():
             from peat_lightning.interpreter.executing import executing

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 Curve = Sequence[tuple[int, float]]
-#: A level is taken over a quarter of the points, and at most so many.
+#: A level is taken over a quarter of the points, and at most this many.
 _WINDOW = 8
 #: A loss below this is no sign of divergence, whatever it began at.
 _LEAST_LOSS = 0.1
-#: A rise must be so many times the loss's own noise. With too few points to tell that, it must be by this factor.
+#: A rise must be this many times the loss's own noise. With too few points to tell that, it must be by this factor.
 _DEVIATIONS, _LEAST_POINTS, _EXPLODED = 7, 8, 10
 
 
@@ -50,10 +50,10 @@ def loss_course(losses: Curve) -> str:
         return "No loss was logged."
     (first_step, first), (last_step, last) = losses[0], losses[-1]
     if len(losses) == 1:
-        return f"Its loss was logged only once, as {first:.3g} at step {first_step}."
+        return f"The loss was logged only once, as {first:.3g} at step {first_step}."
     peak_step, peak = max(losses, key=lambda point: point[1])
     through = f", through {peak:.3g} at step {peak_step}," if peak > 3 * max(first, last) > 0 else ""
-    return f"Its loss went from {first:.3g} at step {first_step}{through} to {last:.3g} at step {last_step}."
+    return f"The loss went from {first:.3g} at step {first_step}{through} to {last:.3g} at step {last_step}."
 
 
 def accuracy_gap(accuracy: Curve, golden: Curve, name: str = "accuracy") -> str | None:
@@ -63,4 +63,4 @@ def accuracy_gap(accuracy: Curve, golden: Curve, name: str = "accuracy") -> str 
     (step, ours), (golden_step, theirs) = accuracy[-1], reached[-1]
     gap = "the same as" if ours == theirs else f"{abs(ours - theirs):.3g} {'above' if ours > theirs else 'below'}"
     when = f" at step {golden_step}" * (golden_step != step)
-    return f"Its {name} is {ours:.3g} at step {step}, {gap} the clean run's {theirs:.3g}{when}."
+    return f"This run's {name} is {ours:.3g} at step {step}, {gap} the clean run's {theirs:.3g}{when}."

@@ -22,9 +22,9 @@ _ERRORS = {
     "bitflip": "one bit flips",
 }
 _RESULTS = {"fwd": "its output", "input_grad": "its input's gradient", "weight_grad": "its weight's gradient"}
-#: Two correct kernels add in other orders. From the same operands their results lie within so many roundings.
+#: Two correct kernels add in other orders. From the same operands their results lie within this many roundings.
 _OF_ONE_CALL = 8
-#: Roundings add up from layer to layer. So many are allowed for a call's operands, and for each earlier difference.
+#: Roundings add up from layer to layer. This many are allowed for a call's operands, and for each earlier difference.
 _OF_OPERANDS, _OF_EACH_LAYER = 32, 16
 RANGES_LEGEND = (
     "xmin, xmax: the error's size in the best and the worst layer, as a power of ten. 0 is FP32's own rounding error, "

@@ -24,6 +24,6 @@ def time_limit(deadline: float) -> Iterator[None]:
 
 
 def require_time(seconds: float = 0.0) -> None:
-    """Raises unless so many seconds are left."""
+    """Raises unless that much time is left."""
     if time.monotonic() + seconds > _deadlines[-1]:
         raise OutOfTime

@@ -19,7 +19,7 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
 
 
 def spread_sample(tensor: Tensor, count: int) -> Tensor:
-    """At most about so many of its elements, from all over it. The same ones however it lies in memory."""
+    """A bounded sample of its elements, from all over it. The same ones however it lies in memory."""
     flat = tensor.detach().reshape(-1)
     return flat[:: flat.numel() // count | 1]
 

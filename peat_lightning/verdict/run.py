@@ -242,7 +242,7 @@ class Runner:
         return outcome
 
     def _first(self, attempt: Callable[[bool], KernelRun]) -> KernelRun:
-        """The pretence must come first, or a kernel with a fallback for the CPU would pass on that.
+        """The run with a fake CUDA device comes first, or a kernel with a fallback for the CPU would pass on that.
 
         It is kept only if it leads to Triton. Triton itself may only be imported by the first run.
         """

@@ -174,7 +174,7 @@ def test_a_second_fit_of_a_fresh_model_has_not_diverged(tmp_path, caplog):
     first, _ = train(*callbacks, steps=100, lr=0.3)
     second, _ = train(*callbacks, steps=12, lr=0.01)
     assert loss_problem(list(enumerate([*first, *second])))
-    words = f"Its loss went from {second[0]:.3g} at step 100 to"
+    words = f"The loss went from {second[0]:.3g} at step 100 to"
     assert words in card_in(tmp_path / "logs")
     assert words in write_report(load_profile(tmp_path / "logs/peat_profile.csv"), tmp_path / "r.html").read_text()
     assert words in summary_of("playback", tmp_path / "recording", "--errors", "fp16", "--out", tmp_path / "p.csv")
@@ -194,7 +194,7 @@ def test_a_tenth_too_much_is_beyond_rounding_in_bf16(tmp_path):
 def test_a_longer_golden_run_is_taken_where_this_one_ended():
     assert (
         accuracy_gap([(9, 0.5)], [(4, 0.3), (9, 0.5), (19, 0.9)])
-        == "Its accuracy is 0.5 at step 9, the same as the clean run's 0.5."
+        == "This run's accuracy is 0.5 at step 9, the same as the clean run's 0.5."
     )
     assert accuracy_gap([(9, 0.5)], [(19, 0.9)]) is None
 

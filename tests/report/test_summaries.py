@@ -64,7 +64,7 @@ def test_compare_says_where_the_runs_part(fault, words, lightning, tmp_path):
 
 def test_the_card_says_what_it_saw_of_a_clean_run_and_gives_the_step_offset(trainer, tmp_path):
     trainer.fit(PEATCallback(log_dir=tmp_path / "clean"))
-    assert "No NaN or infinity was seen in its logged loss or its 8 observed steps. Its loss went from" in card_in(
+    assert "No NaN or infinity was seen in its logged loss or its 8 observed steps. The loss went from" in card_in(
         tmp_path / "clean"
     )
     assert set(scalars(tmp_path / "clean")["0_peat/5_problems"].values()) == {0}

@@ -21,7 +21,7 @@ from peat_lightning.ops.op import OUTPUT
 from peat_lightning.support.allocation import empty
 from peat_lightning.support.precisions import PRECISIONS
 
-#: Results of up to so many tiles in all are kept, for the variations that are judged by the same answers.
+#: Results of up to this many tiles in all are kept, for the variations that are judged by the same answers.
 _KEPT_TILES = 4
 #: Attention's results are small for the work that they take.
 _KEPT_TILES_OF_ATTENTION = 12

@@ -23,9 +23,9 @@ from peat_lightning.support.allocation import Allocator, trim_heap
 from peat_lightning.support.messages import listing
 from peat_lightning.support.tensors import as_real
 
-#: With a tensor of so many elements, a call starts with few draws, and doubles them for the results in doubt.
+#: With a tensor of this many elements, a call starts with few draws, and doubles them for the results in doubt.
 _LAZY, _FEWEST_DRAWS = 2**16, 4
-#: With a tensor of so many, its draws are in FP32.
+#: With a tensor of this many, its draws are in FP32.
 _LARGE = 2**19
 #: In bytes: what the replays hold for each live element, and for each element of a result.
 _LIVE_BYTES, _RESULT_BYTES = 12, 40

@@ -15,7 +15,7 @@ from peat_lightning.support.tensors import in_fp64
 
 #: Roundings of the largest term. The others are several times smaller, so this covers some thousand steps.
 _ROUNDINGS = 32
-#: The identity must hold to FP64's own accuracy, on so many indices of each axis.
+#: The identity must hold to FP64's own accuracy, on this many indices of each axis.
 _EXACT, _CORNER = 2.0**-40, 4
 _MOST_OPERANDS = 8
 

@@ -24,7 +24,7 @@ from peat_lightning.verdict.variations.variation import Pairing, Variation
 
 #: Runs and judges a variation. Nothing comes back if there is no such call.
 Try = Callable[[Variation], list[Examined]]
-#: The search ends after so many random combinations, so that a quick check stays quick and repeats itself.
+#: The search ends after this many random combinations, so that a quick check stays quick and repeats itself.
 RANDOM_CASES = 64
 _MOST_GUESSES, _MOST_FOLLOW_UPS = 8, 10
 #: The interpreter takes a millisecond or more for each program, so a larger case joins no others.

@@ -31,7 +31,7 @@ _MOST_IN_PART, _MOST_IN_WHOLE = 2**23, 2**12
 
 class Part:
     def __init__(self, reference: Side, changed: Side, module_call: ModuleCall, *, is_whole: bool = False) -> None:
-        """`visit` is the changed model's. The whole has nothing cut out."""
+        """`module_call` is the changed model's. The whole has nothing cut out."""
         assert module_call.twin is not None
         self.module_call, self.is_whole, self._sides = module_call, is_whole, (reference, changed)
         self._twin = twin = module_call.twin

@@ -99,13 +99,13 @@ def run_life(sent: bytes, plan: ResumePlan, rank: int, on_progress: Callable[[],
         while True:  # the other ranks may still need this one. The check kills them all
             threading.Event().wait()
 
-    watcher, seed = (
+    tracer, seed = (
         ResumeTracer(plan, life, on_pass, end),
         _SEED * (1 + plan.deaths * (not plan.run.terms.seeds_alike)) + rank,
     )
     with ExitStack() as inside:
         inside.enter_context(contained(life, plan, overlay, end))
-        inside.enter_context(in_trainers(watcher))
+        inside.enter_context(in_trainers(tracer))
         inside.enter_context(fetching.watching())
         try:
             reseed(global_generators().values(), 0)  # what its module makes on import belongs to the function
@@ -113,11 +113,11 @@ def run_life(sent: bytes, plan: ResumePlan, rank: int, on_progress: Callable[[],
             reseed(global_generators().values(), seed)
             torch.manual_seed(seed)
             inside.enter_context(without_entropy(seed))
-            inside.enter_context(watcher.standing_in())
+            inside.enter_context(tracer.standing_in())
             to_its_end(partial(train, plan.users_folder, plan.deaths > 0))
-            watcher.end_step()
+            tracer.end_step()
             life.has_ended = True
         except Exception as error:
-            watcher.end_step()
+            tracer.end_step()
             note_failure(life, error)
         end()

@@ -24,7 +24,7 @@ _scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_a
 _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""".split()  # noqa: SIM905
 #: On a GPU these may sum by atomics, in another order each time.
 _ATOMIC = ("convolution_backward", "native_batch_norm_backward")
-#: If two results differ, the op runs so many times more. The device is blamed only if all but one agree.
+#: If two results differ, the op runs this many times more. The device is blamed only if all but one agree.
 _MORE_RUNS = 4
 
 

@@ -19,7 +19,7 @@ from peat_lightning.runtime.guard.readings import StepReading
 from peat_lightning.runtime.guard.replay import Replays, SavedGradients
 from peat_lightning.step.distributed import local
 
-#: A tensor was struck if it was not finite in the first run, or so many times what it is in a repeat.
+#: A tensor was struck if it was not finite in the first run, or this many times what it is in a repeat.
 _GROSS = 16
 #: Compiled and eager code, or kernels that add in any order, move a loss or a norm by less than this.
 _ROUNDING = 1e-2

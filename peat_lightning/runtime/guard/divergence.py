@@ -15,9 +15,9 @@ from peat_lightning.step.events import parameters_of
 from peat_lightning.support.tensors import is_plain, is_real, spread_sample
 
 _SAMPLED, _MOST_TENSORS = 1024, 32
-#: Only so many steps of a rise are measured. Its first updates tell most, since later the weights have grown.
+#: Only this many steps of a rise are measured. Its first updates tell most, since later the weights have grown.
 _MEASURED = 2
-#: A loss that has been high for so many steps when the run is lost was on its way there.
+#: A loss that has been high for this many steps when the run is lost was on its way there.
 _ON_ITS_WAY = 2
 
 

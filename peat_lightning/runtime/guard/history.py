@@ -7,22 +7,22 @@ from statistics import median, quantiles, stdev
 
 from peat_lightning.runtime.guard.readings import StepReading
 
-#: No healthy run gets to so many times its largest gradient. That is the largest of the whole run, and at least 1: a
+#: No healthy run gets to this many times its largest gradient. That is the largest of the whole run, and at least 1: a
 #: model that has learnt its data has tiny gradients for long, until one hard sample comes. `benchmarks/guard.py`
 #: measures how near healthy runs get. A variance is a square, so the statistics get the square of this.
 FAR_OUT = 1e4
-#: Before so many steps the run has shown no size of its own, and only what is not finite is lost.
+#: Before this many steps the run has shown no size of its own, and only what is not finite is lost.
 _LEAST_STEPS = 10
-#: A gradient is a spike at so many times its maximum over so many steps.
+#: A gradient is a spike at `SPIKE` times its maximum over the last `_RECENT` steps.
 SPIKE, _RECENT = 2, 100
-#: A spike stands alone if there was none in so many steps before it.
+#: A spike stands alone if there was none in this many steps before it.
 _APART = 10
 #: A maximum over fewer steps than this is soon beaten by chance, so the factor is larger then.
 _SETTLED = 30
-#: A loss has diverged once it has stayed above twice its first value for so many steps. It may instead stay for
+#: A loss has diverged once it has stayed above twice its first value for this many steps. It may instead stay for
 #: `_RECENT` steps above twice its best level, having lost half of all that was learnt.
 WINDOW = 16
-#: It must also lie so many of its own deviations higher, since the loss of a small batch may begin low by chance.
+#: It must also lie this many of its own deviations higher, since the loss of a small batch may begin low by chance.
 #: Fewer do if an update was large, which is evidence of its own.
 _DEVIATIONS, _DEVIATIONS_AFTER_A_LARGE_UPDATE, _EARLY = 7, 3, 3 * WINDOW
 #: A slow rise may be meant, as when a value function's targets grow. So it must be by the first factor within a

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from peat_lightning.support.tensors import is_real
 from peat_lightning.support.torch_names import plain_name
 
-#: A layer's output has grown if it is so many times that of the step before.
+#: A layer's output has grown if it is this many times that of the step before.
 _GROWN = 3
 #: An update that moves the weights by this share of their size shows that the rate is too high.
 LARGE_UPDATE = 0.1

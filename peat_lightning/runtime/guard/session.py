@@ -38,7 +38,7 @@ from peat_lightning.support.names import printable
 from peat_lightning.support.torch_names import in_backward_pass, reshard
 
 MOST_SKIPS = 10
-#: A scaler will find no scale that fits, if it has skipped so many steps in a row and come down to this one.
+#: A scaler will find no scale that fits, if it has skipped this many steps in a row and come down to this one.
 _OVERFLOWS, _LEAST_SCALE = 10, 2**-10
 #: Nor will one that never lowers its scale.
 _MOST_OVERFLOWS = 100

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-#: They show within so many steps of the strike, its own included.
+#: They show within this many steps of the strike, its own included.
 SOON = 3
 
 

@@ -17,7 +17,7 @@ import xxhash
 
 #: A marker for each path that was made, or removed in this view only. And the copy that stands in for a changed file.
 _MADE, _GONE, _COPY = "made", "gone", "copy"
-#: What a run writes before it trains is a download, or a prepared data set, if it has so many bytes in one place.
+#: What a run writes before it trains is a download, or a prepared data set, if it has this many bytes in one place.
 _WORTH_KEEPING = 2**20
 _TICK = 0.01
 

@@ -204,6 +204,7 @@ def _moved(call: Call) -> Call:
         largest = max((float(tensor.abs().max()) for tensor in real.values() if tensor.numel()), default=0.0) or 1.0
         factor = 1.37 * 2.0 ** -math.ceil(math.log2(largest))
         call = call.but(grad_outputs={name: like(t.float() * factor, t) for name, t in real.items()}, loss_scale=1.0)
-    # A young weight of ones is exact in any format. Another function than a built-in op need not be linear in it.
+    # A new norm's weight is all ones, which any dtype holds exactly, so it shows no rounding. Only a built-in op is
+    # known to be linear in its weight.
     weights = {o.argument: 0.76 for o in call.operands if o.phase == "weight_grad" and isinstance(call.op, BuiltinOp)}
     return loss_scaled(jittered(call, _JITTER, factors=weights), {name: t.dtype for name, t in real.items()})

@@ -16,7 +16,7 @@ from peat_lightning.ops.call import Call
 from peat_lightning.verdict.judge.excess import locate
 
 _LEAST_FOR_LEAN = 32
-#: A slice is a large part of a result if there are at most so many, and it has at least so many elements.
+#: A slice is a large part of a result if there are few slices, and each has enough elements.
 _MOST_PARTS, _LEAST_IN_PART = 64, 16
 #: With more of its elements blind than this, a result is not judged at all.
 _NEARLY_ALL = 0.9

@@ -8,7 +8,7 @@ from peat_lightning.ops.call import Call
 from peat_lightning.verdict.variations.variation import Pairing, Variation
 
 TUNING, REVERSED = "launch.tuning", "launch.reversed"
-#: So many configurations also meet other sizes and layouts.
+#: This many configurations also meet other sizes and layouts.
 _MOST_PAIRED = 8
 
 

@@ -37,7 +37,7 @@ def values(call: Call) -> Iterator[Variation]:
         yield Variation(f"value.larger[{label}]", f"a much larger {label}", larger, pairing=pairing)
         yield Variation(f"value.smaller[{label}]", f"a much smaller {label}", partial(_rescaled, call, names, _SMALL))
     if constant := [name for name in call.tensors if name in free and _is_constant(call[name])]:
-        # A young norm's weight is all ones and its bias all zeros, and a kernel could ignore both.
+        # A new norm's weight is all ones and its bias all zeros, and a kernel could ignore both.
         yield Variation("value.rough_parameters", "other parameters", change(constant, _roughened))
     inputs = {operand.argument for operand in call.operands if operand.phase == "input_grad"}
     # With no gradients at all, nothing tells data from a table, but the input is data.

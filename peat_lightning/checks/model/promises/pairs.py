@@ -15,7 +15,7 @@ class Untried(Exception):
 
 
 class View(NamedTuple):
-    """Of a batch with so many rows: the positions that count, for each length that its tensors may have."""
+    """The positions of a batch that are compared, for each length that its tensors may have."""
 
     rows: int
     masks: Mapping[int, Tensor]

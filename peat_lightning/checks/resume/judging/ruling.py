@@ -24,7 +24,7 @@ from peat_lightning.checks.training.trace import HUGGING_FACE
 
 #: Gives a run's lives, each with its ranks.
 Record = Callable[[ResumeRun], Sequence[Sequence[ProcessTrace]]]
-#: A resumed run may take so many steps too many, so that it shows.
+#: A resumed run may take this many steps too many, so that it shows.
 _OVERRUN = 2
 
 

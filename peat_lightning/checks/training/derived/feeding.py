@@ -36,8 +36,8 @@ class Source(NamedTuple):
 
 
 class Feeding:
-    def __init__(self, watcher: TrainingTracer) -> None:
-        self.watcher, self._plan = watcher, watcher.plan
+    def __init__(self, tracer: TrainingTracer) -> None:
+        self.tracer, self._plan = tracer, tracer.plan
         purpose = self._plan.run.purpose
         self.is_collecting = purpose is Purpose.BATCHES
         self.is_on = self._plan.derives and purpose not in (Purpose.UNWATCHED, Purpose.FIRST_BATCH)
@@ -49,8 +49,8 @@ class Feeding:
         )
 
     def collect(self, source: Callable[[], Source], left_out: Iterable[str], sizes: Sizes) -> NoReturn:
-        self.watcher.is_paused = self.watcher.has_begun = True
-        series, rank, collector = self._plan.run.series, self.watcher.trace.rank, Collector()
+        self.tracer.is_paused = self.tracer.has_begun = True
+        series, rank, collector = self._plan.run.series, self.tracer.trace.rank, Collector()
         with collector.noting():
             collected = source()
             counts = [collected.accumulation] * series.steps
@@ -66,22 +66,22 @@ class Feeding:
         if not rank:
             self._plan.batches_path.write_bytes(cloudpickle.dumps((windows, collected.notes)))
         is_split = collected.accumulation * len(ranks) > 1
-        self.watcher.trace.derivation = Derivation(
+        self.tracer.trace.derivation = Derivation(
             [window.triggers for window in windows], collected.accumulation, is_split, [*left_out], sizes
         )
-        self.watcher.stop()
+        self.tracer.stop()
 
     def loader(self) -> tuple[DataLoader, Any]:
         """Also the source's notes."""
         windows: list[AccumulationWindow]
         windows, notes = cloudpickle.loads(self._plan.batches_path.read_bytes())
-        self.watcher.samples.known_document = windows[0].document if self.is_plain else None
+        self.tracer.samples.known_document = windows[0].document if self.is_plain else None
         batches = list(self._batches(windows))
         return DataLoader(batches, batch_size=None, collate_fn=copy.deepcopy), notes  # type: ignore[arg-type]
 
     def _batches(self, windows: list[AccumulationWindow]) -> Iterator[Any]:
         for window in windows:
-            rank = self.watcher.trace.rank % len(window.parts)
+            rank = self.tracer.trace.rank % len(window.parts)
             whole = window.whole[rank] if self._plan.mode.shares_ranks else window.whole
             yield from [whole] if self.is_plain else window.parts[rank]
 

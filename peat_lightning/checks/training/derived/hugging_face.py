@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer and its heirs: their batches, their plain run, and a copy of one that the user has built."""
+"""Hugging Face's Trainer and its subclasses: their batches, their plain run, and a copy of a built one."""
 
 import copy
 import math
@@ -109,9 +109,9 @@ def patched(feeding: Feeding, module: Any) -> Iterator[None]:
         trainer.args = copy.copy(trainer.args)  # the side may close over them
         on_one_gpu(trainer.args)
         trainer._train_batch_size = trainer.args.train_batch_size
-        feeding.watcher.trace.setup.trainer = HUGGING_FACE
-        feeding.watcher.trace.setup.has_own_loss = type(trainer).compute_loss is not module.Trainer.compute_loss
-        feeding.watcher.trace.setup.asks_for_fsdp |= bool(trainer.args.fsdp)
+        feeding.tracer.trace.setup.trainer = HUGGING_FACE
+        feeding.tracer.trace.setup.has_own_loss = type(trainer).compute_loss is not module.Trainer.compute_loss
+        feeding.tracer.trace.setup.asks_for_fsdp |= bool(trainer.args.fsdp)
         without_trackers(trainer)
         if feeding.is_on:
             _derive(trainer, feeding, module.Trainer)
@@ -146,7 +146,7 @@ def _derive(trainer: Any, feeding: Feeding, base: Any) -> None:
         sizes = sizes_of(trainer.model, arguments.device)
         sizes.needs_its_ranks = "optimizer" in _deepspeeds_settings(arguments)
         if sizes.needs_its_ranks and arguments.world_size == 1:
-            feeding.watcher.give_up("DeepSpeed builds the optimizer, which a plain run would lack; pass a reference")
+            feeding.tracer.give_up("DeepSpeed builds the optimizer, which a plain run would lack; pass a reference")
         unused = vars(trainer).get(_OWN)
         left_out = [f"what {listing(unused)} would do (callbacks do not run)"] if unused else []
         feeding.collect(partial(_source, trainer), [*left_out, *["NEFTune's noise"] * bool(has_noise)], sizes)
@@ -165,7 +165,7 @@ def _derive(trainer: Any, feeding: Feeding, base: Any) -> None:
             return begin(*args, **kwargs)
 
         handler.on_train_begin = with_the_real_loader
-    arguments.max_steps = max(total_steps, feeding.watcher.plan.run.series.steps)
+    arguments.max_steps = max(total_steps, feeding.tracer.plan.run.series.steps)
     if _generates(trainer):
         trainer._prepare_inputs = partial(base._prepare_inputs, trainer)
         each = cycle(pair[feeding.is_plain] for pair in counts)
@@ -174,7 +174,7 @@ def _derive(trainer: Any, feeding: Feeding, base: Any) -> None:
             _moved(next(each), device),
         )
     if feeding.is_plain:
-        _make_plain(trainer, keeps_checkpointing=feeding.watcher.plan.mode.sketches)
+        _make_plain(trainer, keeps_checkpointing=feeding.tracer.plan.mode.sketches)
     if feeding.joins_ranks and not dist.is_initialized():
         dist.init_process_group()
 
@@ -234,7 +234,7 @@ def _generated(trainer: Any, loader: Any, counts: list[tuple[Any, Any]]) -> Iter
     while len((window := trainer.get_batch_samples(batches, size, device))[0]) == size:
         distinct = [batch for i, batch in enumerate(window[0]) if not any(are_equal(batch, b) for b in window[0][:i])]
         usual, once = (trainer._get_num_items_in_batch(batches, device) for batches in (window[0], distinct))
-        counts.append((window[1], once if window[1] == usual else window[1]))  # an heir may count in its own way
+        counts.append((window[1], once if window[1] == usual else window[1]))  # a subclass may count otherwise
         for batch in window[0]:
             step = getattr(trainer, "_step", 0)
             yield trainer._prepare_inputs(batch)

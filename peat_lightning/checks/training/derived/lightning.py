@@ -31,7 +31,7 @@ def patched(feeding: Feeding, package: Any) -> Iterator[None]:
     def fit(fit: Callable[..., Any], trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer not in built:
             trainer = _copy_of(trainer, model)
-        feeding.watcher.trace.setup.trainer = LIGHTNING
+        feeding.tracer.trace.setup.trainer = LIGHTNING
         _choose_processes(trainer, feeding)
         if feeding.is_on:
             trainer.num_sanity_val_steps = trainer.limit_val_batches = 0
@@ -52,10 +52,10 @@ def patched(feeding: Feeding, package: Any) -> Iterator[None]:
         """What an epoch's end does may need the validation that was left out."""
         advance(*args)
         if feeding.is_on:
-            feeding.watcher.end_step()
+            feeding.tracer.end_step()
 
     def search(*_: Any, **__: Any) -> None:
-        feeding.watcher.give_up("a search for a rate or a batch size would be judged in place of the fit; leave it out")
+        feeding.tracer.give_up("a search for a rate or a batch size would be judged in place of the fit; leave it out")
 
     with (
         around(package.callbacks.LearningRateFinder, "lr_find", search),
@@ -84,23 +84,23 @@ def _copy_of(trainer: Any, model: Any) -> Any:
 
 
 def _choose_processes(trainer: Any, feeding: Feeding) -> None:
-    watcher = feeding.watcher
+    tracer = feeding.tracer
     if trainer.strategy.launcher is None:
         return
-    if feeding.is_plain and not watcher.is_a_rank:
+    if feeding.is_plain and not tracer.is_a_rank:
         connector = type(trainer._accelerator_connector)
         trainer._accelerator_connector = connector(
             accelerator=trainer.accelerator, devices=1, precision=trainer.precision
         )
         if feeding.joins_ranks and not dist.is_initialized():
             dist.init_process_group()
-    elif watcher.is_a_rank:
+    elif tracer.is_a_rank:
         trainer.strategy._launcher = None
     elif trainer.num_nodes > 1:
-        watcher.give_up(f"the Trainer wants {trainer.num_nodes} nodes; check it on one, or start it with srun")
+        tracer.give_up(f"the Trainer wants {trainer.num_nodes} nodes; check it on one, or start it with srun")
     elif trainer.num_devices > 1:
-        watcher.trace.wants_ranks = trainer.num_devices
-        watcher.stop()
+        tracer.trace.wants_ranks = trainer.num_devices
+        tracer.stop()
 
 
 def _derive(loop: Any, feeding: Feeding) -> None:
@@ -110,7 +110,7 @@ def _derive(loop: Any, feeding: Feeding) -> None:
         trainer.accumulate_grad_batches = max(scheduler.scheduling.values())
     if feeding.is_collecting:
         if not trainer.lightning_module.automatic_optimization and trainer.world_size == 1:
-            feeding.watcher.give_up(
+            feeding.tracer.give_up(
                 "the module steps its optimizers itself, so its plain run is not known; pass a reference"
             )
         feeding.collect(partial(_source, loop), (), sizes_of(trainer.lightning_module, trainer.strategy.root_device))

@@ -26,17 +26,17 @@ _OF_CHECKPOINT = ("use_reentrant", "preserve_rng_state", "context_fn", "determin
 
 
 @contextmanager
-def in_trainers(watcher: TrainingTracer) -> Iterator[None]:
+def in_trainers(tracer: TrainingTracer) -> Iterator[None]:
     """The environment is put back with the rest of the process."""
-    feeding = Feeding(watcher)
+    feeding = Feeding(tracer)
     for name in list(os.environ) if feeding.is_plain else ():
-        if _OF_SPLITTING.fullmatch(name) or (_OF_SHARDING.fullmatch(name) and not watcher.is_a_rank):
+        if _OF_SPLITTING.fullmatch(name) or (_OF_SHARDING.fullmatch(name) and not tracer.is_a_rank):
             del os.environ[name]
     with ExitStack() as inside:
         inside.enter_context(once_imported("transformers.trainer", partial(hugging_face.patched, feeding)))
         for package in ("lightning.pytorch", "pytorch_lightning"):
             inside.enter_context(once_imported(package, partial(lightning.patched, feeding)))
-        if feeding.is_simplified and not watcher.plan.mode.sketches:  # a large model needs the memory
+        if feeding.is_simplified and not tracer.plan.mode.sketches:  # a large model needs the memory
             inside.enter_context(everywhere({checkpoint: _without_checkpoint}))
         if feeding.is_simplified:
             inside.enter_context(once_imported("torch._dynamo", lambda _: as_written()))

@@ -15,7 +15,7 @@ from peat_lightning.checks.training.trace import HEAD, PLACES, Trace
 from peat_lightning.checks.training.watching.rounding_noise import step_of
 
 _MOST_QUERIES = 512
-#: A baseline keeps so many of the last layer's rows: those whose sketch begins no higher than this key's number.
+#: A baseline keeps this many of the last layer's rows: those whose sketch begins no higher than this key's number.
 _MOST_STORED, _HIGHEST = 2048, "highest"
 _BUCKETS = 32
 

@@ -109,7 +109,7 @@ def _on_rank(
         return
     is_idle = name not in ours.settings and their_name in theirs.settings and found.is_zero
     is_unforced = (name in ours.unforced or their_name in theirs.unforced) and not is_idle and found.size > 0
-    # What moves with no gradient, as a teacher does, is as steady as a buffer.
+    # What moves with no gradient, as a teacher does, gets the limit of a buffer.
     if stage == UPDATE and is_unforced and (name in ours.with_gradient or their_name in theirs.with_gradient):
         return
     expected = theirs.stages[stage].get(their_name)

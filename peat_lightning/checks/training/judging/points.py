@@ -7,7 +7,7 @@ from typing import NamedTuple
 from peat_lightning.checks.training.trace import GRADIENT, READ
 from peat_lightning.verdict.findings import Finding, Label
 
-#: One cause is named for no more than so many of the tensors that show it.
+#: One cause is named for no more than this many of the tensors that show it.
 _MOST_NAMED = 4
 
 

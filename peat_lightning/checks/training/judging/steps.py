@@ -23,7 +23,7 @@ from peat_lightning.checks.training.watching.rounding_noise import step_of
 from peat_lightning.support.messages import listing, one_line
 from peat_lightning.verdict.findings import NOTE
 
-#: A reference that moves by its square in roundings is run once more. It must then repeat itself to within so many.
+#: A reference that moves by its square in roundings is run once more. It must then repeat itself to within this many.
 _SUSPICIOUS = 8
 _NO_STEP = (
     "took no optimizer step; it must step a torch.optim optimizer in this process, so give processes= "

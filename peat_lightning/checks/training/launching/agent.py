@@ -20,7 +20,7 @@ from peat_lightning.checks.training.launching.startup import SERVING
 from peat_lightning.support.messages import PeatError
 
 LEAVE = "leave"
-#: A process whose pulse has stood still for so many seconds was killed. A network's file system may lag by a minute.
+#: A process whose pulse has stood still for this many seconds was killed. A network's file system may lag by a minute.
 _SILENCE = 90
 _POLL = 0.01
 

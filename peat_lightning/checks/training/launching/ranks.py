@@ -34,7 +34,7 @@ from peat_lightning.checks.training.trace import USERS_FOLDER, Ending, Kind, Pla
 from peat_lightning.support.files import write_whole
 from peat_lightning.support.messages import PeatError, one_line
 
-#: Ranks that do nothing for so many seconds are waiting for each other.
+#: Ranks that do nothing for this many seconds are waiting for each other.
 IDLE_SECONDS = 30
 _BUSY_SHARE = 0.02
 #: The seconds that stuck ranks get to write their stacks.
@@ -64,7 +64,7 @@ def packed(side: Callable[..., object], users: Any = None) -> bytes:
 
 
 class Launcher:
-    """It runs in the seats that a launcher gave. Any other number of processes is started from the first seat."""
+    """It runs in the slots that a launcher gave. Any other number of processes is started from the first slot."""
 
     def __init__(self, slots: Sequence[RankSlot], processes: int, timeout: float, shared: Path | None = None) -> None:
         self.slots, self.processes, self.timeout, self._shared = list(slots), processes, timeout, shared

@@ -1,4 +1,4 @@
-"""Runs one side in this process, under a watcher, and saves its trace."""
+"""Runs one side in this process, under a tracer, and saves its trace."""
 
 import inspect
 import sys
@@ -168,23 +168,23 @@ def _watched(side: Side, tracer: TrainingTracer) -> None:
 
 
 class _Counter(Listener):
-    """Stops a run that is otherwise left alone. The watcher only notes what it must put back."""
+    """Stops a run that is otherwise left alone. The tracer only notes what it must put back."""
 
     def __init__(self, tracer: TrainingTracer, on_pass: Callable[[], object]) -> None:
-        self._watcher, self._on_pass, self._steps = tracer, on_pass, dict[Optimizer, int]()
+        self._tracer, self._on_pass, self._steps = tracer, on_pass, dict[Optimizer, int]()
 
     def around_forward(self, call: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with suppress(Exception):  # this run must not fail for our sake
-            self._watcher.keep_for_the_user(module) if not self._watcher.is_paused else None
+            self._tracer.keep_for_the_user(module) if not self._tracer.is_paused else None
         return call(module, *args, **kwargs)
 
     def before_backward(self, losses: list[Tensor]) -> None:
         self._on_pass()
-        if self._watcher.plan.run.purpose is Purpose.BATCHES:  # no Trainer has started
+        if self._tracer.plan.run.purpose is Purpose.BATCHES:  # no Trainer has started
             raise Enough
-        if max(self._steps.values(), default=0) >= self._watcher.wanted_steps:
+        if max(self._steps.values(), default=0) >= self._tracer.wanted_steps:
             raise Enough
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._watcher.keep_optimizer(optimizer)
+        self._tracer.keep_optimizer(optimizer)
         self._steps[optimizer] = self._steps.get(optimizer, 0) + 1

@@ -1,4 +1,4 @@
-"""Tells a watcher what torch is doing."""
+"""Tells a tracer what torch is doing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext

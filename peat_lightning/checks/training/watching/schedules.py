@@ -19,7 +19,7 @@ from peat_lightning.support.code import captured_by
 
 #: Every one of the first steps, and then ever fewer, up to a million.
 _POINTS = sorted({*range(1, 256), *(round(256 * 1.02**power) for power in range(418))})
-#: Only a scheduler with a formula can jump. Any other is stepped, so many times at most.
+#: Only a scheduler with a formula can jump. Any other is stepped, this many times at most.
 _MOST_STEPPED = 10_000
 
 
