@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from peat_lightning.support.private_names import no_missing_name
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _locks = [threading.RLock()]
@@ -17,7 +19,7 @@ if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not e
 def one_at_a_time(check: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(check)
     def locked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with _locks[-1]:
+        with _locks[-1], no_missing_name():
             return check(*args, **kwargs)
 
     return locked

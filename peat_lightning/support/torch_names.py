@@ -15,37 +15,43 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from peat_lightning.support.private_names import private, private_place
-
-_ANY, _CALLBACKS, _GUARD = "every check and callback", "a callback", "the guard"
-_KERNELS, _MODELS, _TRAINING = "the verdict on a kernel", "check_model", "a check of training"
+from peat_lightning.support.private_names import (
+    CALLBACKS,
+    CHECKS,
+    EVERYTHING,
+    GUARD,
+    MODELS,
+    TRAINING,
+    private,
+    private_place,
+)
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
     from torch.utils._python_dispatch import TorchDispatchMode
 else:
-    OpOverload = private("torch._ops.OpOverload", _KERNELS)
-    TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode", _KERNELS)
+    OpOverload = private("torch._ops.OpOverload", CHECKS)
+    TorchDispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode", CHECKS)
 tree_flatten, tree_leaves, tree_map, tree_unflatten = (
-    private(f"torch.utils._pytree.tree_{name}", _ANY) for name in ("flatten", "leaves", "map", "unflatten")
+    private(f"torch.utils._pytree.tree_{name}", EVERYTHING) for name in ("flatten", "leaves", "map", "unflatten")
 )
-_is_fwd_grad_enabled = private("torch._C._is_fwd_grad_enabled", _CALLBACKS)
-_are_functorch_transforms_active = private("torch._C._are_functorch_transforms_active", _CALLBACKS)
-_get_sequence_nr = private("torch._C._autograd._get_sequence_nr", _CALLBACKS)
-_dispatch_key_for_device = private("torch._C._dispatch_key_for_device", _CALLBACKS)
-_dispatch_has_kernel_for_dispatch_key = private("torch._C._dispatch_has_kernel_for_dispatch_key", _CALLBACKS)
-_current_graph_task_id = private("torch._C._current_graph_task_id", _CALLBACKS)
-_get_current_function_mode = private("torch.overrides._get_current_function_mode", _CALLBACKS)
-_pop_mode_temporarily = private("torch.overrides._pop_mode_temporarily", _CALLBACKS)
-_set_deterministic_algorithms = private("torch._C._set_deterministic_algorithms", _KERNELS)
-_disable_current_modes = private("torch.utils._python_dispatch._disable_current_modes", _KERNELS)
-_DisableAutocast = private("torch._C._DisableAutocast", _KERNELS)
-_neg_view = private("torch._neg_view", _KERNELS)
-_current_autograd_node = private("torch._C._current_autograd_node", _GUARD)
-_foreach_norm = private("torch._foreach_norm", _GUARD)
-_dispatch_keyset_full_after = private("torch._C._dispatch_keyset_full_after", _GUARD)
-_is_vmap_fallback_enabled = private("torch._C._functorch._is_vmap_fallback_enabled", _KERNELS)
-_set_vmap_fallback_enabled = private("torch._C._functorch._set_vmap_fallback_enabled", _KERNELS)
+_is_fwd_grad_enabled = private("torch._C._is_fwd_grad_enabled", CALLBACKS)
+_are_functorch_transforms_active = private("torch._C._are_functorch_transforms_active", CALLBACKS)
+_get_sequence_nr = private("torch._C._autograd._get_sequence_nr", CALLBACKS)
+_dispatch_key_for_device = private("torch._C._dispatch_key_for_device", CALLBACKS)
+_dispatch_has_kernel_for_dispatch_key = private("torch._C._dispatch_has_kernel_for_dispatch_key", CALLBACKS)
+_current_graph_task_id = private("torch._C._current_graph_task_id", CALLBACKS)
+_get_current_function_mode = private("torch.overrides._get_current_function_mode", CALLBACKS)
+_pop_mode_temporarily = private("torch.overrides._pop_mode_temporarily", CALLBACKS)
+_set_deterministic_algorithms = private("torch._C._set_deterministic_algorithms", CHECKS)
+_disable_current_modes = private("torch.utils._python_dispatch._disable_current_modes", CHECKS)
+_DisableAutocast = private("torch._C._DisableAutocast", CHECKS)
+_neg_view = private("torch._neg_view", CHECKS)
+_current_autograd_node = private("torch._C._current_autograd_node", GUARD)
+_foreach_norm = private("torch._foreach_norm", GUARD)
+_dispatch_keyset_full_after = private("torch._C._dispatch_keyset_full_after", GUARD)
+_is_vmap_fallback_enabled = private("torch._C._functorch._is_vmap_fallback_enabled", CHECKS)
+_set_vmap_fallback_enabled = private("torch._C._functorch._set_vmap_fallback_enabled", CHECKS)
 
 #: Wrappers that torch.compile, checkpointing and FSDP put into modules' names.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -55,12 +61,12 @@ MODULE_CALL = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"
 _GENERATOR = "_checkpoint_without_reentrant_generator"
 _GENERATOR += "_impl" * hasattr(checkpoint, f"{_GENERATOR}_impl")
-CHECKPOINT_GENERATOR = private_place(f"torch.utils.checkpoint.{_GENERATOR}", _MODELS)
+CHECKPOINT_GENERATOR = private_place(f"torch.utils.checkpoint.{_GENERATOR}", MODELS)
 #: What `F.linear` is, unless a library has replaced it, as ZeRO 3 does.
-LINEAR = private("torch._C._nn.linear", "the op linear")
-BATCH_NORM = private("torch.nn.modules.batchnorm._BatchNorm", "the op batch_norm")
-GLOBAL_FORWARD_HOOKS = private("torch.nn.modules.module._global_forward_hooks", _GUARD)
-_call_impl = private("torch.nn.Module._call_impl", "register_op")
+LINEAR = private("torch._C._nn.linear", CALLBACKS)
+BATCH_NORM = private("torch.nn.modules.batchnorm._BatchNorm", CALLBACKS)
+GLOBAL_FORWARD_HOOKS = private("torch.nn.modules.module._global_forward_hooks", GUARD)
+_call_impl = private("torch.nn.Module._call_impl", CALLBACKS)
 
 
 def in_backward_pass() -> bool:
@@ -225,7 +231,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 def torch_decompositions(beyond_core: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
-    core, chosen = (private(f"torch._decomp.{name}_decompositions", _KERNELS) for name in ("core_aten", "get"))
+    core, chosen = (private(f"torch._decomp.{name}_decompositions", CHECKS) for name in ("core_aten", "get"))
     return {**core(), **chosen(list(beyond_core))}
 
 
@@ -282,7 +288,9 @@ def by_plain_name(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 #: The public switch refuses once torch's test utilities are imported.
-read_cudnn_tf32, write_cudnn_tf32 = (private(f"torch._C._{verb}_cudnn_allow_tf32", _ANY) for verb in ("get", "set"))
+read_cudnn_tf32, write_cudnn_tf32 = (
+    private(f"torch._C._{verb}_cudnn_allow_tf32", EVERYTHING) for verb in ("get", "set")
+)
 
 
 def is_library_file(path: str) -> bool:
@@ -294,9 +302,9 @@ def is_library_file(path: str) -> bool:
 
 
 #: The function through which every clip by norm goes, under whichever name its caller imported it.
-CLIPPING = private_place("torch.nn.utils.clip_grad._clip_grads_with_norm_", _GUARD)
-TOTAL_NORM = private_place("torch.nn.utils.clip_grad._get_total_norm", _GUARD)
-_profile_hook_step = private("torch.optim.Optimizer.profile_hook_step", _GUARD)
+CLIPPING = private_place("torch.nn.utils.clip_grad._clip_grads_with_norm_", GUARD)
+TOTAL_NORM = private_place("torch.nn.utils.clip_grad._get_total_norm", GUARD)
+_profile_hook_step = private("torch.optim.Optimizer.profile_hook_step", GUARD)
 
 
 @cache
@@ -323,7 +331,7 @@ def unscale_again(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
 
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """It is still traced as a part of a compiled function that calls it."""
-    private("torch._dynamo.eval_frame.skip_code", _GUARD)(function.__code__)
+    private("torch._dynamo.eval_frame.skip_code", GUARD)(function.__code__)
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
@@ -409,7 +417,7 @@ def running_node() -> Any:
     return _current_autograd_node()
 
 
-LoaderIterator, NEXT_INDEX = private("torch.utils.data.dataloader._BaseDataLoaderIter", _GUARD), "_next_index"
+LoaderIterator, NEXT_INDEX = private("torch.utils.data.dataloader._BaseDataLoaderIter", GUARD), "_next_index"
 
 
 def task_being_sent(iterator: Any) -> int:
@@ -436,7 +444,7 @@ def batches_given(iterator: Any) -> int:
 
 
 #: What makes a batch, from a data set with indices and from a stream.
-FETCHERS = [private(f"torch.utils.data._utils.fetch._{kind}DatasetFetcher", _TRAINING) for kind in ("Map", "Iterable")]
+FETCHERS = [private(f"torch.utils.data._utils.fetch._{kind}DatasetFetcher", TRAINING) for kind in ("Map", "Iterable")]
 
 
 def delivers_in_order(iterator: Any) -> bool:
@@ -449,6 +457,6 @@ def generator_address(generator: torch.Generator) -> int:
 
 
 #: What `torch.save` writes through. It opens its path in C.
-FILE_WRITER = private("torch._C.PyTorchFileWriter", _TRAINING)
+FILE_WRITER = private("torch._C.PyTorchFileWriter", TRAINING)
 #: The method that makes a `DataLoader`'s iterator.
 GET_ITERATOR = "_get_iterator"

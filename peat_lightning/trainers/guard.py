@@ -14,6 +14,7 @@ from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.step.samples import Samples
 from peat_lightning.support.messages import PeatError, require_integer
+from peat_lightning.support.private_names import CHECKS, GUARD, require_features
 from peat_lightning.trainers.callback import TrainerCallback
 
 
@@ -48,6 +49,7 @@ class Guard(TrainerCallback):
         return read_incidents(self.path)
 
     def _open(self, run: Run, origin: StepOffset) -> Session:
+        require_features(GUARD, CHECKS)  # it repeats a step under a dispatch mode, as a check does
         if sum(isinstance(other, Guard) for other in run.callbacks) > 1:
             raise PeatError("there are two Guards; one watches the whole model")
         if not run.optimizers():

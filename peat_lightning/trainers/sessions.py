@@ -12,6 +12,7 @@ from peat_lightning.runtime.run import Run
 from peat_lightning.runtime.schedule import Every, check_every
 from peat_lightning.runtime.session import Session, StepOffset
 from peat_lightning.support.messages import log
+from peat_lightning.support.private_names import CALLBACKS, require_features
 from peat_lightning.support.selection import Names, as_names
 
 
@@ -38,6 +39,7 @@ class SessionOwner:
 
 
 def start(owner: SessionOwner, run: Run) -> Session:
+    require_features(CALLBACKS)
     if owner._session is not None:
         stop(owner, finished=False)
     run.is_retry = owner._interrupted is not None and run.retries(owner._interrupted)

@@ -105,6 +105,32 @@ def test_a_missing_name_stops_only_the_feature_that_needs_it(missing, tmp_path):
         )
 
 
+WITH_A_BUG = """
+class RunningSum(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).cumsum(0)
+
+def train(callback):
+    with peat.attach(model, callback, optimizer=torch.optim.SGD(model.parameters(), 0.1)):
+        raise SystemExit("it began to train")
+
+model = RunningSum(4, 4)
+for work in (lambda: peat.check_model(model, args=(torch.randn(4, 4),)), lambda: train(peat.Guard("guard"))):
+    try:
+        print(work())
+    except peat.PeatError as error:
+        print(error)
+"""
+
+
+def test_a_missing_name_gives_no_verdict_and_no_half_guarded_run(tmp_path):
+    program = WITHOUT.partition("for module in")[0] + WITH_A_BUG
+    ran = subprocess.run([sys.executable, "-c", program, "DispatchMode"], capture_output=True, text=True, cwd=tmp_path)
+    assert ["has no torch.utils._python_dispatch.TorchDispatchMode" in line for line in ran.stdout.splitlines()] == [
+        True
+    ] * 2, ran
+
+
 def test_a_trainer_that_lacks_a_name_is_refused_before_its_first_step(lightning, monkeypatch):
     monkeypatch.setattr("peat_lightning.trainers.lightning._PRIVATE_NAMES", ["fit_loop._renamed"])
     with pytest.raises(PeatError, match=r"lightning \S+ has no Trainer.fit_loop._renamed, which a callback needs"):

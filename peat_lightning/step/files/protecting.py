@@ -24,14 +24,14 @@ from peat_lightning.step.outside_patches import everywhere, once_imported
 from peat_lightning.step.patching import Wrapper, around, replaced_item
 from peat_lightning.support.messages import log
 from peat_lightning.support.names import printable
-from peat_lightning.support.private_names import private
+from peat_lightning.support.private_names import TRAINING, private
 from peat_lightning.support.torch_names import FILE_WRITER
 
 #: A call's positional and keyword arguments, of which a handler may replace the paths.
 Call = tuple[list[Any], dict[str, Any]]
 #: A checkpoint that is saved in the background may take so long.
 _MOST_SECONDS = 600
-_NUMPYS_OPENERS = private("numpy.lib._datasource._file_openers._file_openers", "a check of training")
+_NUMPYS_OPENERS = private("numpy.lib._datasource._file_openers._file_openers", TRAINING)
 _IDLE = {"wait", "_worker", "select", "poll", "_wait_for_tstate_lock", "join"}
 _PRIVATE_FILE, _PRIVATE_FOLDER = 0o600, 0o700
 

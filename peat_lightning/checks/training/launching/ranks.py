@@ -33,6 +33,7 @@ from peat_lightning.checks.training.launching.servers import serving
 from peat_lightning.checks.training.trace import USERS_FOLDER, Ending, Kind, Places, load_ending
 from peat_lightning.support.files import write_whole
 from peat_lightning.support.messages import PeatError, one_line
+from peat_lightning.support.private_names import CHECKS, GUARD, TRAINING, require_features
 
 #: Ranks that do nothing for this many seconds are waiting for each other.
 IDLE_SECONDS = 30
@@ -67,6 +68,7 @@ class Launcher:
     """It runs in the slots that a launcher gave. Any other number of processes is started from the first slot."""
 
     def __init__(self, slots: Sequence[RankSlot], processes: int, timeout: float, shared: Path | None = None) -> None:
+        require_features(TRAINING, GUARD, CHECKS)  # a run is watched as the guard watches one, in other processes
         self.slots, self.processes, self.timeout, self._shared = list(slots), processes, timeout, shared
         self._imports: dict[str, None] = {}
         #: Whether each run is shrunk, and what that has taken from the command's launch.
