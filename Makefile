@@ -21,19 +21,19 @@ test: docs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" --device standin $(ON_A_DEVICE:%=tests/%)
 
 docs: .venv/.installed
 	$(BIN)/mkdocs build --strict
 
 slow: oldest
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+	$(BIN)/pytest -n 2 --dist worksteal --device standin $(ON_A_DEVICE:%=tests/%)
 
 oldest: .venv/.installed
 	$(BIN)/uv venv --quiet --clear --python 3.10 .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --editable ".[recipes]" \
 		"pytest>=8" "pytest-xdist>=3.6" "hypothesis>=6.100" "tabulate>=0.9"
-	.venv-oldest/bin/pytest -n 2 -m "not slow" $(SMOKE:%=tests/%)
+	.venv-oldest/bin/pytest -n 2 --dist worksteal -m "not slow" $(SMOKE:%=tests/%)
 
 gpu: .venv/.installed
 	$(BIN)/python benchmarks/gpu.py

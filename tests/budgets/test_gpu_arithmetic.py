@@ -133,6 +133,7 @@ def test_no_global_flag_changes_the_reference(truth, size, own_flags):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_another_default_device_changes_nothing(tmp_path):
     """Nothing can be read from `meta`, so a tensor of ours that follows the default would raise."""
     model = torch.nn.Sequential(torch.nn.Conv1d(4, 6, 3), torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 5))

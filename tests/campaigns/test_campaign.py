@@ -176,6 +176,7 @@ def undisturbed(tmp_path_factory):
     return (folder / "campaign.csv").read_text()
 
 
+@pytest.mark.slow
 def test_kills_at_random_times_lose_no_finished_run(undisturbed, tmp_path):
     def finished():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("run.json")}
@@ -194,6 +195,7 @@ def test_kills_at_random_times_lose_no_finished_run(undisturbed, tmp_path):
     assert (tmp_path / "campaign.csv").read_text() == undisturbed
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_runs_and_give_the_same_table(undisturbed, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     ran = subprocess.run([*torchrun, tiny_campaign.__file__, tmp_path], capture_output=True, text=True, check=True)
@@ -201,6 +203,7 @@ def test_two_processes_share_the_runs_and_give_the_same_table(undisturbed, tmp_p
     assert (tmp_path / "campaign.csv").read_text() == undisturbed
 
 
+@pytest.mark.slow
 def test_a_run_that_kills_the_process_is_a_row_at_the_next_start(tmp_path):
     assert (
         subprocess.run([*SCRIPT, tmp_path, "segfault"], capture_output=True, check=False).returncode == -signal.SIGSEGV
@@ -209,6 +212,7 @@ def test_a_run_that_kills_the_process_is_a_row_at_the_next_start(tmp_path):
     assert (table["outcome"][0], table["crash"][0]) == ("crashed", "Fatal Python error: Segmentation fault")
 
 
+@pytest.mark.slow
 def test_a_campaign_sets_guarded_runs_beside_the_others(tmp_path):
     faults = {name: BUILT[name] for name in ("immediate_nonfinite", "low_test_accuracy", "masked")}
     table = campaign(train, faults, tmp_path, seeds=1, clean_runs=5, guard=True)

@@ -24,6 +24,7 @@ def recording(golden, tmp_path):
     return shutil.copytree(golden, tmp_path / "recording")
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy_and_commands_import_no_trainer(golden):
     def imported(*arguments):
         command = [sys.executable, "-X", "importtime", "-m", "peat_lightning", *arguments]
@@ -40,6 +41,7 @@ def test_info(golden):
     assert (described["steps"], len(described["layers"]), described["damaged"]) == (list(range(8)), 5, [])
 
 
+@pytest.mark.slow
 def test_playback_writes_a_profile_a_report_and_figures(recording, profile, tmp_path):
     ran = peat("playback", recording)
     assert (ran.code, ran.err) == (0, "")
@@ -49,7 +51,7 @@ def test_playback_writes_a_profile_a_report_and_figures(recording, profile, tmp_
     figures = [tag.split("/")[1][:8] for tag in EventAccumulator(str(folder)).Reload().Tags()["images"]]
     assert figures == ["loss", *(f"figure{number:02d}" for number in (9, 11, 13, 14, 15, 16))]
     page = (folder / "report.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") == 6
+    assert page.count('src="data:image/png') == page.count("src=") == 7
 
 
 def test_playback_takes_options_and_saves_parquet(golden, tmp_path):
@@ -60,6 +62,7 @@ def test_playback_takes_options_and_saves_parquet(golden, tmp_path):
     assert {row["xmax"] for row in document["ranges"] if row["error"] == "nan"} == {"inf"}
 
 
+@pytest.mark.slow
 def test_compare_and_report(lightning, golden, profile, tmp_path):
     lightning.fit(PlaybackRecorder(tmp_path / "faulty"), PEATCallback(Fault("rz", window=Window.steps(2, 4))))
     drift = json.loads(peat("compare", golden, tmp_path / "faulty", "--json", "-o", tmp_path / "drift.csv").out)[

@@ -55,6 +55,7 @@ def written(folder, before="pass", layers=IN_ORDER):
     return folder / "solution.py", "--reference", folder / "problem.py"
 
 
+@pytest.mark.slow
 def test_a_folder_gets_a_row_for_each_solution_and_none_stops_the_others(tmp_path):
     for name, (before, *_) in ROWS.items():
         written(tmp_path / name, before)

@@ -40,6 +40,7 @@ def on_a_terminal(command, folder):
     return shown.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [[], ["-m", "pytest"]], ids=["script", "pytest"])
 def test_only_a_long_check_shows_progress(runner, tmp_path):
     (tmp_path / "test_it.py").write_text(SCRIPT)

@@ -45,6 +45,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_failure_comes_with_its_reproducer_and_its_command(run, workers):
     printed = run("-n", str(workers))

@@ -20,6 +20,7 @@ def python(*arguments, cwd):
     return subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "contributing.md"], ids=lambda page: page.name)
 def test_a_pages_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
@@ -48,12 +49,14 @@ def test_the_manual_shows_a_workflow_as_it_is(workflow, page):
     assert (ROOT / f"examples/{workflow}.yml").read_text() in (ROOT / f"docs/{page}.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_triton_example(tmp_path):
     pytest.importorskip("triton")
     ran = python(*PYTEST, ROOT / "examples/triton_kernel", "-k", "float16", cwd=tmp_path)
     assert ran.returncode == 0, ran.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "words"),
     [

@@ -90,6 +90,7 @@ def test_a_product_is_as_short_as_each_gpu_allows():
     assert "sm80 and sm90 (it does not compile there)" in str(for_amd).splitlines()[0]
 
 
+@pytest.mark.slow
 def test_shared_memory_is_held_to_each_gpus():
     operands = factors(64, 256, torch.float16)  # 64 KiB for each stage
     some, none = (check_product(*operands, num_stages=stages) for stages in (3, 6))
@@ -110,6 +111,7 @@ def test_an_autotuner_raises_on_a_configuration_that_is_wrong(seconds):
         assert "whether 1 more launch setting would compile (out of time" in str(verdict).splitlines()[0]
 
 
+@pytest.mark.slow
 def test_kernels_that_were_defined_for_tritons_own_interpreter_are_compiled(tmp_path):
     program = """from test_gpu_semantics import *
 print(check_elementwise("tanh", torch.tanh, torch.bfloat16).reason)

@@ -72,6 +72,7 @@ def test_a_missing_reset_to_zero_fails_every_time():
     assert checked(kernels.summing(reset_to_zero=["total"]))
 
 
+@pytest.mark.slow
 def test_a_stray_read_is_a_finding_with_its_line():
     source, first = inspect.getsourcelines(kernels)
     line = next(number for number, text in enumerate(source, max(first, 1)) if text.endswith("tl.load(x + at)\n"))
@@ -86,6 +87,7 @@ def test_a_pass_names_the_kernels_lines_that_never_ran():
     assert [place.rpartition(" ")[2] for place in check_tanh().coverage.never_run] == ["(_tanh)"]
 
 
+@pytest.mark.slow
 def test_no_stand_in_outlives_the_check():
     import triton.language as tl
     from triton.runtime import autotuner, interpreter, jit

@@ -97,6 +97,7 @@ class Encoder(nn.Module):
         return F.pad(self.model((x.abs() * 7).long(), attention_mask=mask).logits.mean(1), (0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "layer"), [("t5", "layer.0.SelfAttention"), ("llama", "self_attn")])
 def test_hugging_faces_attention_on_padded_batches(either, tmp_path, kind, layer):
     if kind == "t5" and not HAS_TRANSFORMERS_5:

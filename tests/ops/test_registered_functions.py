@@ -119,6 +119,7 @@ class FusedMLP(modeling_llama.LlamaMLP):
         return self.down_proj(gate * gate.sigmoid() * up) * self.factor
 
 
+@pytest.mark.slow
 def test_a_kernel_for_a_whole_module_is_a_module_or_a_forward():
     register_op(modeling_llama.LlamaMLP)
     step(llama(), PlaybackRecorder("r", op="LlamaMLP"))
@@ -292,6 +293,7 @@ class Holds(nn.Module):
         return with_setting(x, setting)
 
 
+@pytest.mark.slow
 @given(setting=SETTINGS)
 def test_whatever_setting_is_written_reads_back_equal(tmp_path_factory, setting):
     register_op(with_setting)

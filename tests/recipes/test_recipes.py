@@ -157,6 +157,7 @@ def test_a_sweep_resumes_and_reports(tmp_path, capsys):
         sweep.main([*flags, "--lr", "1"])
 
 
+@pytest.mark.slow
 def test_the_demo_shows_a_hurt_run_and_then_a_caught_bug(tmp_path, monkeypatch, capsys, caplog):
     caplog.set_level("INFO", "peat_lightning")  # so that it is put back
     monkeypatch.setattr(quickstart, "EPOCHS", 7)
@@ -190,6 +191,7 @@ def test_resnet18_on_cifar10(data, tmp_path):
     assert fp16["relative"].between(1e2, 1e5).all()
 
 
+@pytest.mark.slow
 def test_t5_small_on_the_german_file(data, tmp_path):
     flags = ["--data", data / "german", "--limit", 8, "--batch-size", 4, "--epochs", 1, "--observe-every", 2]
     assert run(t5, tmp_path, *flags, "--fault", "rv")["loss"] < 10

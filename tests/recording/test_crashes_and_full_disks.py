@@ -27,6 +27,7 @@ def unlucky(scenario, folder):
     return json.loads(ran.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_fifty_kills_lose_no_finished_step(tmp_path):
     outcomes = unlucky("kills", tmp_path)
     assert len(outcomes) == 50
@@ -36,6 +37,7 @@ def test_fifty_kills_lose_no_finished_step(tmp_path):
         assert outcome["samples"] == 5 * len(outcome["steps"])
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_warning_each_and_changes_no_weight(tmp_path):
     for outcome in unlucky("full_disk", tmp_path).values():
         recorder, logs = outcome.pop("warnings")
@@ -121,6 +123,7 @@ def mutable(tmp_path_factory):
     return shutil.copytree(FIXTURE, tmp_path_factory.mktemp("mutable") / "r")
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.data())
 @pytest.mark.filterwarnings("ignore::peat_lightning.support.messages.PeatWarning")

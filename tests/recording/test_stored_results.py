@@ -239,6 +239,7 @@ print(verdict.status, verdict.op)
 """
 
 
+@pytest.mark.slow
 def test_a_layer_norm_that_liger_patched_is_recognised():
     pytest.importorskip("liger_kernel")
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}

@@ -26,15 +26,18 @@ def run(*command, expect=0, **variables):
     return ran.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lightning", "transformers"])
 def test_ddp_and_fsdp2(tmp_path, kind):
     assert run(*TORCHRUN, SCRIPT, kind, tmp_path).count("already holds a recording") == 2
 
 
+@pytest.mark.slow
 def test_ddp_in_a_plain_loop_and_the_refusal_of_fsdp1(tmp_path):
     assert run(*TORCHRUN, SCRIPT, "loop", tmp_path).count("FSDP1 is not supported") == 2
 
 
+@pytest.mark.slow
 def test_the_guard_repairs_a_fault_on_one_rank(tmp_path):
     assert run(*TORCHRUN, SCRIPT.with_name("two_guarded_ranks.py"), tmp_path).count("all hold") == 2
 

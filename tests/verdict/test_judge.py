@@ -135,6 +135,7 @@ def test_mypy_checks_a_users_call(tmp_path):
     assert re.findall(r"mine.py:(\d+): error", ran.stdout) == ["7", "8", "9", "10"], ran.stdout
 
 
+@pytest.mark.slow
 def test_each_new_part_is_one_file(tmp_path):
     """As `contributing.md` shows them: each block that begins with a path is that file, and the last one uses them."""
     shutil.copytree(Path(peat_lightning.__file__).parent, tmp_path / "peat_lightning")

@@ -28,12 +28,14 @@ def test_a_public_bug_shows_when_its_trigger_is_in_the_inputs(name):
     assert statuses in (["pass", "fail"], ["pass", "imprecise"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
 def test_a_bug_is_found_from_plain_inputs(name):
     bug = BUGS[name]
     assert check(bug, bug.wrong, bug.plain()).status in ("fail", "imprecise")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
 def test_its_twin_passes(name):
     verdict = check(BUGS[name], BUGS[name].right, BUGS[name].plain())
@@ -179,6 +181,7 @@ def test_a_kernel_for_frozen_weights_need_give_only_da(tmp_path):
     assert assert_kernel(F.linear, tmp_path / "r", op="linear", vary=False).coverage.untested == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["sys.exit(0)", "os._exit(0)", "os.abort()"])
 def test_in_pytest_a_crash_fails_and_names_its_variation(tmp_path, how):
     (tmp_path / "test_it.py").write_text(

@@ -37,6 +37,7 @@ def found(verdict, severity=None):
     return {(f.kind, f.phase) for f in verdict.findings if f.severity == (severity or verdict.status)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_kind_of_layer_can_be_judged(lightning, tmp_path, name):
     op, build, shape = LAYERS[name]
@@ -186,6 +187,7 @@ def test_fp16_gradients_are_loss_scaled(lightning, tmp_path):
     assert check_kernel(faulty.zero_weight_gradient, recording, op="linear", dtype="float16").status == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("power", [-20, -7, 0, 9, 20])
 def test_scaling_the_gradient_changes_no_verdict(lightning, tmp_path, every_op, power):
     net = seeded(EveryOp)
@@ -203,6 +205,7 @@ def test_scaling_the_gradient_changes_no_verdict(lightning, tmp_path, every_op, 
             assert scaled.coverage.budget_used == pytest.approx(plain.coverage.budget_used)
 
 
+@pytest.mark.slow
 def test_the_default_dtype_is_what_the_layer_ran_in(lightning, tmp_path):
     options = {"net": seeded(EveryOp), "data": examples((4, 12, 12)), "steps": 1, "precision": "bf16-mixed"}
     lightning.fit(PlaybackRecorder(tmp_path / "r"), **options)
@@ -298,6 +301,7 @@ def refuses(x, weight, bias):
 """
 
 
+@pytest.mark.slow
 def test_the_command_and_its_reproducer(every_op, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
@@ -331,6 +335,7 @@ def test_the_command_and_its_reproducer(every_op, tmp_path, monkeypatch):
     assert "2 passed" in reproduce()
 
 
+@pytest.mark.slow
 def test_a_layers_name_stays_text_in_the_reproducer_and_the_report(lightning, tmp_path):
     name = '<b>"""\nraise SystemExit #'
     net = Spy(nn.Sequential(), (4,))
@@ -441,6 +446,7 @@ def test_ignored_arguments_and_misplaced_state(every_op, kernel, op, status, wor
     assert (verdict.status, words in str(verdict)) == (status, True)
 
 
+@pytest.mark.slow
 def test_a_transformed_convolution_can_be_allowed(lightning, tmp_path):
     def by_fft(x, weight, bias, stride, padding, dilation, groups):
         assert (stride, padding, dilation, groups) == ((1, 1), (0, 0), (1, 1), 1)

@@ -22,6 +22,7 @@ def has_its_turn(specimen, dtype):
     return dtype == specimen.dtypes[zlib.crc32(specimen.name.encode()) % len(specimen.dtypes)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("specimen", "dtype"), CASES)
 def test_the_verdict(every_op, fused_ops, specimen, dtype):
     recording = fused_ops if specimen in FUSED else every_op

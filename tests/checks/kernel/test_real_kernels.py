@@ -42,6 +42,7 @@ def exit_codes(recording, module, op, tmp_path, *flags):
     return check(op), check(f"racy_{op}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["linear", "conv2d"])
 def test_the_emulated_race(every_op, op, tmp_path):
     assert exit_codes(every_op, "gemm", op, tmp_path) == (0, 1)

@@ -442,6 +442,7 @@ def test_modules_whose_parameters_differ_are_refused(kernel, message):
         quick(kernel, Block(), drawn((4, 8)))
 
 
+@pytest.mark.slow
 def test_a_check_on_example_tensors_imports_nothing_heavy():
     script = (
         "import sys, torch; from peat_lightning import assert_kernel\n"

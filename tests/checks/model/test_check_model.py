@@ -261,6 +261,7 @@ class FusedGateUp(nn.Module):
         return self.down_proj(gate * gate.sigmoid() * up)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swapped", [False, True])
 def test_fused_parameters_are_reported_as_not_compared(swapped):
     def change(model):

@@ -52,6 +52,7 @@ transformers.Trainer(model, settings, train_dataset=[{"input_ids": row, "labels"
 """
 
 
+@pytest.mark.slow
 def test_each_check_has_a_row_and_the_worst_comes_first():
     Path("train.py").write_text(PEEKING)
     ran = peat("preflight", "train.py", "--processes", 2, "--json", "--report", "report.html")
@@ -62,6 +63,7 @@ def test_each_check_has_a_row_and_the_worst_comes_first():
     assert "every rank saw the same samples" in Path("report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_loop_that_was_not_told_how_to_resume_is_not_failed_for_it():
     ran = peat("preflight", command := f"{EXAMPLES / 'resuming.py'} --out {{folder}}")
     assert (ran.code, "give --again" in ran.out, "give --reference" in ran.out) == (0, True, True), ran
@@ -94,6 +96,7 @@ def cluster(in_tmp_path):
     Path("train.py").write_text(FOR_A_CLUSTER)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
 def test_a_clusters_command_is_shrunk_and_says_what_could_not_run():
     ran = peat("check-training", "train.py", "--shrink", "--processes", 8)

@@ -37,6 +37,7 @@ def kinds(verdict):
     return {finding.kind for finding in verdict.findings if finding.severity != "note"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", named(WRONG))
 def test_all_that_is_lost_is_named(name, tmp_path):
     """Each is a correct run with its remedy taken away."""
@@ -56,6 +57,7 @@ def test_all_that_is_lost_is_named(name, tmp_path):
         assert "Which samples each step saw" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", named(CORRECT))
 def test_a_correct_run_resumes_bit_for_bit(name):
     verdict = assert_resume(CORRECT[name], processes=processes_of(CORRECT[name]))
@@ -111,6 +113,7 @@ def test_a_loop_that_saves_too_late_does_not_pass():
     assert (verdict.status, "no checkpoint in its first 500 steps" in str(verdict)) == ("inconclusive", True)
 
 
+@pytest.mark.slow
 def test_a_run_with_no_seed_is_seeded():
     def made_up():
         return TensorDataset(
@@ -139,6 +142,7 @@ def test_classes_that_are_numbered_from_a_set():
     assert_resume(partial(simple, data=partial(numbered, sorted)))
 
 
+@pytest.mark.slow
 def test_it_dies_without_unwinding_and_harms_no_file(tmp_path):
     (kept := tmp_path / "best.pt").write_text("precious")
 
@@ -227,6 +231,7 @@ def test_our_callbacks_change_no_verdict(train):
     assert str(check_resume(partial(train, more=ours))) == str(check_resume(train))
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     script = ROOT / "examples/resuming.py"
     ran = peat("check-resume", f"{script} --out {{folder}}", "--again=--resume")
@@ -271,6 +276,7 @@ def two_models(folder, *, loads=4):
         torch.save((turn + 1, *(part.state_dict() for part in parts)), path)
 
 
+@pytest.mark.slow
 def test_two_models_and_a_pass_before_the_checkpoint_is_loaded():
     assert_resume(two_models)
     assert "weights" in kinds(check_resume(partial(two_models, loads=3)))

@@ -125,6 +125,7 @@ def starting(change=lambda model: None, clip=5.0):
         optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @cpu_only
 def test_weights_that_stand_still_pass_and_what_three_steps_do_not_show_fails(tmp_path):
     assert_training(starting, reference=(path := save_baseline(starting, tmp_path / "a.peat")))
@@ -226,6 +227,7 @@ def test_training():
 
 @cpu_only
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_pytest_writes_it_anew(tmp_path):
     (tmp_path / "test_own.py").write_text(TEST)
     (tmp_path / "train.peat").write_bytes(STORED.read_bytes())

@@ -40,6 +40,7 @@ def test_a_healthy_run_with_all_that_is_usual():
     assert assert_training(train).coverage.judged == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [60, 12])
 def test_the_short_last_window_is_divided_by_the_full_count(samples):
     """pytorch-lightning#19987. An epoch may have no full window at all."""
@@ -64,6 +65,7 @@ class Language(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
+@pytest.mark.slow
 def test_a_mean_over_each_micro_batchs_labels():
     def train(reduction):
         return lambda: trainer(accumulate_grad_batches=4).fit(Language(reduction), DataLoader(evenly(0), 2))
@@ -89,6 +91,7 @@ class Dividing(Classifier):
         return super().training_step(batch) / self.trainer.accumulate_grad_batches
 
 
+@pytest.mark.slow
 def test_batch_norm_has_a_waiver_and_the_rest_is_judged():
     train = accumulating(lambda: Classifier(nn.BatchNorm1d(16)), loader(4))
     verdict = check_training(train)

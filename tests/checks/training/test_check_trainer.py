@@ -74,6 +74,7 @@ def test_a_collator_that_draws_is_no_false_alarm():
     assert_training(trainer_of(LLAMA, masking, bf16=True))
 
 
+@pytest.mark.slow
 def test_packed_documents_must_not_see_each_other():
     def without_positions(rows):
         return {key: value for key, value in packing(False)(rows).items() if key != "position_ids"}
@@ -104,6 +105,7 @@ def test_a_forward_that_closes_over_the_model_runs_the_copy():
     assert all(parameter.grad is None for parameter in trainer.model.parameters())
 
 
+@pytest.mark.slow
 def test_a_trainer_that_a_function_closes_over_or_builds():
     trainer = trainer_of(LLAMA)
     assert_training(lambda: trainer.train())
@@ -112,6 +114,7 @@ def test_a_trainer_that_a_function_closes_over_or_builds():
     assert "which is your accumulation count" in str(verdict)
 
 
+@pytest.mark.slow
 def test_a_pass_says_whether_packing_was_probed():
     def train(with_mask):
         return lambda: trainer_of(LLAMA, packing(with_mask), gradient_accumulation_steps=1, max_steps=3).train()
@@ -162,6 +165,7 @@ def test_callbacks_that_need_an_evaluation_or_the_real_loader():
     assert_training(train)
 
 
+@pytest.mark.slow
 def test_a_subclass_with_its_own_loss_gets_advice_that_works_there():
     class Own(transformers.Trainer):
         def compute_loss(self, model, inputs, *_, **__):

@@ -35,11 +35,13 @@ def cases(setups):
         yield pytest.param(setup, id=name, marks=[*marks, pytest.mark.skipif(lacks, reason="needs DeepSpeed")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", list(cases(CORRECT)))
 def test_a_correct_set_up_passes(setup):
     assert assert_training(**setup.sides(), processes=setup.processes).coverage.judged == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", list(cases(WRONG)))
 def test_a_wrong_set_up_is_named(setup):
     verdict = check_training(**setup.sides(), processes=setup.processes)
@@ -71,6 +73,7 @@ def status_and_text(*args, reference=None, **options):
     return verdict.status, str(verdict)
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(st.floats(1.001, 100) | st.floats(0.06, 0.999))
 def test_any_factor_is_measured(factor):

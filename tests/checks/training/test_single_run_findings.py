@@ -62,6 +62,7 @@ def test_workers_that_give_the_same_rows():
     assert found(check_training(train(True))) == {}
 
 
+@pytest.mark.slow
 def test_workers_that_draw_the_same_noise():
     def seed(_):
         get_worker_info().dataset.generator = np.random.default_rng(get_worker_info().seed)

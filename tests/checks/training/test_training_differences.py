@@ -183,6 +183,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_difference_that_no_judged_gradient_shows(name):
     wrong, right, reference, kind, words = CASES[name]
@@ -258,6 +259,7 @@ def resuming(at, keeps_state):
     return train
 
 
+@pytest.mark.slow
 def test_a_resume_after_the_judged_steps():
     verdict = check_training(resuming(6, keeps_state=False), reference=looping(steps=60))
     assert (verdict.findings[0].kind, verdict.findings[0].step) == ("optimizer_state", 6)
@@ -302,6 +304,7 @@ CHOICES = {
 SETUPS = st.fixed_dictionaries({name: st.sampled_from(choices) for name, choices in CHOICES.items()})
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(SETUPS, SETUPS, st.sets(st.sampled_from(list(CHOICES)), max_size=2))
 def test_a_pass_means_that_plain_runs_end_alike(reference, other, changed):

@@ -44,6 +44,7 @@ def plain_loss(model, x, y):
     return F.cross_entropy(model(x), y)
 
 
+@pytest.mark.slow
 def test_an_all_reduce_outside_autograd_and_its_remedy():
     def loss(model, x, y, is_seen):
         from torch.distributed.nn.functional import all_reduce
