@@ -19,7 +19,7 @@ from peat_lightning.support.tensors import span
 FORMAT = "peat-recording"
 #: Each version so far only adds to the one before, so one reader opens them all.
 VERSION = 3
-MANIFEST, CURVES = "manifest.json", "curves.json"
+MANIFEST, CURVES = "manifest.json", "peat_curves.json"
 #: Joins the names of the gradients of one tensor that a call got twice. Only their sum can be seen.
 SHARED = " + "
 MAX_JSON_BYTES = 64 * 2**20

@@ -30,7 +30,7 @@ from peat_lightning.support.messages import PeatError, listing, log
 from peat_lightning.support.tensors import with_strides
 
 _OWN_FILE = re.compile(
-    r"(manifest|curves|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.safetensors"
+    r"(manifest|peat_curves|steps/step\d+-rank\d+)\.(json|partial)|tensors/rank\d+/[0-9a-f]{32}\.safetensors"
     r"|tensors/rank\d+/\.tmp\w+"  # a temporary file that a killed writer of format version 1 left
 )
 _LOCK_FILE = re.compile(r"rank\d+\.lock")
@@ -62,7 +62,7 @@ def _is_leftover(path: Path) -> bool:
 
 def clear_folder(folder: Path) -> None:
     """Remove a recording's own files, and no others. Steps go first, so that what remains always opens."""
-    for pattern in ("steps/*", "tensors/*/*", "curves.*", "manifest.*"):
+    for pattern in ("steps/*", "tensors/*/*", "peat_curves.*", "manifest.*"):
         for path in folder.glob(pattern):
             if _OWN_FILE.fullmatch(path.relative_to(folder).as_posix()):
                 path.unlink()

@@ -119,11 +119,18 @@ def test_a_noisy_loss_that_does_not_rise_has_not_diverged(count, noise, end, see
 
 def test_stored_curves_keep_their_end_and_their_first_nan(tmp_path):
     losses = [(step, math.nan if step == 1001 else math.inf if step == 2999 else 1.0) for step in range(3000)]
-    (tmp_path / "curves.json").write_bytes(Curves(losses).encoded())
+    (tmp_path / "peat_curves.json").write_bytes(Curves(losses).encoded())
     read = read_curves(tmp_path).loss
     assert len(read) == len(thinned(losses)) < 510
     assert loss_problem(read) == "the loss is nan at step 1001"
     assert read[-1] == (2999, math.inf)
+
+
+def test_a_recording_beside_the_users_files_leaves_their_curves_alone(tmp_path):
+    (tmp_path / "curves.json").write_text("mine")
+    losses, _ = train(PlaybackRecorder(tmp_path, overwrite=True))
+    assert (tmp_path / "curves.json").read_text() == "mine"
+    assert read_curves(tmp_path).loss == list(enumerate(losses))
 
 
 def test_the_golden_runs_curves_are_drawn_beside_this_runs(tmp_path):
