@@ -11,8 +11,8 @@ import pandas as pd
 from peat_lightning.profiler.context import Row
 from peat_lightning.profiler.profile import by_kind
 from peat_lightning.profiler.replay import DRIFT
-from peat_lightning.recording.curves import Curves
-from peat_lightning.report.run_curves import Curve, accuracy_gap, loss_course, loss_problem, of_last_fit
+from peat_lightning.recording.curves import Curve, Curves
+from peat_lightning.report.run_curves import accuracy_gap, loss_course, loss_problem, of_last_fit
 from peat_lightning.support.messages import counted
 
 #: Each chart's tag, in the order in which TensorBoard sorts them, with what it shows.

@@ -1,11 +1,11 @@
 """What a run's loss and accuracy show, in words. The logged losses may be few and far apart."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-Curve = Sequence[tuple[int, float]]
+from peat_lightning.recording.curves import Curve
+
 #: A level is taken over a quarter of the points, and at most this many.
 _WINDOW = 8
 #: A loss below this is no sign of divergence, whatever it began at.

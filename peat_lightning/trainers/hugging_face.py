@@ -22,7 +22,7 @@ from peat_lightning.runtime.schedule import EVEN_OBSERVATIONS
 from peat_lightning.runtime.session import Session, call_through, takes_calls
 from peat_lightning.step.patching import Around, Override, replaced
 from peat_lightning.support.messages import PeatError, warn
-from peat_lightning.support.private_names import require_names
+from peat_lightning.support.private_names import CALLBACKS, require_names
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 #: Whatever can raise in the training loop does so inside one of these. The first is new in transformers 5.
@@ -95,7 +95,7 @@ def calling_trainer(state: Any) -> Any:
 
 class HuggingFaceRun(Run):
     def __init__(self, trainer: Any, loader: Any) -> None:
-        require_names(trainer, ["_train_batch_size"], "transformers", "a callback")
+        require_names(trainer, ["_train_batch_size"], "transformers", CALLBACKS)
         self.engine = engine_of(trainer.model_wrapped, trainer.optimizer)
         self._trainer = trainer
         args, state = trainer.args, trainer.state

@@ -17,7 +17,7 @@ from peat_lightning.runtime.session import Session, takes_calls
 from peat_lightning.step.patching import Around, replaced
 from peat_lightning.support.messages import PeatError
 from peat_lightning.support.names import class_names
-from peat_lightning.support.private_names import require_names
+from peat_lightning.support.private_names import CALLBACKS, GUARD, require_names
 from peat_lightning.trainers.sessions import SessionOwner, start, stop
 
 _CHECKPOINT_KEY = "peat_log_dirs"
@@ -119,7 +119,7 @@ class LightningEvents(SessionOwner, Callback):
 def _take_calls(loop: Any, module: Any, session: Session) -> Callable[[], None]:
     """Hands this batch's work to the session. Returns the function that undoes it."""
     if module.automatic_optimization:
-        require_names(loop, ["automatic_optimization._make_closure"], "lightning", "the guard")
+        require_names(loop, ["automatic_optimization._make_closure"], "lightning", GUARD)
         return Around.join(loop.automatic_optimization, partial(_make_closure, session), "_make_closure")
     return Around.join(loop.manual_optimization, partial(_run_manually, session), "run")
 
@@ -144,7 +144,7 @@ def _run_manually(session: Session, run: Callable[..., Any], kwargs: Any) -> Any
 
 class LightningRun(Run):
     def __init__(self, trainer: Any, module: Any, saved_log_dirs: Sequence[str]) -> None:
-        require_names(trainer, _PRIVATE_NAMES, "lightning", "a callback")
+        require_names(trainer, _PRIVATE_NAMES, "lightning", CALLBACKS)
         self.engine = engine_of(trainer.model, trainer.strategy)
         self._trainer, self._saved_log_dirs = trainer, saved_log_dirs
         self._sums: dict[str, dict[str, Tensor]] = {}

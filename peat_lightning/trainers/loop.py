@@ -14,7 +14,7 @@ from torch import nn
 from peat_lightning.runtime.intercept.compilation import eager
 from peat_lightning.runtime.intercept.recognition import Layer
 from peat_lightning.runtime.session import Session, call_through, takes_calls
-from peat_lightning.step.patching import After, replaced
+from peat_lightning.step.patching import After, replaced_item
 from peat_lightning.support.messages import PeatError, require_integer, warn
 from peat_lightning.support.torch_names import stepping_optimizers
 from peat_lightning.trainers.loop_passes import PassTracker
@@ -136,7 +136,7 @@ class _Loop:
 
     def call(self, function: Callable[..., Result], args: Any, kwargs: dict[str, Any]) -> Result:
         self._is_held = any(map(takes_calls, self._sessions))
-        with replaced(self, "_is_calling", True):
+        with replaced_item(vars(self), "_is_calling", True):
             return call_through(self._sessions, function, args, kwargs)
 
     def _retry(self) -> None:
